@@ -1,0 +1,1 @@
+"""Building SLURM commands, running them and reading their answers."""

@@ -1,0 +1,1 @@
+"""Following each attempt from its submission to its one outcome."""
