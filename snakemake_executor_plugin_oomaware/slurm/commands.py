@@ -1,0 +1,123 @@
+"""The one place where the submit host starts SLURM's programs."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+
+from throttler import Throttler
+
+QUERY_TIMEOUT_S = 60.0
+
+# These silently filter or reshape an answer.
+_MEDDLING = ("SQUEUE_", "SACCT_", "SINFO_", "SCANCEL_", "SCONTROL_", "SLURM_TIME_FORMAT")
+# These say how to reach the cluster. All other SLURM_* variables in a job describe that job.
+_CONNECTION = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET"}
+# These would take from sbatch a decision that must be ours. SLURM_CLUSTERS becomes a flag.
+_OVERRULING = (
+    *("SBATCH_WAIT", "SBATCH_ARRAY_INX", "SBATCH_ERROR", "SBATCH_INPUT", "SBATCH_CLUSTERS"),
+    *("SLURM_CLUSTERS", "SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU"),
+)
+
+
+class CommandError(Exception):
+    """A command failed, could not start or was given up on."""
+
+    def __init__(self, program: str, message: str, *, timed_out: bool = False, stdout: str = ""):
+        super().__init__(message if message.startswith(program) else f"{program}: {message}")
+        self.message = message
+        self.timed_out = timed_out
+        self.stdout = stdout
+
+
+def without_enclosing_job(environ: Mapping[str, str]) -> dict[str, str]:
+    """The environment, less what an enclosing SLURM job put there or sbatch must not obey."""
+    inherited = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_") if "SLURM_JOB_ID" in environ else ()
+    return {
+        name: value
+        for name, value in environ.items()
+        if name not in _OVERRULING and (name in _CONNECTION or not name.startswith(inherited))
+    }
+
+
+class Commands:
+    """Runs commands without a shell, paced, and never without a time-out."""
+
+    def __init__(self, per_second: float = 10.0) -> None:
+        burst = max(1, int(per_second))
+        self._throttler = Throttler(rate_limit=burst, period=burst / per_second)
+        self._cutoff: tuple[float, float] | None = None
+
+    def run(
+        self,
+        argv: Sequence[str],
+        *,
+        stdin: str = "",
+        env: Mapping[str, str] | None = None,
+        timeout: float = QUERY_TIMEOUT_S,
+    ) -> str:
+        """Return the command's standard output, or raise CommandError."""
+        asyncio.run(self._wait_for_turn())
+        try:
+            process = subprocess.Popen(
+                argv,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                encoding="utf-8",
+                errors="replace",
+                env=_query_environment() if env is None else env,
+                start_new_session=True,  # Ctrl-C must not kill an sbatch before it names its job
+            )
+        except OSError as error:
+            raise CommandError(argv[0], error.strerror or str(error)) from error
+        try:
+            stdout, stderr = self._communicate(process, argv[0], stdin, timeout)
+        finally:
+            if process.returncode is None:
+                with contextlib.suppress(OSError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.communicate(timeout=1)
+        if process.returncode:
+            message = stderr.strip() or stdout.strip() or f"exit code {process.returncode}"
+            killed = process.returncode < 0
+            raise CommandError(argv[0], message, timed_out=killed, stdout=stdout)
+        return stdout
+
+    def hurry(self, sbatch_grace: float) -> None:
+        """From any thread: give up the command under way; an sbatch only after a grace."""
+        self._cutoff = (time.monotonic(), sbatch_grace)
+
+    async def _wait_for_turn(self) -> None:
+        async with self._throttler:
+            pass
+
+    def _communicate(
+        self, process: subprocess.Popen[str], program: str, stdin: str, timeout: float
+    ) -> tuple[str, str]:
+        started = time.monotonic()
+        unsent: str | None = stdin
+        while time.monotonic() < self._deadline(program, started, timeout):
+            try:
+                return process.communicate(unsent, timeout=0.2)
+            except subprocess.TimeoutExpired:
+                unsent = None
+        waited = time.monotonic() - started
+        raise CommandError(program, f"no answer after {waited:.0f} s", timed_out=True)
+
+    def _deadline(self, program: str, started: float, timeout: float) -> float:
+        if self._cutoff is None:
+            return started + timeout
+        moment, sbatch_grace = self._cutoff
+        if program == "sbatch":
+            return min(started + timeout, moment + sbatch_grace)
+        return moment if started < moment else started + timeout
+
+
+def _query_environment() -> dict[str, str]:
+    kept = without_enclosing_job(os.environ)
+    return {name: value for name, value in kept.items() if not name.startswith(_MEDDLING)}
