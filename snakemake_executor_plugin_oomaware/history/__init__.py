@@ -1,0 +1,7 @@
+"""Every ended attempt, kept as JSON Lines. docs/history.md describes the format."""
+
+from .files import read_records, run_ids
+from .forgetting import forget
+from .store import History
+
+__all__ = ["History", "forget", "read_records", "run_ids"]
