@@ -1,0 +1,71 @@
+"""The `oomaware` command.
+
+Each command is a module whose `register(subparsers)` adds it with `arguments.add_command`.
+All of them are imported at every start, so heavy libraries are imported where they are used.
+"""
+
+import argparse
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module, metadata
+
+from ..errors import UsageError
+from . import terminal
+from .arguments import Exit
+
+# Module names, in the order that `--help` lists them.
+COMMANDS: tuple[str, ...] = (
+    # One to a line.
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # wildcards may be in any encoding
+    try:
+        code = _dispatch(argv)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes once more as it exits, and would complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except (UsageError, OSError) as error:
+        terminal.note(f"oomaware: error: {error}")
+        return Exit.USAGE
+    return int(code)
+
+
+def _dispatch(argv: Sequence[str] | None) -> int:
+    try:
+        args = _parser().parse_args(argv)
+    except SystemExit as stop:  # argparse has printed help, the version or a complaint
+        return int(stop.code or 0)
+    code: int = args.run(args)
+    return code
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="oomaware",
+        description="See what ran out in a Snakemake run, what it cost, and what to change.",
+        epilog="example:\n  oomaware report\n  oomaware explain --help",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"oomaware {_version()}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in COMMANDS:
+        import_module(f".{name}", __name__).register(subparsers)
+    return parser
+
+
+def _version() -> str:
+    try:
+        return metadata.version("snakemake-executor-plugin-oomaware")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"

@@ -1,0 +1,1 @@
+"""Turn recorded attempts into summaries, files and advice."""
