@@ -1,0 +1,83 @@
+"""What SLURM's variables say of the allocation, and the srun calls that fit it."""
+
+import re
+from collections.abc import Mapping
+
+from .spool import Pulse, Ticket
+
+# srun takes these for options, which would split the step, shrink it or be refused outright.
+_SHAPES_A_STEP = re.compile(
+    r"SRUN_|SLURM_(NTASKS|NPROCS|NNODES|JOB_NUM_NODES|CPUS_PER_|TRES_|GPUS$|GPUS_PER_|GPU_|GRES"
+    r"|MEM_|CPU_BIND|HINT|THREADS|DISTRIBUTION|EXACT|EXCLUSIVE|LABELIO|STD\w+MODE|EXIT_)"
+)
+# Of those, the ones that tools read to size themselves are put back inside the step.
+_TELLS_THE_TOOL = re.compile(r"SLURM_(CPUS_PER_TASK|MEM_PER_\w+|GPUS)$")
+
+
+def describe(environ: Mapping[str, str], ticket: Ticket) -> Pulse:
+    def number(name: str) -> int:
+        value = environ.get(f"SLURM_{name}", "")
+        return int(value) if value.isdecimal() else 0
+
+    cpus = number("CPUS_ON_NODE") or 1
+    granted = (
+        number("MEM_PER_NODE")
+        or number("MEM_PER_CPU") * cpus
+        or number("MEM_PER_GPU") * number("GPUS_ON_NODE")
+        or None
+    )
+    in_same_unit = number(f"MEM_PER_{ticket.mem_per.upper()}")
+    return Pulse(
+        slurm_id=slurm_id(environ),
+        restart=number("RESTART_COUNT"),
+        node=environ.get("SLURMD_NODENAME", ""),
+        partition=environ.get("SLURM_JOB_PARTITION", ""),
+        nodes=number("JOB_NUM_NODES") or 1,
+        cpus=cpus,
+        mem_mb=granted,
+        request_mb=max(ticket.mem_mb, in_same_unit) if ticket.mem_mb else None,
+    )
+
+
+def slurm_id(environ: Mapping[str, str]) -> str:
+    if "SLURM_ARRAY_TASK_ID" in environ:
+        return f"{environ['SLURM_ARRAY_JOB_ID']}_{environ['SLURM_ARRAY_TASK_ID']}"
+    return environ["SLURM_JOB_ID"]
+
+
+def as_step(
+    command: list[str], environ: Mapping[str, str], node: str
+) -> tuple[list[str], dict[str, str]]:
+    """One task that has all of this node's share, and lets the rule start steps beside it."""
+    restored = [f"{name}={value}" for name, value in environ.items() if _TELLS_THE_TOOL.match(name)]
+    srun = [*_SRUN, "--nodes=1", "--ntasks=1", f"--nodelist={node}", "--input=none"]
+    wrapper = ["/usr/bin/env", "SLURM_OVERLAP=1", *restored, "/bin/sh", "-c", 'exec "$@"', "sh"]
+    return [*srun, *wrapper, *command], _plain(environ)
+
+
+def as_sentries(
+    command: list[str], environ: Mapping[str, str], pulse: Pulse
+) -> tuple[list[str], dict[str, str]]:
+    """One task on each of the job's other nodes."""
+    others = pulse.nodes - 1
+    spread = [f"--nodes={others}", f"--ntasks={others}", "--ntasks-per-node=1"]
+    where = [f"--exclude={pulse.node}", "--gres=none", "--job-name=oomaware-sentry"]
+    return [*_SRUN, *spread, *where, *command], _plain(environ)
+
+
+def for_own_steps(environ: Mapping[str, str]) -> dict[str, str]:
+    """The environment in which a rule's own srun gets the CPUs that the job asked for."""
+    kept = dict(environ)
+    if cpus := kept.get("SLURM_CPUS_PER_TASK"):
+        kept.setdefault("SRUN_CPUS_PER_TASK", cpus)  # all that 22.05 and 23.02 read
+        if tres := kept.get("SLURM_TRES_PER_TASK"):
+            # MaxMemPerCPU raises one of the two, and srun dies if they differ.
+            kept["SLURM_TRES_PER_TASK"] = re.sub(r"\b(cpu[=:])\d+", rf"\g<1>{cpus}", tres)
+    return kept
+
+
+_SRUN = ["srun", "--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
+
+
+def _plain(environ: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environ.items() if not _SHAPES_A_STEP.match(name)}

@@ -1,0 +1,155 @@
+"""What an ordinary user can read of the job's own cgroup, on v1 and v2."""
+
+import os
+import re
+from typing import NamedTuple
+
+MB = 1 << 20
+_UNLIMITED = 1 << 60
+
+
+class Sample(NamedTuple):
+    """One reading of the whole job on this node, in MB."""
+
+    needed: float  # anonymous and shared memory: what the kernel can't drop
+    cache: float  # what it can: page cache and its own objects
+    mapped: float  # the part of the page cache that processes have mapped
+    high_water: float | None  # the kernel's peak of all of it together
+
+
+class Brake(NamedTuple):
+    """The state of v2's `memory.high`, at which a job is slowed down instead of killed."""
+
+    limit: float
+    events: int
+    stalled: float | None  # percent of the last 10 s in which the job waited for memory
+
+
+class JobCgroup:
+    """The cgroup that holds all of a job's steps on this node."""
+
+    def __init__(self, path: str, cpu_path: str | None = None) -> None:
+        self._path = path
+        self._cpu_path = cpu_path
+        self._v2 = os.path.exists(f"{path}/memory.events")
+
+    @classmethod
+    def find(cls, root: str = "") -> "JobCgroup | None":
+        """The cgroup of the job that this process is in, if its memory can be read."""
+        memberships = read_text(f"{root}/proc/self/cgroup")
+        mounts = read_text(f"{root}/proc/self/mountinfo")
+        for controller in ("memory", ""):
+            path = job_directory(memberships, mounts, controller)
+            if path and read_text(f"{root}{path}/memory.stat"):
+                cpu_path = job_directory(memberships, mounts, "cpuacct")
+                return cls(root + path, cpu_path and root + cpu_path)
+        return None
+
+    def oom_kills(self) -> int:
+        """v2 sums the job's kills. v1 counts each in its victim's cgroup, while that exists."""
+        if self._v2:
+            return counter(self._read("memory.events"), "oom_kill") or 0
+        controls = (read_text(f"{folder}/memory.oom_control") for folder in self._folders())
+        return sum(counter(text, "oom_kill") or 0 for text in controls)
+
+    @property
+    def remembers_kills(self) -> bool:
+        return self._v2
+
+    def limit_mb(self) -> float | None:
+        return self._size("memory.max" if self._v2 else "memory.limit_in_bytes")
+
+    def sample(self) -> Sample | None:
+        stat = "\n" + self._read("memory.stat")
+        names = (
+            ("anon", "shmem", "file", "file_mapped")
+            if self._v2
+            else ("total_rss", "total_shmem", "total_cache", "total_mapped_file")
+        )
+        anon, shared, files, mapped = ((counter(stat, name) or 0) / MB for name in names)
+        if not anon:
+            return None
+        if self._v2:
+            kernel = (counter(stat, "slab_reclaimable") or 0) / MB
+            high_water = self._size("memory.peak")
+        else:
+            kernel = self._size("memory.kmem.usage_in_bytes") or 0
+            high_water = self._size("memory.max_usage_in_bytes")
+        return Sample(anon + shared, files - shared + kernel, max(0, mapped - shared), high_water)
+
+    def brake(self) -> Brake | None:
+        """None unless the site lets a job pass `memory.high` (AllowedRAMSpace above 100)."""
+        high = self._size("memory.high") if self._v2 else None
+        if high is None or high == self.limit_mb():
+            return None
+        stalled = re.search(r"avg10=([\d.]+)", self._read("memory.pressure"))
+        events = counter(self._read("memory.events"), "high") or 0
+        return Brake(high, events, float(stalled[1]) if stalled else None)
+
+    def cpu_seconds(self) -> float | None:
+        if self._v2:
+            micro = counter(self._read("cpu.stat"), "usage_usec")
+            return micro / 1e6 if micro else None
+        nano = read_text(f"{self._cpu_path}/cpuacct.usage").strip() if self._cpu_path else ""
+        return int(nano) / 1e9 if nano.isdecimal() else None
+
+    def pids(self) -> set[int]:
+        """The job's processes, but for the extern step, where a user's own ssh may live."""
+        folders = (folder for folder in self._folders() if "/step_extern" not in folder)
+        listed = (pid for f in folders for pid in read_text(f"{f}/cgroup.procs").split())
+        return {int(pid) for pid in listed} - {0}  # 0 is a process of another pid namespace
+
+    def _folders(self) -> list[str]:
+        return [folder for folder, _, _ in os.walk(self._path)]
+
+    def _read(self, name: str) -> str:
+        return read_text(f"{self._path}/{name}")
+
+    def _size(self, name: str) -> float | None:
+        text = self._read(name).strip()
+        return int(text) / MB if text.isdecimal() and int(text) < _UNLIMITED else None
+
+
+def job_directory(memberships: str, mounts: str, controller: str) -> str | None:
+    """Where the job's cgroup is mounted, for a v1 controller or, given "", for v2.
+
+    It is the parent of the step's. Its own name is no guide: SLURM 26.05 drops `job_ID`.
+    """
+    for line in memberships.splitlines():
+        _, controllers, path = line.split(":", 2)
+        job, in_step, _ = path.rpartition("/step_")
+        if in_step and controller in controllers.split(","):
+            for subtree, mount_point in _mounts_of(mounts, controller):
+                if f"{job}/".startswith(f"{subtree}/"):
+                    return mount_point + job.removeprefix(subtree)
+    return None
+
+
+def _mounts_of(mounts: str, controller: str) -> list[tuple[str, str]]:
+    found = []
+    for line in mounts.splitlines():
+        where, _, what = (part.split() for part in line.partition(" - "))
+        v1 = what[0] == "cgroup" and controller in what[-1].split(",")
+        if v1 if controller else what[0] == "cgroup2":
+            found.append((where[3].rstrip("/"), where[4]))
+    return found[::-1]  # a later mount hides an earlier one
+
+
+def node_oom_kills() -> int | None:
+    """All kills on this node. While this stands still, none of the job's can have been missed."""
+    return counter(read_text("/proc/vmstat"), "oom_kill")
+
+
+def counter(text: str, name: str) -> int | None:
+    """The value of a `name value` line."""
+    _, found, rest = f"\n{text}".partition(f"\n{name} ")
+    return int(rest.partition("\n")[0]) if found else None
+
+
+def read_text(path: str) -> str:
+    """A kernel file's text; empty if it is gone or forbidden."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall().decode(errors="replace")
+    except OSError:
+        return ""

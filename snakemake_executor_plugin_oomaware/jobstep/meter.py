@@ -1,0 +1,81 @@
+"""From readings to conclusions: the peak that a job needed, and whether it is stuck at a brake."""
+
+from .cgroup import Brake, Sample
+
+CURVE_POINTS = 120
+THROTTLED_AFTER_S = 20.0
+_LULL_S = 6.0  # the kernel puts a throttled task to sleep for up to 2 s at a time
+
+
+class Meter:
+    """The job's need over time, without page cache and with the spikes between samples."""
+
+    def __init__(self) -> None:
+        self.used: float | None = None
+        self.peak: float | None = None
+        self._last: Sample | None = None
+        self._most_mapped = 0.0
+        self._curve: list[tuple[float, float]] = []
+        self._spacing = 0.1
+
+    def add(self, elapsed: float, sample: Sample) -> None:
+        highest = sample.needed
+        last, self._last = self._last, sample
+        if last and last.high_water and sample.high_water and sample.high_water > last.high_water:
+            # The kernel's peak was set since the last sample, when the cache was about as now.
+            highest = max(highest, sample.high_water - max(last.cache, sample.cache))
+        self.used = sample.needed
+        self.peak = max(self.peak or 0.0, highest)
+        self._most_mapped = max(self._most_mapped, sample.mapped)
+        self._plot(elapsed, highest)
+
+    def add_process_peak(self, resident_mb: float) -> None:
+        """Take in a peak that the job's processes report of themselves.
+
+        It matters where samples are blind: without a cgroup, or once page cache has pushed the
+        kernel's peak so high that later spikes no longer move it.
+        """
+        if self._last is None:
+            self.peak = max(self.peak or 0.0, resident_mb)
+        elif self._last.high_water and resident_mb <= self._last.high_water:
+            self.peak = max(self.peak or 0.0, resident_mb - self._most_mapped)
+
+    @property
+    def curve(self) -> tuple[tuple[float, float], ...]:
+        return tuple((round(at, 1), round(mb, 1)) for at, mb in self._curve)
+
+    def _plot(self, elapsed: float, mb: float) -> None:
+        """Keep the highest reading of each span, and widen the spans as the job goes on."""
+        if self._curve and self._curve[-1][0] // self._spacing == elapsed // self._spacing:
+            mb = max(mb, self._curve.pop()[1])
+        self._curve.append((elapsed, mb))
+        if len(self._curve) > CURVE_POINTS:
+            points, self._curve = self._curve, []
+            self._spacing *= 2
+            for point in points:
+                self._plot(*point)
+
+
+class BrakeWatch:
+    """Recognises a job that `memory.high` holds for good. Page cache alone never counts."""
+
+    def __init__(self) -> None:
+        self._events = 0
+        self._since: float | None = None
+        self._last_event = 0.0
+
+    def throttled(self, now: float, brake: Brake, needed_mb: float) -> bool:
+        if brake.events > self._events:
+            self._events, self._last_event = brake.events, now
+        held = (
+            self._events > 0
+            and now - self._last_event < _LULL_S
+            and needed_mb >= 0.9 * brake.limit
+            and (brake.stalled is None or brake.stalled >= 50)
+        )
+        if not held:
+            self._since = None
+            return False
+        if self._since is None:
+            self._since = now
+        return now - self._since >= THROTTLED_AFTER_S

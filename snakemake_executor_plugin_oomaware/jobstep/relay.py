@@ -1,0 +1,61 @@
+"""Runs beside the Snakemake in the job, and does for the rule's command what SLURM does not.
+
+SLURM signals only a step's first process, which is that Snakemake. And where there is no cgroup
+to read, only a process inside the step can find the rest of it to measure.
+"""
+
+import os
+import resource
+import select
+import signal
+import threading
+import time
+
+from . import processes
+from .cgroup import JobCgroup
+from .spool import add_note
+
+_SAMPLE_S = 1.0
+_ECHO_S = 1.0  # SLURM and the companion may both deliver one signal
+
+
+class Relay:
+    def __init__(self, notes: str) -> None:
+        self._notes = notes
+        self._tree_peak_mb = 0.0
+        self._measures = JobCgroup.find() is None
+
+    def start(self) -> None:
+        # Signals reach the pipe whichever handler is set, also once Snakemake sets its own.
+        threading.Thread(target=self._relay, args=(processes.listen(),), daemon=True).start()
+        add_note(self._notes, pid=os.getpid())
+
+    def finish(self, *, succeeded: bool) -> None:
+        own = resource.getrusage(resource.RUSAGE_SELF)
+        children = resource.getrusage(resource.RUSAGE_CHILDREN)
+        peak_mb = processes.needed_mb(os.getpid())
+        if children.ru_maxrss > own.ru_maxrss:  # below that, it is our own size before exec
+            peak_mb += children.ru_maxrss / 1024
+        cpu_s = own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime
+        peak_mb = max(peak_mb, self._tree_peak_mb)
+        add_note(self._notes, succeeded=succeeded, peak_mb=peak_mb, cpu_s=cpu_s)
+
+    def _relay(self, signals: int) -> None:
+        last_seen: dict[int, float] = {}
+        while True:
+            if not select.select([signals], [], [], _SAMPLE_S if self._measures else None)[0]:
+                tree = {os.getpid(), *processes.descendants(os.getpid())}
+                self._tree_peak_mb = max(self._tree_peak_mb, sum(map(processes.needed_mb, tree)))
+                continue
+            for number in os.read(signals, 64):
+                if time.monotonic() - last_seen.get(number, -_ECHO_S) >= _ECHO_S:
+                    last_seen[number] = time.monotonic()
+                    _deliver(number)
+
+
+def _deliver(number: int) -> None:
+    """SIGTERM goes to all. A warning goes to those that expect it, lest it kill their shell."""
+    everyone = processes.descendants(os.getpid())
+    expecting = {pid for pid in everyone if processes.handles(pid, number)}
+    for pid in everyone if number == signal.SIGTERM else expecting or everyone:
+        processes.send(pid, number)

@@ -1,0 +1,55 @@
+"""Watching one node's share of a job for the first sign that it ran out of memory."""
+
+import time
+
+from .cgroup import JobCgroup, node_oom_kills
+from .meter import THROTTLED_AFTER_S, BrakeWatch, Meter
+
+TICK_S = 0.2
+_THOROUGH_S = 2.0
+
+
+class Watch:
+    def __init__(self, node: str, cgroup: JobCgroup | None) -> None:
+        self.cgroup = cgroup
+        self.meter = Meter()
+        self.evidence = ""
+        self._node = node
+        self._brake = BrakeWatch()
+        self._began = time.monotonic()
+        self._kills_at_start = self._node_kills = node_oom_kills()
+        self._next_thorough = 0.0
+
+    def look(self, *, thorough: bool = False) -> None:
+        """Take one sample. The costlier counters are read when the node's own has moved."""
+        if self.cgroup is None:
+            return
+        elapsed = time.monotonic() - self._began
+        if sample := self.cgroup.sample():
+            self.meter.add(elapsed, sample)
+        node_kills = node_oom_kills()
+        moved = node_kills != self._node_kills
+        self._node_kills = node_kills
+        if thorough or moved or elapsed >= self._next_thorough:
+            self._next_thorough = elapsed + (0 if moved else _THOROUGH_S)
+            self.evidence = self.evidence or self._examine(self.cgroup, elapsed)
+
+    @property
+    def kernel_quiet(self) -> bool:
+        """True if it is certain that the kernel has killed nothing of the job's on this node."""
+        if self.evidence:
+            return False
+        if self.cgroup and self.cgroup.remembers_kills:
+            return True
+        return self._kills_at_start is not None and node_oom_kills() == self._kills_at_start
+
+    def _examine(self, cgroup: JobCgroup, elapsed: float) -> str:
+        if kills := cgroup.oom_kills():
+            return f"the kernel's OOM counter on {self._node} shows {kills} killed"
+        brake = cgroup.brake()
+        if brake and self._brake.throttled(elapsed, brake, self.meter.used or 0.0):
+            return (
+                f"the kernel on {self._node} throttled it at memory.high "
+                f"({brake.limit:.0f} MB) for {THROTTLED_AFTER_S:.0f} s"
+            )
+        return ""
