@@ -1,0 +1,201 @@
+"""SLURM's daemons on a machine, and commands run beside them."""
+
+import shlex
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from signal import SIGTERM
+from typing import Any, Self
+
+from tests.lab import config, venvs
+from tests.lab.container import Container, own_cgroups
+from tests.lab.debian import UID, USER
+from tests.lab.host import LAB, LabError
+from tests.lab.machine import Machine
+from tests.lab.process import Process, Result
+from tests.lab.site import Site
+
+Environment = Mapping[str, str | None]  # None removes a variable
+
+SYSTEM_PATH = "/usr/local/bin:/usr/bin:/usr/sbin"
+AS_USER = ("/usr/bin/setpriv", f"--reuid={UID}", f"--regid={UID}", "--clear-groups")
+DAEMONS = {
+    "munged": "setpriv --reuid=munge --regid=munge --clear-groups munged --foreground",
+    "mariadbd": "mariadbd --user=mysql --skip-networking --innodb-flush-log-at-trx-commit=0",
+    "slurmdbd": "slurmdbd -D",
+    "slurmctld": "slurmctld -D",
+}
+# Each node has a host name and a /scratch of its own.
+SLURMD = (
+    "unshare --uts --mount sh -ec 'hostname {0}; install -d -m 1777 /var/scratch/{0};"
+    " mount --bind /var/scratch/{0} /scratch; exec slurmd -D -N {0}'"
+)
+PROBES = {
+    "munged": "munge --no-input",
+    "mariadbd": "mariadb-admin ping",
+    "slurmdbd": "ss -Hltn sport = 6819 | grep -q . && sacctmgr -n list cluster",
+    "slurmctld": "ss -Hltn sport = 6817 | grep -q . && scontrol ping | grep -q UP",
+}
+SLURMD_PROBE = "ss -Hltn sport = {0} | grep -q ."
+
+
+class Cluster:
+    """A running cluster. Close it, or use it as a context manager."""
+
+    def __init__(self, site: Site, snakemake: str = "locked") -> None:
+        self.site = _feasible(site)
+        self.venv = venvs.environment(snakemake)
+        self.machine = _boot(self.site)
+        self.logs = self.machine.share / "logs"
+        self._daemons: dict[str, Process] = {}
+        try:
+            self._set_up()
+        except BaseException as error:
+            said = "".join(f"\n{name}:\n{it.output[-2000:]}" for name, it in self._daemons.items())
+            self.close()
+            if isinstance(error, AssertionError | TimeoutError):
+                raise LabError(f"The test cluster did not start: {error}{said}") from error
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.machine.stop()
+
+    def command_line(
+        self,
+        argv: Sequence[str | Path],
+        *,
+        admin: bool = False,
+        cwd: str | Path = "/",
+        env: Environment | None = None,
+    ) -> list[str]:
+        """What root must run inside to give `argv` its user, folder and whole environment."""
+        name, home = ("root", "/root") if admin else (USER, f"/home/{USER}")
+        variables = {
+            "PATH": f"{self.venv}/bin:{SYSTEM_PATH}",
+            "HOME": home,
+            "USER": name,
+            "LOGNAME": name,
+            "LANG": "C.UTF-8",
+            **(env or {}),
+        }
+        settings = [f"{key}={value}" for key, value in variables.items() if value is not None]
+        user = () if admin else AS_USER
+        return ["env", "-i", f"--chdir={cwd}", *settings, *user, *map(str, argv)]
+
+    def popen(self, *argv: str | Path, stdin: str = "", **how: Any) -> Process:
+        """Start a command as the ordinary user. `how` is `admin`, `cwd` and `env`."""
+        title = shlex.join(map(str, argv))
+        return self.machine.spawn(self.command_line(argv, **how), stdin=stdin, title=title)
+
+    def run(
+        self, *argv: str | Path, ok: bool | None = True, timeout: float | None = None, **how: Any
+    ) -> Result:
+        """Run a command to its end. It must succeed; `ok=False`: must fail; `None`: either."""
+        __tracebackhide__ = True
+        return self.popen(*argv, **how).wait(timeout, ok)
+
+    def admin(self, *argv: str | Path, **how: Any) -> Result:
+        """`run` as root."""
+        __tracebackhide__ = True
+        return self.run(*argv, admin=True, **how)
+
+    def stop(self, *daemons: str) -> None:
+        """Stop "slurmctld", "slurmdbd", or a node's slurmd by the node's name."""
+        for name in daemons:
+            daemon = self._daemons.pop(name)
+            daemon.signal(SIGTERM)
+            daemon.wait()
+
+    def start(self, *daemons: str) -> None:
+        """Start those of `daemons` that are not running, and wait until they answer."""
+        stopped = [name for name in daemons if name not in self._daemons]
+        for name in stopped:
+            command = DAEMONS.get(name) or SLURMD.format(name)
+            self._daemons[name] = self.popen(*shlex.split(command), admin=True)
+        for name in stopped:
+            probe = PROBES.get(name) or SLURMD_PROBE.format(config.port(self.site, name))
+            self._wait_for(probe, self._daemons[name].pid)
+
+    def restore(self) -> None:
+        """Start whatever was stopped."""
+        if self.site.accounting:
+            self.start("slurmdbd")
+        self.start("slurmctld", *self.site.node_names)
+
+    def reconfigure(
+        self, *, slurm_conf: tuple[str, ...] = (), cgroup_conf: tuple[str, ...] = ()
+    ) -> None:
+        """Restart SLURM with these extra lines in place of the site's present ones."""
+        site = replace(self.site, slurm_conf=slurm_conf, cgroup_conf=cgroup_conf)
+        if site != self.site:
+            self.stop(*self.site.node_names, "slurmctld")
+            self.site = site
+            self._write_config()
+            self._start_slurm()
+
+    def _set_up(self) -> None:
+        self.logs.mkdir()
+        self._prepare_machine()
+        self._write_config()
+        self.start("munged", *(["mariadbd"] if self.site.accounting else []))
+        if self.site.accounting:
+            self.start("slurmdbd")
+            records = ("cluster lab", "account lab", f"user {USER} account=lab")
+            self._script("\n".join(f"sacctmgr -i add {record}" for record in records))
+        self._start_slurm()
+
+    def _prepare_machine(self) -> None:
+        devices = config.gpu_devices(self.site)
+        self._script(
+            f"""
+            echo 127.0.0.1 localhost login {" ".join(self.site.node_names)} >/etc/hosts
+            install -d /scratch /var/spool/slurmctld
+            install -d -o munge /run/munge
+            install -d -o mysql /run/mysqld
+            install {shlex.quote(str(LAB / "mpi_hello.py"))} /usr/bin/mpi-hello
+            {"; ".join(f"mknod {path} c 240 {minor}" for minor, path in enumerate(devices))}
+            """
+        )
+        self.run(self.venv / "bin/python", "-c", "import ctypes, sqlite3, ssl")
+
+    def _write_config(self) -> None:
+        folder = self.machine.share / "etc"
+        folder.mkdir(exist_ok=True)
+        for name, text in config.render(self.site, self.logs).items():
+            (folder / name).write_text(text)
+        self._script("install -m 644 * /etc/slurm; chmod 600 /etc/slurm/slurmdbd.conf", folder)
+
+    def _start_slurm(self) -> None:
+        self.start("slurmctld")
+        self.start(*self.site.node_names)
+        ready = "scontrol -o show node | grep -cE 'State=(IDLE|MIXED|ALLOCATED) '"
+        self._wait_for(f"[ $({ready}) = {self.site.nodes} ]", self._daemons["slurmctld"].pid)
+
+    def _wait_for(self, probe: str, daemon: int) -> None:
+        """Repeat a shell command until it succeeds, or fail once `daemon` is dead."""
+        self._script(f"until {probe}; do kill -0 {daemon}; sleep 0.05; done >/dev/null 2>&1")
+
+    def _script(self, text: str, cwd: str | Path = "/") -> None:
+        self.admin("sh", "-ec", text, cwd=cwd)
+
+
+def _feasible(site: Site) -> Site:
+    if site.vm or site.enforcement != "cgroup" or own_cgroups():
+        return site
+    warnings.warn(
+        "This machine has no writable cgroup v1 memory controller, so the test cluster"
+        " enforces memory limits with SLURM's OverMemoryKill.",
+        stacklevel=3,
+    )
+    return replace(site, enforcement="overmemorykill")
+
+
+def _boot(site: Site) -> Machine:
+    return Container(site.suite, with_cgroups=site.enforcement == "cgroup")

@@ -1,0 +1,114 @@
+"""The files in /etc/slurm that make a `Site`."""
+
+from itertools import zip_longest
+from pathlib import Path
+
+from tests.lab.site import Site
+
+REPEATABLE = {"nodename", "partitionname", "nodeset", "downnodes", "include"}
+
+BASE = (
+    "ClusterName=lab",
+    "SlurmctldHost=login(127.0.0.1)",
+    "SlurmUser=root",
+    "StateSaveLocation=/var/spool/slurmctld",
+    "SlurmdSpoolDir=/var/spool/slurmd-%n",
+    "SlurmdPidFile=/run/slurmd-%n.pid",
+    "SlurmdParameters=config_overrides",  # nodes have the size we give them, not the host's
+    "SelectType=select/cons_tres",
+    "SelectTypeParameters=CR_CPU_Memory",
+    "SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0,bf_interval=1",
+    "AuthInfo=cred_expire=10",  # a requeued job waits this long
+    "DefMemPerCPU=500",
+    "EnforcePartLimits=ALL",
+    "KillWait=5",
+    "MinJobAge=0",  # never forget a job
+    "JobCompType=jobcomp/filetxt",
+    "ReturnToService=2",
+    "MpiDefault=none",
+    "MailProg=/bin/true",
+)
+ENFORCEMENT = {
+    "cgroup": (
+        "ProctrackType=proctrack/cgroup",
+        "TaskPlugin=task/cgroup",
+        "JobAcctGatherType=jobacct_gather/cgroup",
+    ),
+    "overmemorykill": (
+        "ProctrackType=proctrack/linuxproc",
+        "JobAcctGatherType=jobacct_gather/linux",
+        "JobAcctGatherParams=OverMemoryKill",
+        "JobAcctGatherFrequency=task=1",
+    ),
+}
+ACCOUNTING = (
+    "AccountingStorageType=accounting_storage/slurmdbd",
+    "AccountingStorageHost=127.0.0.1",
+)
+SLURMDBD = (
+    "DbdHost=login",
+    "SlurmUser=root",
+    "StorageType=accounting_storage/mysql",
+    "StorageHost=localhost",
+    "StorageUser=root",
+)
+
+
+def render(site: Site, logs: Path) -> dict[str, str]:
+    """The text of each file, by name."""
+    files = {
+        "slurm.conf": _override(_slurm_conf(site, logs), site.slurm_conf),
+        "cgroup.conf": _override(_cgroup_conf(site), site.cgroup_conf),
+        "slurmdbd.conf": [*SLURMDBD, f"LogFile={logs}/slurmdbd.log"],
+        "gres.conf": [f"Name=gpu Type={site.gpu_type} File={path}" for path in gpu_devices(site)],
+    }
+    return {name: "".join(f"{line}\n" for line in lines) for name, lines in files.items()}
+
+
+def port(site: Site, node: str) -> int:
+    return 7001 + site.node_names.index(node)
+
+
+def gpu_devices(site: Site) -> list[str]:
+    return [f"/dev/labgpu{number}" for number in range(site.gpus)]
+
+
+def _slurm_conf(site: Site, logs: Path) -> list[str]:
+    lines = [
+        *BASE,
+        *ENFORCEMENT[site.enforcement],
+        f"SlurmctldLogFile={logs}/slurmctld.log",
+        f"SlurmdLogFile={logs}/%n.log",
+        f"JobCompLoc={logs}/jobs.log",
+    ]
+    if site.accounting:
+        lines += ACCOUNTING
+    if site.gpus:
+        lines.append("GresTypes=gpu")
+    if site.gpus and site.accounting:
+        lines.append(f"AccountingStorageTRES=gres/gpu,gres/gpu:{site.gpu_type}")
+    for name, features in zip_longest(site.node_names, site.features):
+        lines.append(
+            f"NodeName={name} NodeAddr=127.0.0.1 Port={port(site, name)}"
+            f" CPUs={site.cpus} RealMemory={site.mem_mb}"
+            + (f" Gres=gpu:{site.gpu_type}:{site.gpus}" if site.gpus else "")
+            + (f" Features={features}" if features else "")
+        )
+    return lines + [f"PartitionName={p.name} Nodes={p.nodes} {p.options}" for p in site.partitions]
+
+
+def _cgroup_conf(site: Site) -> list[str]:
+    if site.enforcement != "cgroup":
+        return ["CgroupPlugin=cgroup/v1"]  # unused; 22.05 has no way to turn the plugin off
+    plugin = (
+        ["CgroupPlugin=cgroup/v2", "IgnoreSystemd=yes"] if site.vm else ["CgroupPlugin=cgroup/v1"]
+    )
+    return [*plugin, "ConstrainRAMSpace=yes", "ConstrainSwapSpace=yes"]
+
+
+def _override(lines: list[str], extra: tuple[str, ...]) -> list[str]:
+    def key(line: str) -> str:
+        return line.partition("=")[0].strip().lower()
+
+    replaced = {key(line) for line in extra} - REPEATABLE
+    return [line for line in lines if key(line) not in replaced] + list(extra)

@@ -1,0 +1,46 @@
+"""What tells one test cluster from another."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Partition:
+    name: str
+    options: str = ""  # as in slurm.conf, such as "Default=YES MaxTime=60"
+    nodes: str = "ALL"
+
+
+@dataclass(frozen=True)
+class Site:
+    """A cluster's set-up. Tests that ask for equal sites share one cluster."""
+
+    suite: Literal["trixie", "bookworm"] = "trixie"  # SLURM 24.11 and 22.05
+    accounting: bool = True
+    enforcement: Literal["cgroup", "overmemorykill"] = "cgroup"
+    nodes: int = 2
+    cpus: int = 16
+    mem_mb: int = 16000
+    partitions: tuple[Partition, ...] = (
+        Partition("small", "Default=YES MaxMemPerNode=4000 MaxTime=60"),
+        Partition("big", "MaxTime=1-0"),
+    )
+    gpus: int = 0  # dummy devices on each node
+    gpu_type: str = "tesla"
+    features: tuple[str, ...] = ()  # one entry per node, such as ("fast,ssd", "slow")
+    slurm_conf: tuple[str, ...] = ()  # "Key=Value" lines; each replaces the lab's own for that key
+    cgroup_conf: tuple[str, ...] = ()  # likewise
+    vm: bool = False  # in qemu, on cgroup v2
+
+    @property
+    def node_names(self) -> tuple[str, ...]:
+        return tuple(f"n{number}" for number in range(1, self.nodes + 1))
+
+
+SITES = {
+    "trixie": Site(),
+    "bookworm": Site(suite="bookworm"),
+    "overmemorykill": Site(enforcement="overmemorykill"),
+    "no-accounting": Site(accounting=False),
+    "vm": Site(vm=True, accounting=False, nodes=1),
+}
