@@ -1,0 +1,70 @@
+"""Read the limits of QOS and associations from sacctmgr. Odd lines are skipped."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from ..site import Association, Quota
+from .survey_controller import parse_time_limit
+
+_SHARED = ("MaxWall", "MaxTRES", "MaxTRESPerNode", "GrpTRES")
+_QOS = ("Name", "Flags", "MaxSubmitJobsPerUser", *_SHARED, "MaxTRESPerUser", "MaxTRESPerAccount")
+_USER = ("DefaultAccount", "Account", "Partition", "DefaultQOS", "QOS", "MaxSubmitJobs", *_SHARED)
+QOS_FORMAT = "format=" + ",".join(_QOS)
+USER_FORMAT = "format=" + ",".join(_USER)
+
+_TRES = re.compile(r"(?:^|,)(cpu|mem)=(\d+(?:\.\d+)?)([KMGTP]?)(?=,|$)")
+
+
+def parse_qos(text: str) -> dict[str, Quota]:
+    return {
+        row["Name"].lower(): Quota(
+            f"QOS {row['Name']}", _limits(row), frozenset(row["Flags"].split(",")) - {""}
+        )
+        for row in _rows(text, _QOS)
+    }
+
+
+def parse_user(text: str) -> tuple[str | None, tuple[Association, ...]]:
+    """The default account and the associations. Their limits include those they inherit."""
+    rows = [row for row in _rows(text, _USER) if row["Account"]]
+    associations = tuple(
+        Association(
+            account=row["Account"].lower(),
+            quota=Quota(f"account {row['Account']}", _limits(row)),
+            partition=row["Partition"].lower() or None,
+            default_qos=_default_qos(row),
+        )
+        for row in rows
+    )
+    return (rows[0]["DefaultAccount"] or None) if rows else None, associations
+
+
+def _rows(text: str, columns: Sequence[str]) -> Iterator[dict[str, str]]:
+    for line in text.splitlines():
+        cells = line.strip().split("|")
+        if len(cells) == len(columns):
+            yield dict(zip(columns, cells, strict=True))
+
+
+def _default_qos(row: Mapping[str, str]) -> str:
+    only_one = row["QOS"] if "," not in row["QOS"] else ""
+    return row["DefaultQOS"] or only_one or "normal"
+
+
+def _limits(row: Mapping[str, str]) -> dict[tuple[str, str], int]:
+    limits = {}
+    for setting, text in row.items():
+        if setting == "MaxWall" and (minutes := parse_time_limit(text)) is not None:
+            limits[setting, ""] = minutes
+        elif setting.startswith("MaxSubmit") and text.isdecimal():
+            limits["MaxSubmit", ""] = int(text)
+        elif "TRES" in setting:
+            for resource, number, prefix in _TRES.findall(text):
+                limits[setting, resource] = _amount(resource, float(number), prefix)
+    return limits
+
+
+def _amount(resource: str, number: float, prefix: str) -> int:
+    unit = "M" if resource == "mem" else "-"
+    power = "-KMGTP".index(prefix or unit) - "-KMGTP".index(unit)
+    return int(number * 1024**power)
