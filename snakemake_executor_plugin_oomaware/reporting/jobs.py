@@ -1,0 +1,53 @@
+"""Sort attempts into the rules and jobs that they belong to."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ..model import Cause, Identity, Record
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """The attempts at one job, in order, up to its success if it had one."""
+
+    attempts: tuple[Record, ...]
+
+    @property
+    def identity(self) -> Identity:
+        return self.attempts[-1].job
+
+    @property
+    def success(self) -> Record | None:
+        last = self.attempts[-1]
+        return last if last.outcome is Cause.SUCCESS else None
+
+    @property
+    def setbacks(self) -> tuple[Record, ...]:
+        return self.attempts[:-1] if self.success else self.attempts
+
+
+def in_order(records: Iterable[Record]) -> list[Record]:
+    """By submission. History has them in the order in which they ended."""
+    return sorted(records, key=lambda record: record.submitted)
+
+
+def by_rule(records: Iterable[Record]) -> dict[str, list[Record]]:
+    rules = defaultdict(list)
+    for record in records:
+        rules[record.job.rule].append(record)
+    return dict(rules)
+
+
+def jobs_of(records: Iterable[Record]) -> list[Job]:
+    """Attempts with the same rule and wildcards are one job; after a success it is a new one."""
+    jobs: list[list[Record]] = []
+    unfinished: dict[object, list[Record]] = {}
+    for record in in_order(records):
+        key = (record.job.rule, frozenset(record.job.wildcards.items()))
+        if key not in unfinished:
+            jobs.append(unfinished.setdefault(key, []))
+        unfinished[key].append(record)
+        if record.outcome is Cause.SUCCESS:
+            del unfinished[key]
+    return [Job(tuple(attempts)) for attempts in jobs]

@@ -1,0 +1,93 @@
+"""What a set of attempts ran into, and what it cost."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ..model import Cause, Record
+from .jobs import by_rule, jobs_of
+from .text import figure, percent, span
+
+_MB_SECONDS_PER_GB_HOUR = 1000 * 3600
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """The field names are those of `report --json`. Peaks and CPU come from successes only."""
+
+    jobs: int
+    succeeded: int
+    attempts: int
+    kills: int
+    timeouts: int
+    other_failures: int
+    min_mem_mb: int | None
+    max_mem_mb: int | None
+    median_peak_mb: float | None
+    max_peak_mb: float | None
+    gb_hours_granted: float
+    gb_hours_used: float
+    gb_hours_lost: float
+    cpu_efficiency: float | None
+
+
+def gb_hours(record: Record, mem_mb: float | None) -> float:
+    """What holding `mem_mb` on each of an attempt's nodes costs, for as long as it ran."""
+    return (mem_mb or 0) * record.nodes * (record.wall_s or 0) / _MB_SECONDS_PER_GB_HOUR
+
+
+def cpu_efficiency(records: Iterable[Record]) -> float | None:
+    """CPU time used, as a fraction of the CPU time held, over the attempts that measured both."""
+    used = held = 0.0
+    for record in records:
+        if record.cpu_s is not None and record.wall_s:
+            used += record.cpu_s
+            held += record.wall_s * record.cpus
+    return used / held if held else None
+
+
+def summarize(records: Sequence[Record]) -> Summary:
+    ends = Counter(record.outcome for record in records)
+    successes = [record for record in records if record.outcome is Cause.SUCCESS]
+    grants = [record.mem_mb for record in records if record.mem_mb]
+    peaks = [record.peak_mb for record in successes if record.peak_mb is not None]
+    return Summary(
+        jobs=len(jobs_of(records)),
+        succeeded=len(successes),
+        attempts=len(records),
+        kills=ends[Cause.OOM],
+        timeouts=ends[Cause.TIMEOUT],
+        other_failures=len(records) - len(successes) - ends[Cause.OOM] - ends[Cause.TIMEOUT],
+        min_mem_mb=min(grants, default=None),
+        max_mem_mb=max(grants, default=None),
+        median_peak_mb=statistics.median(peaks) if peaks else None,
+        max_peak_mb=max(peaks, default=None),
+        gb_hours_granted=sum(gb_hours(r, r.mem_mb) for r in records),
+        gb_hours_used=sum(gb_hours(r, r.peak_mb) for r in successes),
+        gb_hours_lost=sum(gb_hours(r, r.mem_mb) for r in records if r.outcome is Cause.OOM),
+        cpu_efficiency=cpu_efficiency(successes),
+    )
+
+
+def summarize_rules(records: Iterable[Record]) -> dict[str, Summary]:
+    """By rule, the costliest first."""
+    summaries = {rule: summarize(its) for rule, its in by_rule(records).items()}
+    return dict(sorted(summaries.items(), key=lambda item: (-item[1].gb_hours_granted, item[0])))
+
+
+def table_row(summary: Summary) -> dict[str, str]:
+    """A summary for people, by column heading. Headings break where the line may."""
+    return {
+        "jobs": str(summary.jobs),
+        "done": str(summary.succeeded),
+        "OOM\nkills": str(summary.kills),
+        "time\nouts": str(summary.timeouts),
+        "other\nfails": str(summary.other_failures),
+        "granted\nMB": span(summary.min_mem_mb, summary.max_mem_mb),
+        "max peak\nMB": span(summary.max_peak_mb, summary.max_peak_mb),
+        "GB-h\ngranted": figure(summary.gb_hours_granted),
+        "GB-h\nused": figure(summary.gb_hours_used),
+        "GB-h\nlost": figure(summary.gb_hours_lost),
+        "CPU\neff.": percent(summary.cpu_efficiency),
+    }
