@@ -19,6 +19,8 @@ from .arguments import Exit
 # Module names, in the order that `--help` lists them.
 COMMANDS: tuple[str, ...] = (
     # One to a line.
+    "partitions",
+    "migrate",
 )
 
 

@@ -9,7 +9,8 @@ from ..errors import UsageError
 from ..model import Request
 from ..site import Site
 from .partition_choice import Entry, PartitionFile
-from .room import Room, capable_nodes, job_cpus, node_memory, room_in
+from .room import Room, room_in
+from .spare_nodes import dispensable
 
 _MOST_SUGGESTED = 3
 
@@ -65,29 +66,18 @@ class Placer:
 
     def avoidable(self, request: Request, nodes: Collection[str]) -> tuple[str, ...]:
         """Those of `nodes` that the placed request can do without; earlier ones go first."""
-        if not nodes:
-            return ()
-        known = self._site.partitions
-        pools = [self._usable_nodes(name, request) for name in self._home(request) if name in known]
-        pools = [pool for pool in pools if pool]
-        # SLURM may refuse a list of partitions for the sake of one member, so each keeps enough.
-        spare = [len(pool) - _nodes_needed(request, pool) for pool in pools]
-        avoided = []
-        for node in dict.fromkeys(nodes):
-            within = [index for index, pool in enumerate(pools) if node in pool]
-            if self._exists(node) and pools and all(spare[index] > 0 for index in within):
-                avoided.append(node)
-                for index in within:
-                    spare[index] -= 1
-        return tuple(avoided)
+        return dispensable(self._site, self._home(request), request, nodes)
 
     def _place(self, request: Request, previous: Request | None) -> Placement:
         options = list(self._options(request, growing=previous is not None))
+        if previous is None:
+            return self._first_fit(request, options, None) or self._blocked(request, options)
+        floor = _lowered(request, previous.node_mem_mb, previous.runtime, at_most=False)
+        certain = [option for option in options if option.origin is not _Origin.SITE_PLUGIN]
+        if any(option.room.holds(floor) for option in certain):
+            options = certain  # nothing shows that the site would move the job, so don't bet on it
         if placement := self._first_fit(request, options, previous):
             return placement
-        if previous is None:
-            return self._blocked(request, options)
-        floor = _lowered(request, previous.node_mem_mb, previous.runtime, at_most=False)
         held = [
             (smaller, option)
             for option in options
@@ -214,21 +204,6 @@ class Placer:
                 f"{', '.join(offered)}. Write for example {example.format(offered[-1])}"
             )
 
-    def _exists(self, node: str) -> bool:
-        """sbatch refuses to exclude a node that it does not know."""
-        partitions = self._site.partitions.values()
-        return any(node in kind.names for partition in partitions for kind in partition.nodes)
-
-    def _usable_nodes(self, name: str, request: Request) -> dict[str, int]:
-        """The CPUs of each working node of the partition that could run the request."""
-        partition = self._site.partitions[name]
-        return {
-            node: kind.cpus
-            for kind in capable_nodes(partition, request)
-            if node_memory(partition, kind.cpus, kind.mem_mb, request) >= (request.node_mem_mb or 0)
-            for node in kind.names - self._site.down_nodes
-        }
-
 
 def _members(partitions: str | None) -> list[str]:
     return [name.strip() for name in (partitions or "").split(",") if name.strip()]
@@ -260,13 +235,3 @@ def _gain(request: Request, previous: Request) -> tuple[int, int, int]:
     memory, runtime = request.node_mem_mb or 0, request.runtime or 0
     grown = (memory > (previous.node_mem_mb or 0)) + (runtime > (previous.runtime or 0))
     return grown, memory, runtime
-
-
-def _nodes_needed(request: Request, cpus_by_node: dict[str, int]) -> int:
-    """Errs on the high side: to keep a bad node is better than to pend for ever."""
-    if request.nodes or not request.may_span_nodes:
-        return request.nodes or 1
-    tasks = job_cpus(request) // request.node_cpus
-    if request.tasks_per_node or request.gpus or request.mem_per != "node":
-        return max(tasks, request.gpus)
-    return -(-tasks // (min(cpus_by_node.values()) // request.node_cpus))

@@ -1,0 +1,113 @@
+"""`oomaware migrate`: convert a profile of the `slurm` executor."""
+
+import argparse
+import difflib
+import itertools
+import os
+import re
+import stat
+from importlib import metadata
+from pathlib import Path
+
+from ..errors import UsageError
+from . import terminal
+from .arguments import Exit, Subparsers, add_command
+from .terminal import Style, Styled
+
+_PROFILE_FILE = re.compile(r"(?:config|profile)(?:\.v(\d+)\+)?\.yaml")
+_DIFF_STYLES: dict[str, Style] = {"+": "green", "-": "red", "@": "dim"}
+
+
+def register(subparsers: Subparsers) -> None:
+    parser = add_command(
+        subparsers,
+        "migrate",
+        run,
+        summary="convert a profile of the slurm executor",
+        description="Show the changes that turn a profile of the slurm executor into one for "
+        "oomaware. Comments, order and line ends are kept; the Snakefile needs no change.",
+        example="oomaware migrate profiles/slurm\noomaware migrate profiles/slurm --write",
+    )
+    parser.add_argument("profile", metavar="PROFILE", help="a folder, a file or a profile's name")
+    parser.add_argument("--write", action="store_true", help="apply them, and leave a backup")
+
+
+def run(args: argparse.Namespace) -> int:
+    from ..migration import migrate
+    from ..yaml_text import read_text
+
+    path = _locate(args.profile)
+    saved = read_text(path)
+    migration = migrate(saved.text, path)
+    _show_diff(path, saved.text, migration.text)
+    for note in migration.notes:
+        terminal.note(note)
+    if migration.text == saved.text:
+        terminal.note(f"{path} needs no change.")
+    elif args.write:
+        backup = _overwrite(path, saved.encode(migration.text))
+        terminal.note(f"Wrote {path}. The original is in {backup}.")
+    else:
+        terminal.note("Nothing was written. Add --write to apply this.")
+    return Exit.OK
+
+
+def _locate(profile: str) -> Path:
+    """The file that `snakemake --profile` would read."""
+    user = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    system = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)[0]
+    places = [Path(profile), Path(user, "snakemake", profile), Path(system, "snakemake", profile)]
+    for place in places:
+        if place.is_file():
+            return place
+        if place.is_dir():
+            return _file_in(place)
+    raise UsageError(f"{profile}: no such file, folder or profile")
+
+
+def _file_in(folder: Path) -> Path:
+    matches = filter(None, map(_PROFILE_FILE.fullmatch, os.listdir(folder)))
+    needs = {match[0]: int(match[1] or 0) for match in matches}
+    usable = [name for name in needs if needs[name] <= _snakemake_major()]
+    if not usable:
+        raise UsageError(f"{folder}: holds no config.yaml or config.v8+.yaml; name the file itself")
+    chosen = max(usable, key=needs.__getitem__)
+    if others := sorted(set(needs) - {chosen}):
+        terminal.note(f"Snakemake reads {chosen} here, so {' and '.join(others)} will stay as is.")
+    return folder / chosen
+
+
+def _snakemake_major() -> int:
+    try:
+        return int(re.split(r"\D", metadata.version("snakemake"))[0])
+    except metadata.PackageNotFoundError:
+        return 9  # the oldest that can run this executor
+
+
+def _show_diff(path: Path, before: str, after: str) -> None:
+    old, new = before.splitlines(), after.splitlines()
+    for line in difflib.unified_diff(old, new, str(path), str(path), lineterm=""):
+        style = _DIFF_STYLES.get(line[0])
+        terminal.say(Styled(line, style) if style else line)
+
+
+def _overwrite(path: Path, data: bytes) -> Path:
+    """Write in place, which keeps links, owner and mode. Return the backup."""
+    with path.open("r+b") as file:
+        backup = _back_up(path, file.read())
+        file.seek(0)
+        file.write(data)
+        file.truncate()
+    return backup
+
+
+def _back_up(path: Path, data: bytes) -> Path:
+    # Some versions of Snakemake take any file that starts with `config.yaml` for the profile.
+    names = (f"slurm{'' if n == 1 else f'-{n}'}.{path.name}.bak" for n in itertools.count(1))
+    backup = next(free for free in map(path.with_name, names) if not os.path.lexists(free))
+    mode = stat.S_IMODE(path.stat().st_mode)
+    with open(backup, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    return backup
