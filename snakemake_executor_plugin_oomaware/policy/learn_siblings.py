@@ -1,0 +1,151 @@
+"""What a set of jobs of one rule says about the next one."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import StatisticsError, correlation, linear_regression
+from typing import Self
+
+from ..model import Advice
+from ..units import counted
+from .learn_job import MUCH, Lesson, input_ratio
+
+WITNESSES = 2  # one job that runs out may be an outlier; two make a pattern
+
+KILL_WEIGHT = 4  # a kill costs this many runs at the largest need: its own, the retry, the wait
+KILL_OVERHEAD_MB = 1000  # so that a kill is not cheap just because the job is small
+
+HEADROOM = 0.02
+EARLY_HEADROOM = 0.25  # divided by the number of peaks: the first jobs to end are the small ones
+LEAST_HEADROOM_MB = 100
+
+TREND_JOBS = 5
+TREND_CORRELATION = 0.7
+
+
+@dataclass(frozen=True, slots=True)
+class Siblings:
+    """A summary from which any number of jobs can be sized, each in constant time.
+
+    Needs are stated for an input of 0 MB; `slope` adds the job's own input back.
+    """
+
+    count: int
+    measured: int
+    covered: int  # how many of them `level_mb` would have been enough for
+    level_mb: float
+    guessed: bool  # the level comes from a job that has not passed yet
+    runner_up_mb: float  # the second largest need
+    least_mb: float  # the smallest need, as it was
+    proven_mb: int  # the largest size at which a covered job passed
+    too_small: Sequence[int]  # for each job, ascending
+    slope: float
+    inputs: tuple[float, float] | tuple[None, None]  # the smallest and the largest
+
+    @classmethod
+    def of(cls, lessons: Sequence[Lesson], step: int) -> Self:
+        """Sum up one or more lessons. A job yet to pass is taken to need `step` times more."""
+        measured = [lesson for lesson in lessons if lesson.measured]
+        slope = _slope(measured)
+        needs = _needs(lessons, step)
+        ranked = sorted(
+            (need - slope * (lesson.input_mb or 0), lesson.passed_mb)
+            for need, lesson in zip(needs, lessons, strict=True)
+        )
+        covered = _worth_covering([need for need, _ in ranked], max(needs))
+        level_mb, passed_mb = ranked[covered - 1]
+        inputs = [lesson.input_mb for lesson in lessons if lesson.input_mb is not None]
+        return cls(
+            count=len(lessons),
+            measured=len(measured),
+            covered=covered,
+            level_mb=level_mb,
+            guessed=not passed_mb,
+            runner_up_mb=ranked[-2:][0][0],
+            least_mb=min(needs),
+            proven_mb=max(passed for _, passed in ranked[:covered]),
+            too_small=sorted(lesson.too_small_mb for lesson in lessons),
+            slope=slope,
+            inputs=(min(inputs), max(inputs)) if inputs else (None, None),
+        )
+
+    def above(self, size_mb: int, input_mb: float | None) -> Advice | None:
+        """A larger size, if these jobs show that `size_mb` will fail."""
+        outgrew = self.count - bisect_left(self.too_small, size_mb)
+        need = self._at(self.level_mb, input_mb)
+        if outgrew < WITNESSES or need <= size_mb:
+            return None
+        if input_ratio(self.inputs[0], input_mb) > MUCH:
+            return None
+        # More than any job was given would let a tool that fills its memory climb for ever.
+        most = math.ceil(need) if self.guessed else self.proven_mb
+        short_of_an_outlier = rounded(2 * self._at(self.runner_up_mb, input_mb))
+        size = min(self._with_headroom(need), most, short_of_an_outlier)
+        reason = f"{outgrew} of {counted(self.count, 'recent job')} needed more than {size_mb} MB"
+        if not self.guessed:
+            reason += f"; {self._coverage(need)}"
+        return Advice(size, reason) if size > size_mb else None
+
+    def enough(self, input_mb: float | None) -> Advice | None:
+        """A size that should do, if these jobs were measured on input of this size."""
+        larger = input_ratio(input_mb, self.inputs[1])
+        if not self.measured or larger > MUCH or (self.slope and input_mb is None):
+            return None
+        need = self._at(self.level_mb, input_mb)
+        reason = self._coverage(need)
+        if larger > 1 and not self.slope:
+            need *= larger
+            reason += f", and this input is {larger - 1:.0%} larger" if larger > 1.01 else ""
+        return Advice(self._with_headroom(need), reason)
+
+    def _at(self, need_mb: float, input_mb: float | None) -> float:
+        return max(need_mb + self.slope * (input_mb or 0), self.least_mb)
+
+    def _with_headroom(self, need_mb: float) -> int:
+        share = HEADROOM + EARLY_HEADROOM / max(self.measured, 1)
+        return rounded(need_mb + max(share * need_mb, LEAST_HEADROOM_MB))
+
+    def _coverage(self, need_mb: float) -> str:
+        jobs = f"{self.covered} of {counted(self.count, 'recent job')}"
+        scaled = ", scaled to this job's input" if self.slope else ""
+        return f"{jobs} fit in {math.ceil(need_mb)} MB{scaled}"
+
+
+def rounded(size_mb: float, coarseness: float = 0.04) -> int:
+    """Round up to a step of 50, 100, 200, 500... MB, so that alike jobs ask for the same."""
+    most = max(size_mb * coarseness, 50)
+    decade: int = 10 ** math.floor(math.log10(most))
+    step = next(n * decade for n in (5, 2, 1) if n * decade <= most or n == 1)
+    return step * math.ceil(size_mb / step)
+
+
+def _needs(lessons: Sequence[Lesson], step: int) -> list[float]:
+    """Each job's need. One yet to pass is guessed: like those that did, or else a step up."""
+    largest = max(lesson.need_mb for lesson in lessons)
+
+    def guess(failed_mb: int) -> float:
+        return min(largest, step * failed_mb) if largest > failed_mb else step * failed_mb
+
+    return [lesson.need_mb or guess(lesson.failed_mb) for lesson in lessons]
+
+
+def _worth_covering(ascending: Sequence[float], largest_mb: float) -> int:
+    """How many needs to cover: the rest cost less as kills than as memory for every job."""
+    kill = KILL_WEIGHT * (largest_mb + KILL_OVERHEAD_MB) / len(ascending)
+    costs = [need - kill * rank for rank, need in enumerate(ascending)]
+    return costs.index(min(costs)) + 1
+
+
+def _slope(measured: Sequence[Lesson]) -> float:
+    """MB of memory per MB of input, or 0 unless the peaks clearly rise with the input."""
+    inputs = [lesson.input_mb for lesson in measured if lesson.input_mb is not None]
+    if len(inputs) < max(TREND_JOBS, len(measured)):
+        return 0.0
+    needs = [lesson.need_mb for lesson in measured]
+    try:
+        if correlation(inputs, needs) >= TREND_CORRELATION:
+            return linear_regression(inputs, needs).slope
+    except StatisticsError:  # all inputs or all peaks are equal
+        pass
+    return 0.0
