@@ -18,8 +18,10 @@ def test_a_job_over_its_limit_is_really_killed(project: Project) -> None:
     project.run("sbatch", "--wait", "--mem=100", "--time=5", "--wrap", GREEDY, ok=None)
 
     [job] = project.settled_jobs()
-    by_kernel = project.cluster.site.enforcement == "cgroup"
-    assert job.state == ("OUT_OF_MEMORY" if by_kernel else "CANCELLED")
+    if project.cluster.site.enforcement == "cgroup":
+        assert job.state == "OUT_OF_MEMORY"
+    else:
+        assert "exceeded memory limit" in project.job_logs()
     assert (job.mem_mb, job.runtime, job.partition, job.cpus) == (100, 5, "small", 1)
 
 

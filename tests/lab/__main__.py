@@ -13,12 +13,16 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from tests.lab import SITES, Cluster, LabError, Project, debian, venvs
+from tests.lab import SITES, Cluster, LabError, Project, debian, venvs, vm
 from tests.lab.container import Container
+from tests.lab.host import require_programs
 
+BROWSER = {"chromium": "chromium", "chromedriver": "chromium-driver"}
 PREPARATIONS = {
     **dict.fromkeys(debian.PACKAGES, debian.root),
     **dict.fromkeys(venvs.REQUIREMENTS, venvs.environment),
+    "vm": lambda _: vm.image(),
+    "browser": lambda _: require_programs(BROWSER),
 }
 
 

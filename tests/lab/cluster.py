@@ -15,6 +15,7 @@ from tests.lab.host import LAB, LabError
 from tests.lab.machine import Machine
 from tests.lab.process import Process, Result
 from tests.lab.site import Site
+from tests.lab.vm import VirtualMachine
 
 Environment = Mapping[str, str | None]  # None removes a variable
 
@@ -37,6 +38,7 @@ PROBES = {
     "slurmdbd": "ss -Hltn sport = 6819 | grep -q . && sacctmgr -n list cluster",
     "slurmctld": "ss -Hltn sport = 6817 | grep -q . && scontrol ping | grep -q UP",
 }
+OPEN_MPI = "pml=ob1 btl=self,tcp btl_tcp_if_include=lo"  # it shuns loopback unless told
 SLURMD_PROBE = "ss -Hltn sport = {0} | grep -q ."
 
 
@@ -160,6 +162,8 @@ class Cluster:
             install -d -o munge /run/munge
             install -d -o mysql /run/mysqld
             install {shlex.quote(str(LAB / "mpi_hello.py"))} /usr/bin/mpi-hello
+            install -d /etc/openmpi
+            printf '%s\\n' {OPEN_MPI} >/etc/openmpi/openmpi-mca-params.conf
             {"; ".join(f"mknod {path} c 240 {minor}" for minor, path in enumerate(devices))}
             """
         )
@@ -198,4 +202,6 @@ def _feasible(site: Site) -> Site:
 
 
 def _boot(site: Site) -> Machine:
+    if site.vm:
+        return VirtualMachine()
     return Container(site.suite, with_cgroups=site.enforcement == "cgroup")

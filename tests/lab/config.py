@@ -25,6 +25,7 @@ BASE = (
     "MinJobAge=0",  # never forget a job
     "JobCompType=jobcomp/filetxt",
     "ReturnToService=2",
+    "TmpFS=/scratch",  # PMIx on two nodes cannot share a /tmp
     "MpiDefault=none",
     "MailProg=/bin/true",
 )
@@ -41,6 +42,7 @@ ENFORCEMENT = {
         "JobAcctGatherFrequency=task=1",
     ),
 }
+SLOW_MACHINE = ("AuthInfo=cred_expire=120", "MessageTimeout=60", "BatchStartTimeout=60")
 ACCOUNTING = (
     "AccountingStorageType=accounting_storage/slurmdbd",
     "AccountingStorageHost=127.0.0.1",
@@ -81,6 +83,8 @@ def _slurm_conf(site: Site, logs: Path) -> list[str]:
         f"SlurmdLogFile={logs}/%n.log",
         f"JobCompLoc={logs}/jobs.log",
     ]
+    if site.vm:
+        lines = _override(lines, SLOW_MACHINE)
     if site.accounting:
         lines += ACCOUNTING
     if site.gpus:

@@ -21,13 +21,7 @@ for controllers in $LAB_HIERARCHIES; do
     [[ $controllers != *,cpuacct ]] || ln -s "$controllers" "$root/sys/fs/cgroup/cpuacct"
 done
 
-# The folders above a mount point are the layer's own, so the host's modes don't matter.
-chmod 755 "$root/root"
-for path in "$@"; do
-    mkdir -p "$root${path%/*}"
-    if [[ -d $path ]]; then mkdir -p "$root$path"; else touch "$root$path"; fi
-    mount --bind -o ro "$path" "$root$path"
-done
+bash "${0%/*}/expose.sh" "" "$root" "$@"
 mount --mkdir --bind "$state/share" "$root$state/share"
 
 exec chroot "$root" /bin/bash "$state/share/serve.sh"

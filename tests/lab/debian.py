@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shlex
 import shutil
 from pathlib import Path
 
@@ -16,6 +17,9 @@ PACKAGES = {
     "bookworm": (*SLURM, *TOOLS, *PYTHON_LIBRARIES, "libreadline8"),
 }
 
+# No mount or process outlives a command that starts like this.
+ISOLATED = ("unshare", "--mount", "--pid", "--kill-child", "--mount-proc")
+
 USER = "labuser"
 UID = 1000
 
@@ -27,15 +31,20 @@ def root(suite: str) -> Path:
     return built_once(f"{suite}-{recipe}", lambda tree: _bootstrap(suite, tree))
 
 
-def shell_in(tree: Path, script: str) -> str:
-    """Run `script` with `tree` as its root. Its mounts and processes end with it."""
+def shell_in(tree: Path, script: str, layer: Path | None = None) -> str:
+    """Run `script` with `tree` as its root. With a `layer`, changes go to its folder `upper`."""
+    mount = "true"
+    if layer:
+        call("mkdir", "-p", layer / "upper", layer / "work")
+        options = f"lowerdir={tree},upperdir={layer}/upper,workdir={layer}/work,volatile"
+        mount = shlex.join(["mount", "-t", "overlay", "-o", options, "overlay", str(tree)])
+    enter = f'{mount}; mount -t proc proc "$0/proc"; exec chroot "$0" sh -ec "$1"'
     return call(
-        *("unshare", "--mount", "--pid", "--kill-child", f"--root={tree}", "--mount-proc"),
-        *("/bin/sh", "-ec", script),
+        *(*ISOLATED, "sh", "-ec", enter, tree, script),
         env={
             "DEBIAN_FRONTEND": "noninteractive",
             "LC_ALL": "C.UTF-8",
-            "PATH": "/usr/sbin:/usr/bin",
+            "PATH": "/usr/sbin:/usr/bin:/sbin:/bin",
             "TMPDIR": "/tmp",
         },
     )
@@ -46,8 +55,7 @@ def _bootstrap(suite: str, tree: Path) -> None:
     mirror = os.environ.get("OOMAWARE_LAB_MIRROR", "").split()
     # Syncing each file would take longer than all the rest.
     _write(tree / "etc/dpkg/dpkg.cfg.d/lab", "force-unsafe-io\n")
-    isolated = ("unshare", "--mount", "--pid", "--kill-child", "--mount-proc")
-    call(*isolated, "debootstrap", "--variant=minbase", suite, tree, *mirror)
+    call(*ISOLATED, "debootstrap", "--variant=minbase", suite, tree, *mirror)
     shutil.copy("/etc/hosts", tree / "etc/hosts")
     _write(tree / "usr/sbin/policy-rc.d", "#!/bin/sh\nexit 101\n", mode=0o755)  # start no daemon
     shell_in(
