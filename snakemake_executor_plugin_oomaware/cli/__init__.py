@@ -18,7 +18,11 @@ from .arguments import Exit
 
 # Module names, in the order that `--help` lists them.
 COMMANDS: tuple[str, ...] = (
-    # One to a line.
+    "status",
+    "report",
+    "explain",
+    "suggest",
+    "forget",
     "partitions",
     "migrate",
 )

@@ -1,0 +1,90 @@
+"""Find the runs and the history that a command is about."""
+
+import argparse
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from .. import history, runs
+from ..errors import UsageError
+from ..model import Record
+from . import terminal
+from .arguments import Exit
+
+HOW_TO_START = "Run `snakemake --executor oomaware` first, or name its directory with -d."
+
+
+def add_directory(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-d",
+        "--directory",
+        type=Path,
+        default=Path(),
+        metavar="DIR",
+        help="the workflow's working directory (default: the current one)",
+    )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_directory(parser)
+    parser.add_argument(
+        "--history-dir",
+        type=Path,
+        metavar="DIR",
+        help="the history to use (default: that of the directory's latest run)",
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Project:
+    directory: Path
+    state: Path
+    history: Path
+    history_was_named: bool
+
+    @classmethod
+    def of(cls, args: argparse.Namespace) -> Self:
+        for folder in (args.directory, args.history_dir):
+            if folder and not folder.is_dir():
+                raise UsageError(f"{folder} is not a directory.")
+        directory = args.directory.absolute()
+        state = runs.state_dir(directory)
+        folder = args.history_dir or runs.history_dir(state)
+        return cls(directory, state, folder, history_was_named=bool(args.history_dir))
+
+    def run_ids(self) -> list[str]:
+        """This project's recorded runs, oldest first. A shared history holds others as well."""
+        recorded = history.run_ids(self.history)
+        started_here = [run.run_id for run in runs.runs(self.state)]
+        known = set(recorded)
+        ours = [run_id for run_id in started_here if run_id in known]
+        if ours or (started_here and not self.history_was_named):
+            return ours
+        return recorded
+
+    def find_run(self, wanted: str) -> str:
+        """Any run in the history, by its id or by a part that no other id has."""
+        recorded = history.run_ids(self.history)
+        matches = [wanted] if wanted in recorded else [r for r in recorded if wanted in r]
+        if len(matches) == 1:
+            return matches[0]
+        problem = "Several runs match" if matches else f"No run in {self.history} matches"
+        latest = ", ".join((matches or recorded)[-5:])
+        remedy = f"The latest are: {latest}." if latest else HOW_TO_START
+        raise UsageError(f"{problem} '{wanted}'. {remedy}")
+
+    def records(self, run_ids: Iterable[str]) -> list[Record]:
+        return [r for run_id in run_ids for r in history.read_records(self.history, run_id)]
+
+    def latest_records(self) -> list[Record]:
+        """Those of the latest run that has any."""
+        each_run = (self.records([run_id]) for run_id in reversed(self.run_ids()))
+        return next(filter(None, each_run), [])
+
+    def say_no_history(self) -> Exit:
+        if runs.live_jobs(self.state):
+            terminal.note("No history yet: no job has ended. Try `oomaware status`.")
+        else:
+            terminal.note(f"No history in {self.history}. {HOW_TO_START}")
+        return Exit.NO

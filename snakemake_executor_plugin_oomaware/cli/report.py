@@ -1,0 +1,101 @@
+"""`oomaware report`: what a run ran into and what it cost, by rule."""
+
+import argparse
+import sys
+from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from ..errors import UsageError
+from ..model import Record
+from ..reporting import export
+from ..reporting.jobs import in_order
+from ..reporting.summary import Summary, summarize, summarize_rules, table_row
+from ..reporting.text import moment, run_names
+from ..units import counted
+from . import project, terminal
+from .arguments import Exit, Subparsers, add_command
+from .terminal import Styled
+
+
+def register(subparsers: Subparsers) -> None:
+    parser = add_command(
+        subparsers,
+        "report",
+        run,
+        summary="show kills, memory use and waste by rule",
+        description="Show, by rule, what ran out, how granted memory compares with the peak, "
+        "and what it cost. It reads this plugin's history, not SLURM's accounting.",
+        example="oomaware report\noomaware report --all --html report.html",
+    )
+    scope = parser.add_mutually_exclusive_group()
+    scope.add_argument("--run", dest="run_id", metavar="ID", help="this run instead of the latest")
+    scope.add_argument("--all", action="store_true", help="all runs of this directory")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print rules and attempts as JSON")
+    form.add_argument("--csv", action="store_true", help="print the attempts as CSV")
+    form.add_argument("--html", type=Path, metavar="FILE", help="write one page with plots")
+    project.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    here = project.Project.of(args)
+    if args.run_id:
+        records = here.records([here.find_run(args.run_id)])
+    else:
+        records = here.records(here.run_ids()) if args.all else here.latest_records()
+    if not records:
+        return here.say_no_history()
+    run_ids = list(dict.fromkeys(record.run_id for record in records))
+    if args.json:
+        print(export.as_json(records, run_ids))
+    elif args.csv:
+        rows = [export.attempt_fields(record) for record in in_order(records)]
+        export.write_csv(sys.stdout, rows[0], rows)
+    elif args.html:
+        _write_page(args.html, records, run_ids)
+    else:
+        _print_table(records, run_ids)
+    return Exit.OK
+
+
+def _write_page(path: Path, records: Sequence[Record], run_ids: Sequence[str]) -> None:
+    if not find_spec("matplotlib"):
+        raise UsageError(
+            "--html needs matplotlib. Install this package's `report` extra, or run "
+            "`pip install matplotlib`."
+        )
+    from ..reporting.page import render
+
+    page = render(records, run_ids)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"Can't write {path}: {error.strerror}.") from error
+    terminal.note(f"Wrote {path}.")
+
+
+def _print_table(records: Sequence[Record], run_ids: Sequence[str]) -> None:
+    total, rules = summarize(records), summarize_rules(records)
+    terminal.say(
+        Styled(f"Report on {run_names(run_ids)}", "bold"),
+        f": {counted(total.jobs, 'job')}, {counted(total.attempts, 'attempt')}",
+        f", the last of which ended {moment(max(record.ended for record in records))}",
+    )
+    terminal.say()
+    rows = [_row(rule, summary) for rule, summary in rules.items()]
+    if len(rules) > 1:
+        rows.append([Styled(cell, "bold") for cell in ("(all)", *table_row(total).values())])
+    terminal.table(["\nrule", *_two_lines(table_row(total))], rows)
+    terminal.say()
+    terminal.say("Next: `oomaware explain RULE` for the evidence, `oomaware suggest` for sizes.")
+
+
+def _row(rule: str, summary: Summary) -> list[str | Styled]:
+    troubled = summary.attempts > summary.succeeded
+    return [Styled(rule, "red") if troubled else rule, *table_row(summary).values()]
+
+
+def _two_lines(headings: Iterable[str]) -> list[str]:
+    return [heading if "\n" in heading else f"\n{heading}" for heading in headings]

@@ -1,0 +1,240 @@
+"""The plots of the HTML report, as inline SVG whose size does not grow with the attempts."""
+
+import io
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+from ..model import Cause, Record
+from .summary import Summary
+from .text import harmless, shorten
+
+# After Okabe and Ito, whose colours can be told apart with any kind of colour blindness.
+COLOURS = {
+    Cause.SUCCESS: "#0072b2",
+    Cause.OOM: "#d55e00",
+    Cause.TIMEOUT: "#e69f00",
+    Cause.GPU_OOM: "#cc79a7",
+    Cause.PREEMPTED: "#56b4e9",
+    Cause.NODE_FAIL: "#009e73",
+    Cause.FAILED: "#30343b",
+    Cause.CANCELLED: "#8a919c",
+    Cause.LOST: "#b5a642",
+}
+GRANT_COLOUR = "#c9d0da"
+MOST_BARS = 150  # beyond this, the timeline counts attempts instead of drawing each
+
+_WIDE, _SMALL = 10.5, (3.5, 2.3)  # inches
+_INK = "#4a5260"
+_TIME_SLICES = 300
+_CELLS = 32  # along each side of a scatter plot; a cell shows one point at most
+_MOST_CURVE_POINTS = 200
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "oomaware",
+    "text.parse_math": False,  # a wildcard may hold dollar signs
+    "font.size": 9,
+    "axes.axisbelow": True,
+    "axes.edgecolor": GRANT_COLOUR,
+    "axes.formatter.limits": (-4, 8),
+    "axes.formatter.useoffset": False,
+    "axes.labelcolor": _INK,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "grid.color": "#eceff3",
+    "xtick.color": GRANT_COLOUR,
+    "xtick.labelcolor": _INK,
+    "ytick.color": GRANT_COLOUR,
+    "ytick.labelcolor": _INK,
+}
+
+Point = tuple[float, float]
+
+
+@contextmanager
+def style() -> Iterator[None]:
+    """Draw inside this, whatever the user's matplotlibrc says."""
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(_STYLE)  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text
+        yield
+
+
+def granted_against_peak(rules: Mapping[str, Summary], attempts: Mapping[str, list[Record]]) -> str:
+    """A row for each rule: its grants as a band, its peaks and kills as marks."""
+    axes = _axes(_WIDE, 0.7 + 0.3 * len(rules))
+    peaks: list[Point] = []
+    kills: list[Point] = []
+    for row, (rule, summary) in enumerate(rules.items()):
+        if summary.min_mem_mb and summary.max_mem_mb:
+            band = (summary.min_mem_mb / 1.02, summary.max_mem_mb * 1.02)
+            axes.plot(band, (row, row), color=GRANT_COLOUR, linewidth=15, solid_capstyle="butt")
+        ends = attempts[rule]
+        peaks += [(mb, row) for mb in _distinct(r.peak_mb for r in _ended(ends, Cause.SUCCESS))]
+        kills += [(mb, row) for mb in _distinct(r.mem_mb for r in _ended(ends, Cause.OOM))]
+    _mark(axes, peaks, kills)
+    axes.set_xscale("log")
+    axes.set_xlim(axes.get_xlim()[0] / 1.3, axes.get_xlim()[1] * 1.3)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda mb, _: f"{mb:,.10g}"))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_xlabel("MB, on a logarithmic scale")
+    _name_rows(axes, list(rules))
+    return _svg(axes)
+
+
+def peak_against_input(records: Sequence[Record]) -> str:
+    axes = _axes(*_SMALL)
+    peaks = ((r.job.input_mb, r.peak_mb) for r in _ended(records, Cause.SUCCESS))
+    kills = ((r.job.input_mb, r.mem_mb) for r in _ended(records, Cause.OOM))
+    _mark(axes, _thinned(peaks), _thinned(kills))
+    _from_origin(axes, "input, MB", "peak, MB")
+    return _svg(axes)
+
+
+def timeline(records: Sequence[Record]) -> str:
+    """For attempts that ran: a bar for each or, if they are many, how many ran at a time."""
+    starts = np.array([r.ended - (r.wall_s or 0) for r in records])
+    ends = np.array([r.ended for r in records])
+    unit, seconds = _time_unit(ends.max() - starts.min())
+    starts, ends = (starts - starts.min()) / seconds, (ends - starts.min()) / seconds
+    draw = _bars if len(records) <= MOST_BARS else _stack
+    axes = draw(records, starts.tolist(), ends.tolist())
+    axes.set_xlim(left=0)
+    axes.set_xlabel(f"{unit} since the first start")
+    return _svg(axes)
+
+
+def memory_over_time(record: Record) -> str:
+    axes = _axes(*_SMALL)
+    pieces = np.array_split(np.array(record.curve), min(len(record.curve), _MOST_CURVE_POINTS))
+    times, used = np.array([piece[piece[:, 1].argmax()] for piece in pieces]).T
+    unit, seconds = _time_unit(times.max())
+    colour = COLOURS[Cause.OOM]
+    axes.fill_between(times / seconds, used, color=colour, alpha=0.12, linewidth=0)
+    axes.plot(times / seconds, used, color=colour, linewidth=1.5, marker="x", markevery=[-1])
+    if record.mem_mb:
+        axes.axhline(record.mem_mb, color=_INK, linewidth=1, linestyle="--")
+        axes.set_ylim(top=1.12 * max(record.mem_mb, used.max()))
+    _from_origin(axes, unit, "in use, MB")
+    return _svg(axes)
+
+
+def _bars(records: Sequence[Record], starts: list[float], ends: list[float]) -> Axes:
+    """The attempts at one job share a row."""
+    names = [str(record.job) for record in records]
+    rows = list(dict.fromkeys(names))
+    axes = _axes(_WIDE, 0.7 + min(0.26 * len(rows), 6))
+    axes.barh(
+        [rows.index(name) for name in names],
+        np.subtract(ends, starts),
+        left=starts,
+        height=0.65,
+        color=[COLOURS[record.outcome] for record in records],
+        edgecolor=[COLOURS[record.outcome] for record in records],  # keeps a short one visible
+        linewidth=0.6,
+    )
+    _name_rows(axes, rows)
+    if len(rows) > 40:
+        axes.set_yticks([])
+        axes.set_ylabel("one row for each job")
+    return axes
+
+
+def _stack(records: Sequence[Record], starts: list[float], ends: list[float]) -> Axes:
+    """Setbacks lie at the bottom, where even a thin layer can be read."""
+    axes = _axes(_WIDE, 2.8)
+    edges = np.linspace(0, max(ends), _TIME_SLICES + 1)
+    below = np.zeros(_TIME_SLICES)
+    for cause, colour in reversed(COLOURS.items()):
+        chosen = np.array([record.outcome is cause for record in records])
+        if chosen.any():
+            busy = _time_since(np.array(starts)[chosen], edges)
+            busy -= _time_since(np.array(ends)[chosen], edges)
+            above = below + np.diff(busy) / np.diff(edges)
+            axes.stairs(above, edges, baseline=below, fill=True, color=colour)
+            below = above
+    axes.set_ylabel("attempts running")
+    axes.grid(axis="y")
+    return axes
+
+
+def _time_since(events: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    """For each moment, the time passed since each earlier event, summed."""
+    events = np.sort(events)
+    earlier = np.searchsorted(events, moments)
+    return np.asarray(earlier * moments - np.concatenate(([0], events.cumsum()))[earlier])
+
+
+def _ended(records: Iterable[Record], cause: Cause) -> Iterator[Record]:
+    return (record for record in records if record.outcome is cause)
+
+
+def _distinct(sizes: Iterable[float | None]) -> list[float]:
+    """The sizes, from the largest down, without those within 4% of the one before."""
+    kept: list[float] = []
+    for mb in sorted(filter(None, sizes), reverse=True):
+        if not kept or mb < 0.96 * kept[-1]:
+            kept.append(mb)
+    return kept
+
+
+def _thinned(candidates: Iterable[tuple[float | None, float | None]]) -> list[Point]:
+    """The highest point in each cell of a grid. Unlike a sample, this keeps every outlier."""
+    points = sorted(((x, y) for x, y in candidates if x is not None and y), key=lambda p: p[1])
+    width = max((x for x, _ in points), default=0) or 1
+    cells = {(int(_CELLS * x / width), int(_CELLS * y / points[-1][1])): (x, y) for x, y in points}
+    return list(cells.values())
+
+
+def _time_unit(span_s: float) -> tuple[str, int]:
+    units = (("days", 86400), ("hours", 3600), ("minutes", 60))
+    return next((unit for unit in units if span_s >= 3 * unit[1]), ("seconds", 1))
+
+
+def _axes(width: float, height: float) -> Axes:
+    return Figure(figsize=(width, height), layout="constrained").add_subplot()
+
+
+def _mark(axes: Axes, peaks: Sequence[Point], kills: Sequence[Point]) -> None:
+    for points, cause, marker in ((peaks, Cause.SUCCESS, "o"), (kills, Cause.OOM, "X")):
+        if points:
+            size = 4.5 if cause is Cause.SUCCESS else 7
+            look = {"color": COLOURS[cause], "markersize": size, "markeredgewidth": 0}
+            axes.plot(*zip(*points, strict=True), marker, **look)  # type: ignore[arg-type]
+
+
+def _name_rows(axes: Axes, names: Sequence[str]) -> None:
+    axes.set_yticks(range(len(names)), [shorten(harmless(name), 36) for name in names])
+    axes.set_ylim(len(names) - 0.4, -0.6)
+    axes.tick_params(axis="y", length=0)
+    axes.grid(axis="x")
+
+
+def _from_origin(axes: Axes, x_label: str, y_label: str) -> None:
+    axes.set(xlabel=x_label, ylabel=y_label)
+    axes.set_xlim(0, axes.get_xlim()[1] * 1.03)
+    axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+    axes.xaxis.set_major_locator(MaxNLocator(4))
+    axes.yaxis.set_major_locator(MaxNLocator(4))
+    axes.grid()
+
+
+def _svg(axes: Axes) -> str:
+    """The `svg` element alone, without the ids that would repeat from plot to plot."""
+    buffer = io.StringIO()
+    blank = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    figure = axes.figure
+    assert isinstance(figure, Figure)
+    figure.savefig(buffer, format="svg", metadata=blank, transparent=True)
+    svg = buffer.getvalue()
+    svg = re.sub(r'<g id="[\w.]+">', "<g>", svg[svg.index("<svg") :])
+    return re.sub(r"\s*\n\s*", " ", svg)
