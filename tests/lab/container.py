@@ -7,7 +7,7 @@ import sysconfig
 from pathlib import Path
 
 from tests.lab import debian
-from tests.lab.host import CHECKOUT, LAB, cache_folder, require_programs
+from tests.lab.host import CHECKOUT, LAB, cache_folder
 from tests.lab.machine import Machine
 
 CONTROLLERS = {"memory", "freezer", "cpuacct"}
@@ -16,7 +16,6 @@ CONTROLLERS = {"memory", "freezer", "cpuacct"}
 class Container(Machine):
     def __init__(self, suite: str, with_cgroups: bool) -> None:
         image = debian.root(suite)
-        require_programs({"unshare": "util-linux", "mount": "mount"})
         super().__init__()
         parents = own_cgroups() if with_cgroups else {}
         self.cgroups = [parent / f"oomaware-{self.state.name}" for parent in parents.values()]

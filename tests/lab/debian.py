@@ -17,8 +17,11 @@ PACKAGES = {
     "bookworm": (*SLURM, *TOOLS, *PYTHON_LIBRARIES, "libreadline8"),
 }
 
-# No mount or process outlives a command that starts like this.
-ISOLATED = ("unshare", "--mount", "--pid", "--kill-child", "--mount-proc")
+# No mount or process outlives a command that starts like this, nor the command its caller.
+ISOLATED = (
+    *("setpriv", "--pdeathsig=KILL"),
+    *("unshare", "--mount", "--pid", "--kill-child", "--mount-proc"),
+)
 
 USER = "labuser"
 UID = 1000
@@ -51,7 +54,7 @@ def shell_in(tree: Path, script: str, layer: Path | None = None) -> str:
 
 
 def _bootstrap(suite: str, tree: Path) -> None:
-    require_programs({"debootstrap": "debootstrap", "unshare": "util-linux"})
+    require_programs({"debootstrap": "debootstrap", "unshare": "util-linux", "mount": "mount"})
     mirror = os.environ.get("OOMAWARE_LAB_MIRROR", "").split()
     # Syncing each file would take longer than all the rest.
     _write(tree / "etc/dpkg/dpkg.cfg.d/lab", "force-unsafe-io\n")

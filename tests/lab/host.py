@@ -56,6 +56,7 @@ def cache_folder(name: str) -> Path:
     if CACHE.stat().st_uid != os.geteuid():
         raise LabError(f"{CACHE} belongs to another user; set OOMAWARE_LAB_CACHE.")
     (CACHE / name).mkdir(exist_ok=True)
+    (CACHE / name).chmod(0o755)  # whatever the umask
     return CACHE / name
 
 
