@@ -5,8 +5,9 @@
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from ..model import Record
@@ -21,13 +22,17 @@ def file_name(run_id: str, writer: str) -> str:
 
 
 def record_files(folder: Path) -> list[Path]:
-    """Oldest first; none if the folder can't be listed."""
+    """Oldest first."""
+    return sorted(files_in(folder, _SUFFIX), key=lambda path: path.name.split(".")[:-1])
+
+
+def files_in(folder: Path, suffix: str) -> list[Path]:
+    """The plain, visible files with this suffix; none if the folder can't be listed."""
     try:
         with os.scandir(folder) as entries:
-            names = [e.name for e in entries if e.name.endswith(_SUFFIX) and e.is_file()]
+            names = [e.name for e in entries if e.name.endswith(suffix) and e.is_file()]
     except OSError:
         return []
-    names.sort(key=lambda name: name.split(".")[:-1])
     return [folder / name for name in names if not name.startswith(".")]
 
 
@@ -46,8 +51,15 @@ def read_records(folder: Path, run_id: str | None = None) -> Iterator[Record]:
 def read_lines(path: Path) -> Iterator[bytes]:
     """The lines of a file, as far as it can be read."""
     with suppress(OSError), path.open("rb", buffering=1 << 16) as file:
-        while line := file.readline(_LONGEST_LINE):
-            yield line
+        yield from iter(partial(file.readline, _LONGEST_LINE), b"")
+
+
+def read_lines_at(path: Path, offsets: Iterable[int]) -> Iterator[bytes]:
+    """The lines that start at these offsets, as far as the file can be read."""
+    with suppress(OSError), path.open("rb") as file:
+        for offset in offsets:
+            file.seek(offset)
+            yield file.readline(_LONGEST_LINE)
 
 
 def _run_of(path: Path) -> str:

@@ -1,44 +1,26 @@
 """Forgetting: a mark says how much of each file no longer counts for a rule.
 
 No record file is rewritten, so a running writer loses nothing and reports keep their data. A mark
-holds lengths, not a time, so the clocks of different hosts need not agree.
+holds offsets, not a time, so the clocks of different hosts need not agree.
 """
 
 import json
 import secrets
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from array import array
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Self
 
-from .files import read_lines, record_files
-from .lines import VERSION, decode
+from .files import files_in, record_files
+from .index import FILE_SPAN, Kind, Places, index
+from .lines import DAMAGE, VERSION
 
+_SUFFIX = ".forget"
 
-@dataclass(frozen=True, slots=True)
-class Forgotten:
-    """By file name, then by rule (None for all rules): the leading bytes that are forgotten."""
-
-    lengths: Mapping[str, Mapping[str | None, int]]
-
-    @classmethod
-    def read(cls, folder: Path) -> Self:
-        lengths: dict[str, dict[str | None, int]] = {}
-        for path in folder.glob("*.forget"):
-            try:
-                mark = json.loads(path.read_bytes())
-                for name, length in mark["bytes"].items():
-                    rules = lengths.setdefault(name, {})
-                    rules[mark["rule"]] = max(int(length), rules.get(mark["rule"], 0))
-            except (OSError, ValueError, TypeError, LookupError, AttributeError, OverflowError):
-                continue
-        return cls(lengths)
-
-    def until(self, path: Path, rule: str) -> int:
-        """The offset in the file from which the records of this rule or group count."""
-        marks = self.lengths.get(path.name)
-        return max(marks.get(name, 0) for name in _names_for(rule)) if marks else 0
+_Offsets = dict[int, int]  # by file number: the lines that start below this are forgotten
 
 
 def forget(folder: Path, rule: str | None) -> int:
@@ -46,29 +28,63 @@ def forget(folder: Path, rule: str | None) -> int:
 
     Returns the number of attempts newly forgotten. Raises OSError if the folder is read-only.
     """
-    before = Forgotten.read(folder)
-    count, lengths = 0, {}
-    for path in record_files(folder):
-        offset = 0
-        for line in read_lines(path):
-            record = decode(line)
-            its_rule = record.job.rule if record else None
-            if its_rule and rule in _names_for(its_rule) and offset >= before.until(path, its_rule):
-                count += 1
-                lengths[path.name] = offset + len(line)
-            offset += len(line)
+    paths = record_files(folder)
+    count = 0
+    offsets: _Offsets = defaultdict(int)
+    for kind, places in remembered(folder, paths).items():
+        if rule in _names_for(kind.rule):
+            count += len(places)
+            for place in places:
+                number, offset = divmod(place, FILE_SPAN)
+                offsets[number] = max(offset + 1, offsets[number])
     if count:
-        _write_mark(folder, rule, lengths)
+        _write_mark(folder, rule, {paths[number].name: at for number, at in offsets.items()})
     return count
 
 
-def _names_for(rule: str) -> tuple[str | None, ...]:
+def remembered(folder: Path, paths: Sequence[Path]) -> dict[Kind, Places]:
+    """The index of these files, without what the folder's marks cover."""
+    marks = _read_marks(folder, paths)
+    kinds = {}
+    for kind, places in index(paths).items():
+        for name in marks.keys() & _names_for(kind.rule):
+            places = _without(places, marks[name])
+        if places:
+            kinds[kind] = places
+    return kinds
+
+
+def _names_for(rule: str) -> set[str | None]:
     """The arguments of `forget` that cover this rule or group."""
-    return (None, rule, *rule.split("+"))
+    return {None, rule, *rule.split("+")}
 
 
-def _write_mark(folder: Path, rule: str | None, lengths: Mapping[str, int]) -> None:
+def _without(places: Places, forgotten: _Offsets) -> Places:
+    kept, start = array("Q"), 0
+    while start < len(places):
+        number = places[start] // FILE_SPAN
+        end = bisect_left(places, (number + 1) * FILE_SPAN, start)
+        cut = number * FILE_SPAN + forgotten.get(number, 0)
+        if places[end - 1] >= cut:
+            kept.extend(places[bisect_left(places, cut, start, end) : end])
+        start = end
+    return kept
+
+
+def _read_marks(folder: Path, paths: Sequence[Path]) -> dict[str | None, _Offsets]:
+    numbers = {path.name: number for number, path in enumerate(paths)}
+    marks: dict[str | None, _Offsets] = {}
+    for path in files_in(folder, _SUFFIX):
+        with suppress(OSError, *DAMAGE):
+            mark = json.loads(path.read_bytes())
+            offsets = marks.setdefault(mark["rule"], defaultdict(int))
+            for name in numbers.keys() & mark["below"].keys():
+                offsets[numbers[name]] = max(int(mark["below"][name]), offsets[numbers[name]])
+    return marks
+
+
+def _write_mark(folder: Path, rule: str | None, below: Mapping[str, int]) -> None:
     stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
     draft = folder / f"{stamp}-{secrets.token_hex(3)}.tmp"
-    draft.write_text(json.dumps({"v": VERSION, "rule": rule, "bytes": lengths}) + "\n")
-    draft.replace(draft.with_suffix(".forget"))
+    draft.write_text(json.dumps({"v": VERSION, "rule": rule, "below": below}) + "\n")
+    draft.replace(draft.with_suffix(_SUFFIX))

@@ -8,6 +8,8 @@ from typing import Any
 from ..model import Cause, Identity, Record
 
 VERSION = 1
+# What reading JSON of the wrong shape can raise.
+DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 _LARGEST = 1e15  # no size or time comes near it, so a larger number is damage
 
 
@@ -25,7 +27,7 @@ def decode(line: bytes) -> Record | None:
     try:
         data = json.loads(line.decode())
         return _record(data) if data["v"] == VERSION else None
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+    except DAMAGE:
         return None
 
 

@@ -1,5 +1,6 @@
 """One run's access to history. Nothing that goes wrong here stops a workflow."""
 
+import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -19,7 +20,6 @@ class History:
         self._run_id = run_id
         self._warn = warn
         self._warned = False
-        self._maybe_torn: set[Path] = set()
         self._writing = threading.Lock()  # between this run's threads; files are never locked
 
     def append(self, record: Record) -> None:
@@ -34,11 +34,8 @@ class History:
     def lessons(self) -> Learner:
         """What earlier and concurrent runs have taught so far."""
         learner = Learner()
-        try:
-            for record in recall(self._folder):
-                learner.observe(record)
-        except OSError as error:
-            self._warn(f"Can't read the history in {self._folder}: {error}. Going on without it.")
+        for record, typical in recall(self._folder):
+            learner.observe(record, typical=typical)
         return learner
 
     def close(self) -> None:
@@ -48,11 +45,10 @@ class History:
 
     def _write(self, path: Path, line: bytes) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        with path.open("ab") as file:
-            fresh_start = b"\n" if path in self._maybe_torn else b""
-            self._maybe_torn.add(path)
-            file.write(fresh_start + line)
-        self._maybe_torn.remove(path)
+        with path.open("ab+") as file:
+            size = file.tell()
+            torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+            file.write(b"\n" + line if torn else line)
 
     def _warn_once(self, error: Exception) -> None:
         if not self._warned:

@@ -25,9 +25,12 @@ class Learner:
     def __init__(self) -> None:
         self._rules: defaultdict[tuple[str, str], _Rule] = defaultdict(_Rule)
 
-    def observe(self, record: Record) -> None:
-        """Learn from an attempt. Attempts must come oldest first."""
-        self._rule_of(record.job).observe(record)
+    def observe(self, record: Record, *, typical: bool = True) -> None:
+        """Learn from an attempt; they must come oldest first.
+
+        One that was picked for its outcome is not `typical`: it speaks for its own job only.
+        """
+        self._rule_of(record.job).observe(record, typical)
 
     def first(self, job: Identity, asked_mb: int | None, *, lower: bool) -> Advice | None:
         """The size for a first attempt, or None to leave it as written.
@@ -78,7 +81,7 @@ class _Rule:
         self._recent: dict[_Wildcards, Lesson] = {}
         self._summaries: dict[tuple[int | None, int], Siblings | None] = {}
 
-    def observe(self, record: Record) -> None:
+    def observe(self, record: Record, typical: bool) -> None:
         key = _key(record.job)
         lesson = learn(self._jobs.get(key), record)
         if lesson is None:
@@ -87,8 +90,10 @@ class _Rule:
             self.ran_out = True
             if not record.asked_mb and record.mem_mb:
                 self.default_mb = min(record.mem_mb, self.default_mb or record.mem_mb)
+        self._jobs[key] = lesson
         self._recent.pop(key, None)
-        self._jobs[key] = self._recent[key] = lesson
+        if typical:
+            self._recent[key] = lesson
         if len(self._recent) > RECENT_JOBS:
             del self._recent[next(iter(self._recent))]
         self._summaries.clear()
@@ -117,10 +122,9 @@ def _first(
     """The best size, above or below the written one."""
     lesson = rule.own(job)
     own = _from_own(lesson, written_mb) if lesson else None
-    if lesson and lesson.passed_mb and (lesson.measured or lesson.was_raised):
-        same_input = input_ratio(job.input_mb, lesson.input_mb) <= 1 + OWN_HEADROOM
-        if same_input:
-            return own
+    same_input = lesson and input_ratio(job.input_mb, lesson.input_mb) <= 1 + OWN_HEADROOM
+    if lesson and same_input and (lesson.measured or lesson.was_raised):
+        return own
     shared = _from_siblings(rule.siblings(_band(asked_mb), step), job, written_mb)
     if own is None or (shared is None and own.mem_mb < written_mb):
         return shared

@@ -16,9 +16,11 @@ WITNESSES = 2  # one job that runs out may be an outlier; two make a pattern
 KILL_WEIGHT = 4  # a kill costs this many runs at the largest need: its own, the retry, the wait
 KILL_OVERHEAD_MB = 1000  # so that a kill is not cheap just because the job is small
 
-HEADROOM = 0.02
-EARLY_HEADROOM = 0.25  # divided by the number of peaks: the first jobs to end are the small ones
-LEAST_HEADROOM_MB = 100
+# Headroom is the largest of these. The first jobs to end tend to be the small ones, so it
+# starts wide and narrows as the number of peaks, n, grows.
+EARLY_HEADROOM = 0.25  # x the need / n
+SPREAD_HEADROOM = 3  # x the distance from the median to the need / sqrt(n)
+LEAST_HEADROOM_MB = 50
 
 TREND_JOBS = 5
 TREND_CORRELATION = 0.7
@@ -35,6 +37,7 @@ class Siblings:
     measured: int
     covered: int  # how many of them `level_mb` would have been enough for
     level_mb: float
+    median_mb: float  # of the covered jobs
     guessed: bool  # the level comes from a job that has not passed yet
     runner_up_mb: float  # the second largest need
     least_mb: float  # the smallest need, as it was
@@ -61,6 +64,7 @@ class Siblings:
             measured=len(measured),
             covered=covered,
             level_mb=level_mb,
+            median_mb=ranked[(covered - 1) // 2][0],
             guessed=not passed_mb,
             runner_up_mb=ranked[-2:][0][0],
             least_mb=min(needs),
@@ -103,8 +107,10 @@ class Siblings:
         return max(need_mb + self.slope * (input_mb or 0), self.least_mb)
 
     def _with_headroom(self, need_mb: float) -> int:
-        share = HEADROOM + EARLY_HEADROOM / max(self.measured, 1)
-        return rounded(need_mb + max(share * need_mb, LEAST_HEADROOM_MB))
+        peaks = max(self.measured, 1)
+        early = EARLY_HEADROOM * need_mb / peaks
+        spread = SPREAD_HEADROOM * (self.level_mb - self.median_mb) / math.sqrt(peaks)
+        return rounded(need_mb + max(early, spread, LEAST_HEADROOM_MB))
 
     def _coverage(self, need_mb: float) -> str:
         jobs = f"{self.covered} of {counted(self.count, 'recent job')}"
