@@ -26,7 +26,7 @@ def test_the_demo_survives_an_oom_and_equals_a_local_run(project: Project) -> No
     assert "out of memory" in demo.output
     jobs = project.settled_jobs()
     failed = [job for job in jobs if job.state != "COMPLETED"]
-    [grown] = [job for job in jobs if job.state == "COMPLETED" and job.mem_mb != 300]
+    [grown] = [job for job in jobs if job.state == "COMPLETED" and job.mem_mb > 300]
     assert failed[0].mem_mb == 300
     assert all("align" in job.name for job in [*failed, grown])
     assert grown.mem_mb > failed[-1].mem_mb
