@@ -49,7 +49,7 @@ def migrate(text: str, path: Path) -> Migration:
         raise UsageError(f"{path}: not a profile; expected lines such as `executor: slurm`")
     blocks = list(_blocks(root))
     pairs = [(_name(key.value), value) for block in blocks for key, value in block.value]
-    executors = [str(value.value).strip() for name, value in pairs if name == "executor"]
+    executors = [str(value.value) for name, value in pairs if name == "executor" and value.value]
     if executors and not any(re.fullmatch(r"slurm|oomaware|\?.*", name) for name in executors):
         raise UsageError(f"{path}: its executor is {executors[0]!r}; only `slurm` can be migrated")
     result = text

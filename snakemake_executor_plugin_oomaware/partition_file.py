@@ -16,18 +16,20 @@ from .yaml_text import compose, read_text
 
 __all__ = ["Entry", "PartitionFile", "load"]
 
-_EXAMPLE = "partitions:\n  short:\n    max_runtime: 4h\n    max_mem_mb: 64000"
+_EXAMPLE = "`partitions: {short: {max_runtime: 4h, max_mem_mb: 64000}}`"
 _NO_LIMIT = {"inf", ".inf", "+.inf", "infinite", "infinity", "unlimited", "none"}
 _ALIASES = {"slurm_cluster": "cluster", "clusters": "cluster"}
 
 
 def load(path: Path) -> PartitionFile:
     """Raise UsageError, naming the file and the key, for anything that is not understood."""
-    root = compose(read_text(path).text, path)
+    root = compose(read_text(path).text.replace("\N{NO-BREAK SPACE}", " "), path)
     top = _mapping(root, path, "the file") if isinstance(root, yaml.MappingNode) else {}
     partitions = _mapping(top["partitions"], path, "partitions") if "partitions" in top else {}
     if not partitions:
-        raise UsageError(f"{path}: no entries under the key `partitions`. Write:\n{_EXAMPLE}")
+        raise UsageError(
+            f"{path}: no entries under the key `partitions`; write for example {_EXAMPLE}"
+        )
     entries = (_entry(name, node, path) for name, node in partitions.items())
     return PartitionFile(str(path), tuple(entries))
 
@@ -56,7 +58,7 @@ def _mapping(node: yaml.Node, path: Path, where: str) -> dict[str, yaml.Node]:
     if _is_null(node):
         return {}
     if not isinstance(node, yaml.MappingNode):
-        raise _mistake(path, node, where, f"expected `key: value` lines, as in\n{_EXAMPLE}")
+        raise _mistake(path, node, where, f"expected keys with values, as in {_EXAMPLE}")
     own: dict[str, yaml.Node] = {}
     merged: dict[str, yaml.Node] = {}
     for key, value in node.value:

@@ -48,6 +48,8 @@ def compose(text: str, path: Path) -> yaml.Node | None:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = " ".join(filter(None, (error.context, error.problem)))
         advice = "; use spaces, not tabs" if r"'\t'" in problem else ""
+        if "\N{NO-BREAK SPACE}" in text:
+            advice += "; the file holds a no-break space, which YAML does not take for a space"
         raise UsageError(f"{path}{line}: not valid YAML: {problem}{advice}") from None
     except yaml.YAMLError as error:
         raise UsageError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None

@@ -56,4 +56,5 @@ def _survey(cluster: str | None) -> Site:
     try:
         return survey(Commands(), cluster)
     except CommandError as error:
-        raise UsageError(f"can't ask SLURM ({error}); run this where sbatch works") from None
+        said = " ".join(str(error).split())
+        raise UsageError(f"can't ask SLURM for its partitions: {said}") from None

@@ -39,13 +39,14 @@ class PartitionFile:
 
     def ranked(self, request: Request) -> list[Entry]:
         """The entries of the request's cluster: the tightest first, the earlier on a tie."""
-        entries = (entry for entry in self.entries if entry.cluster == (request.clusters or None))
+        entries = (entry for entry in self.entries if _same(entry.cluster, request.clusters))
         return sorted(entries, key=lambda entry: -_tightness(entry, request))
 
     def puts_elsewhere(self, request: Request) -> bool:
         """Whether the file has the request's own partition, but only on other clusters."""
-        clusters = {entry.cluster for entry in self.entries if entry.name == request.partition}
-        return bool(request.clusters and clusters) and not clusters & {request.clusters, None}
+        clusters = [entry.cluster for entry in self.entries if entry.name == request.partition]
+        elsewhere = (cluster and not _same(cluster, request.clusters) for cluster in clusters)
+        return bool(request.clusters and clusters) and all(elsewhere)
 
     def room(self, entry: Entry, request: Request) -> Room:
         def limit(key: str, amount: str, times: int = 1) -> tuple[Limit, ...]:
@@ -65,6 +66,10 @@ class PartitionFile:
                 for key in _misfits(entry, request)
             ),
         )
+
+
+def _same(cluster: str | None, other: str | None) -> bool:
+    return (cluster or "").lower() == (other or "").lower()
 
 
 def _counts(entry: Entry, request: Request) -> list[tuple[str, int, int | None]]:

@@ -154,7 +154,18 @@ class Placer:
             if self._file and self._file_chooses(request):
                 where = f"partition {partition}" if partition else "the default partition"
                 note = f"no partition in {self._file.path} fits, so it goes to {where}"
-        return Placement(replace(request, partition=partition), note)
+        notes = filter(None, (self._passed_over(request), note))
+        return Placement(replace(request, partition=partition), "; ".join(notes))
+
+    def _passed_over(self, request: Request) -> str:
+        """A file may be older than the cluster's partitions. That is worth a word, not a stop."""
+        if not (self._file and self._file_chooses(request) and self._site.partitions):
+            return ""
+        file = self._file
+        best = next((e for e in file.ranked(request) if file.room(e, request).holds(request)), None)
+        if best is None or self._real_name(best) in self._site.partitions:
+            return ""
+        return f"{file.path} lists partition {best.name}, which the cluster does not have"
 
     def _must_drop(self, request: Request, home: list[_Option]) -> list[_Option]:
         if "all" not in self._site.options("EnforcePartLimits"):

@@ -74,11 +74,13 @@ def room_in(site: Site, name: str, request: Request) -> Room:
     if partition is None:
         return Room()
     quotas = _quotas(site, name, request)
-    cpu_limits = tuple(_cpu_limits(partition, quotas, request))
-    barriers = [limit for limit in cpu_limits if limit.value < request.node_cpus]
+    of_quotas, of_partition = _quota_limits(quotas, "cpu", request), _cpu_limits(partition)
+    barriers = [limit for limit in of_quotas + of_partition if limit.value < request.node_cpus]
     barriers += _node_barriers(partition, request)
     memory = _quota_limits(quotas, "mem", request)
     if not barriers:
+        # SLURM 22.05 adds CPUs for memory beyond MaxCPUsPerNode; 24.11 does not.
+        cpu_limits = of_quotas + (of_partition if site.version >= "24.11" else [])
         memory += _node_memory(partition, request, cpu_limits)
     if partition.max_mem_per_node and request.mem_per != "gpu":
         text = _allows(partition, f"{partition.max_mem_per_node} MB per node", "MaxMemPerNode")
@@ -159,9 +161,7 @@ def _node_barriers(partition: Partition, request: Request) -> list[Limit]:
     return [Limit(0, text, refused=True)]
 
 
-def _node_memory(
-    partition: Partition, request: Request, cpu_limits: tuple[Limit, ...]
-) -> list[Limit]:
+def _node_memory(partition: Partition, request: Request, cpu_limits: list[Limit]) -> list[Limit]:
     """The limits that the nodes set: their size, and MaxMemPerCPU times the CPUs on offer."""
     kinds = capable_nodes(partition, request)
     if not kinds:
@@ -203,13 +203,10 @@ def _qos_in_extra(request: Request) -> bool:
     return any(word.startswith(("-q", "--qos")) for word in request.extra)
 
 
-def _cpu_limits(
-    partition: Partition, quotas: tuple[Quota, ...] | None, request: Request
-) -> Iterator[Limit]:
-    if most := partition.max_cpus_per_node:
-        text = _allows(partition, f"{counted(most, 'CPU')} per node", "MaxCPUsPerNode")
-        yield Limit(most, text)
-    yield from _quota_limits(quotas, "cpu", request)
+def _cpu_limits(partition: Partition) -> list[Limit]:
+    if not (most := partition.max_cpus_per_node):
+        return []
+    return [Limit(most, _allows(partition, f"{counted(most, 'CPU')} per node", "MaxCPUsPerNode"))]
 
 
 def _quota_limits(quotas: tuple[Quota, ...] | None, resource: str, request: Request) -> list[Limit]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..site import NodeKind, Partition, Site
 from ..units import parse_seconds
 
-_SETTING = re.compile(r"^(\w+)[ \t]*= ?(.*)$", re.MULTILINE)
+_SETTING = re.compile(r"^(\w+) += ?(.*)$", re.MULTILINE)
 _FIELD = re.compile(r"(?<!\S)(\w+)=(\S*)")
 _NODE_SHAPE = ("CPUEfctv", "CPUTot", "RealMemory", "MemSpecLimit", "AvailableFeatures", "Gres")
 _NODE_FIELD = re.compile(rf" ({'|'.join(_NODE_SHAPE)}|Partitions|State)=(\S*)")

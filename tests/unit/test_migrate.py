@@ -1,0 +1,137 @@
+from pathlib import Path
+
+import pytest
+
+from snakemake_executor_plugin_oomaware import cli
+from snakemake_executor_plugin_oomaware.errors import UsageError
+from snakemake_executor_plugin_oomaware.migration import migrate
+
+TEMPLATE = """\
+# Größe 🐍: slurm-logdir and executor: slurm
+executor: "{0}"  # slurm
+jobs: 100
+
+'{0}-logdir': logs/slurm
+{0}-array-jobs: all
+default-resources:
+  slurm_partition: slurm
+config:
+  slurm-qos: mine
+  executor: slurm"""
+BEFORE, AFTER = TEMPLATE.format("slurm"), TEMPLATE.format("oomaware")
+
+
+def migrated(text):
+    return migrate(text, Path("config.yaml"))
+
+
+@pytest.fixture
+def profile(tmp_path):
+    path = tmp_path / "config.yaml"
+    path.write_text(BEFORE)
+    return path
+
+
+def write(place):
+    assert cli.main(["migrate", str(place), "--write"]) == 0
+
+
+def test_without_write_it_shows_a_diff(profile, capsys):
+    assert cli.main(["migrate", str(profile.parent)]) == 0
+    assert "-slurm-array-jobs: all\n" in (out := capsys.readouterr().out)
+    assert "+oomaware-array-jobs: all\n" in out
+    assert [path.read_text() for path in profile.parent.iterdir()] == [BEFORE]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_only_the_names_change_and_only_once(profile, encoding, newline):
+    before, after = (text.replace("\n", newline).encode(encoding) for text in (BEFORE, AFTER))
+    profile.write_bytes(before)
+    for _ in range(2):
+        write(profile)
+        files = {path.name: path.read_bytes() for path in profile.parent.iterdir()}
+        assert files == {"config.yaml": after, "slurm.config.yaml.bak": before}
+
+
+def test_links_modes_and_earlier_backups_survive(profile, tmp_path):
+    profile.chmod(0o600)
+    link = tmp_path / "linked" / "config.yaml"
+    link.parent.mkdir()
+    link.symlink_to(profile)
+    link.with_name("slurm.config.yaml.bak").write_text("earlier")
+    write(link.parent)
+    backup = link.with_name("slurm-2.config.yaml.bak")
+    assert link.is_symlink()
+    assert (profile.read_text(), backup.read_text()) == (AFTER, BEFORE)
+    assert {path.stat().st_mode & 0o777 for path in (profile, backup)} == {0o600}
+    assert link.with_name("slurm.config.yaml.bak").read_text() == "earlier"
+
+
+def test_it_picks_the_newest_file_that_this_snakemake_reads(profile):
+    for name in ("config.v8+.yaml", "config.v99+.yaml"):
+        profile.with_name(name).write_text(BEFORE)
+    write(profile.parent)
+    changed = [path for path in profile.parent.iterdir() if path.read_text() == AFTER]
+    assert changed == [profile.with_name("config.v8+.yaml")]
+
+
+def test_a_profile_is_found_by_name(tmp_path, monkeypatch):
+    path = tmp_path / "snakemake" / "our-cluster" / "config.yaml"
+    path.parent.mkdir(parents=True)
+    path.write_text(BEFORE)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    write("our-cluster")
+    assert path.read_text() == AFTER
+
+
+@pytest.mark.parametrize(("name", "complaint"), [("gone", "no such file"), (".", "no config.yaml")])
+def test_no_profile(tmp_path, capsys, name, complaint):
+    assert cli.main(["migrate", str(tmp_path / name)]) == 2
+    assert complaint in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{executor: NAME, NAME-qos: a}",
+        "--executor: NAME\n--NAME-qos: a\n",
+        "executor: >-\n  NAME\n",
+        "__use_yte__: true\n?if True:\n  executor: NAME\n  NAME-qos: a\n",
+        "<<: {NAME-qos: a}\nexecutor: NAME\n",
+    ],
+)
+def test_other_forms_of_yaml(template):
+    assert migrated(template.replace("NAME", "slurm")).text == template.replace("NAME", "oomaware")
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "note"),
+    [
+        ("slurm-jobstep-x:\n  - a\njobs: 1", "# slurm-jobstep-x:\n#   - a\njobs: 1", "internal"),
+        ("slurm-qos: a\noomaware-qos: b", "# slurm-qos: a\noomaware-qos: b", "set already"),
+        ("slurm-logdri: a", "slurm-logdri: a", "not a setting"),
+        ("slurm-qos: a", "oomaware-qos: a", "--executor oomaware"),
+        ("executor:\nslurm-qos: a", "executor:\noomaware-qos: a", "--executor oomaware"),
+        ("executor: slurm", "executor: oomaware", "arrays are on by default"),
+    ],
+)
+def test_what_needs_a_word(before, after, note):
+    migration = migrated(before)
+    assert migration.text == after
+    assert note in " ".join(migration.notes)
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("executor: &e slurm\nprofile-name: *e", "can't be edited safely"),
+        ("{slurm-jobstep-x: 1, jobs: 2}", "can't be edited safely"),
+        ("executor: cluster-generic", "only `slurm`"),
+        ("executor:\N{NO-BREAK SPACE}slurm\njobs: 1", "no-break space"),
+        ("", "not a profile"),
+    ],
+)
+def test_what_is_refused(text, complaint):
+    with pytest.raises(UsageError, match=complaint):
+        migrated(text)
