@@ -9,13 +9,14 @@ from .. import runs
 from ..errors import UsageError
 from ..model import Cause, Identity, Record
 from ..reporting.jobs import Job, jobs_of
-from ..reporting.text import CAUSE_NAMES, duration, figure, megabytes
+from ..reporting.text import CAUSE_NAMES, duration, figure, megabytes, shorten
 from ..units import counted
 from . import project, terminal
 from .arguments import Exit, Subparsers, add_command
 from .terminal import Styled
 
 _TAIL_BYTES = 1 << 16
+_LONGEST_LINE = 1000
 
 
 def register(subparsers: Subparsers) -> None:
@@ -167,7 +168,7 @@ def _print_log(job: Job, directory: Path, count: int) -> None:
         return
     terminal.say(f"  The log of attempt {record.attempt} ends ({record.log}):")
     for line in lines:
-        terminal.say(Styled("    | ", "dim"), line.expandtabs())
+        terminal.say(Styled("    | ", "dim"), shorten(line.expandtabs(), _LONGEST_LINE))
 
 
 def _tail(path: Path, count: int) -> list[str] | None:

@@ -1,6 +1,7 @@
 """Find the runs and the history that a command is about."""
 
 import argparse
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Self
 
 from .. import history, runs
 from ..errors import UsageError
+from ..history import files, forgetting, index, lines
 from ..model import Record
 from . import terminal
 from .arguments import Exit
@@ -81,6 +83,16 @@ class Project:
         """Those of the latest run that has any."""
         each_run = (self.records([run_id]) for run_id in reversed(self.run_ids()))
         return next(filter(None, each_run), [])
+
+    def remembered(self) -> list[Record]:
+        """This project's records, without those that `oomaware forget` has set aside."""
+        paths, ours = files.record_files(self.history), set(self.run_ids())
+        offsets = defaultdict(list)
+        for places in forgetting.remembered(self.history, paths).values():
+            for place in places:
+                offsets[paths[place // index.FILE_SPAN]].append(place % index.FILE_SPAN)
+        kept = (line for path in paths for line in files.read_lines_at(path, sorted(offsets[path])))
+        return [record for record in map(lines.decode, kept) if record and record.run_id in ours]
 
     def say_no_history(self) -> Exit:
         if runs.live_jobs(self.state):

@@ -38,11 +38,13 @@ def table(
     headers: Sequence[str], rows: Iterable[Sequence[str | Styled]], *, left: Collection[int] = (0,)
 ) -> None:
     """Print a table. The columns numbered in `left` are aligned left, the rest right."""
-    from tabulate import tabulate
+    import tabulate
 
+    tabulate.MIN_PADDING = 0  # or each column is two wider than its heading
     cells = [[_render(cell) for cell in row] for row in rows]
     align = ["left" if column in left else "right" for column in range(len(headers))]
-    print(tabulate(cells, headers, disable_numparse=True, colalign=align if cells else None))
+    colalign = align if cells else None
+    print(tabulate.tabulate(cells, headers, disable_numparse=True, colalign=colalign))
 
 
 def clear() -> None:

@@ -49,6 +49,8 @@ _STYLE = {
     "axes.spines.right": False,
     "axes.spines.top": False,
     "grid.color": "#eceff3",
+    "lines.markeredgecolor": "white",
+    "lines.markeredgewidth": 0.4,
     "xtick.color": GRANT_COLOUR,
     "xtick.labelcolor": _INK,
     "ytick.color": GRANT_COLOUR,
@@ -120,7 +122,8 @@ def memory_over_time(record: Record) -> str:
     unit, seconds = _time_unit(times.max())
     colour = COLOURS[Cause.OOM]
     axes.fill_between(times / seconds, used, color=colour, alpha=0.12, linewidth=0)
-    axes.plot(times / seconds, used, color=colour, linewidth=1.5, marker="x", markevery=[-1])
+    axes.plot(times / seconds, used, color=colour, linewidth=1.5)
+    _mark(axes, [], [(times[-1] / seconds, used[-1])])
     if record.mem_mb:
         axes.axhline(record.mem_mb, color=_INK, linewidth=1, linestyle="--")
         axes.set_ylim(top=1.12 * max(record.mem_mb, used.max()))
@@ -207,9 +210,9 @@ def _axes(width: float, height: float) -> Axes:
 def _mark(axes: Axes, peaks: Sequence[Point], kills: Sequence[Point]) -> None:
     for points, cause, marker in ((peaks, Cause.SUCCESS, "o"), (kills, Cause.OOM, "X")):
         if points:
-            size = 4.5 if cause is Cause.SUCCESS else 7
-            look = {"color": COLOURS[cause], "markersize": size, "markeredgewidth": 0}
-            axes.plot(*zip(*points, strict=True), marker, **look)  # type: ignore[arg-type]
+            xs, ys = zip(*points, strict=True)
+            size = 5 if cause is Cause.SUCCESS else 8
+            axes.plot(xs, ys, marker, color=COLOURS[cause], markersize=size)
 
 
 def _name_rows(axes: Axes, names: Sequence[str]) -> None:
@@ -223,8 +226,8 @@ def _from_origin(axes: Axes, x_label: str, y_label: str) -> None:
     axes.set(xlabel=x_label, ylabel=y_label)
     axes.set_xlim(0, axes.get_xlim()[1] * 1.03)
     axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
-    axes.xaxis.set_major_locator(MaxNLocator(4))
-    axes.yaxis.set_major_locator(MaxNLocator(4))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.grid()
 
 

@@ -19,6 +19,8 @@ _LEAST_INPUT_SPREAD = 1.5
 _LEAST_CORRELATION = 0.8
 _LEAST_GAIN = 0.1
 
+_Need = tuple[float | None, float]  # input size and memory
+
 
 @dataclass(frozen=True, slots=True)
 class Size:
@@ -36,8 +38,8 @@ class Size:
         """As a profile takes it."""
         if not self.slope:
             return self.base
-        sign = "-" if self.base < 0 else "+"
-        line = f"int({self.slope:g} * input.size_mb {sign} {abs(self.base)})"
+        offset = f" {'-' if self.base < 0 else '+'} {abs(self.base)}" if self.base else ""
+        line = f"int({self.slope:g} * input.size_mb{offset})"
         return line if self.base >= self.least else f"max({self.least}, {line})"
 
 
@@ -46,12 +48,13 @@ def memory_size(jobs: Sequence[Job]) -> Size | None:
     needs = [(job.identity.input_mb, mb) for job in jobs if (mb := memory_need(job))]
     if not needs:
         return None
-    highest = max(mb for _, mb in needs)
+    bounds = [*needs, *_lower_bounds(jobs)]
+    highest = max(mb for _, mb in bounds)
     # A grant that worked is left unrounded: it may be a ceiling.
     worked = [job.success.mem_mb or 0 for job in jobs if job.success]
     constant = Size(min(mb for mb in (_round_up(highest), *worked) if mb >= highest))
     points = [(input_mb, mb) for input_mb, mb in needs if input_mb is not None]
-    line = _covering_line(points) if len(points) == len(needs) else None
+    line = _covering_line(points, bounds) if len(points) == len(needs) else None
     if line and cost(jobs, line) < (1 - _LEAST_GAIN) * cost(jobs, constant):
         return line
     return constant
@@ -87,6 +90,16 @@ def _need(too_little: float, used: float | None, granted: float | None, margin: 
     return min(need, enough) if enough and used <= enough else need
 
 
+def _lower_bounds(jobs: Sequence[Job]) -> list[_Need]:
+    """An attempt that something else cut short can raise a size, but is no ground for one."""
+    return [
+        (record.job.input_mb, _need(0, record.peak_mb, record.mem_mb, MEMORY_MARGIN))
+        for job in jobs
+        for record in job.setbacks
+        if record.outcome is not Cause.OOM and record.peak_mb
+    ]
+
+
 def _timed_out_at(job: Job) -> float:
     timeouts = (r for r in job.attempts if r.outcome is Cause.TIMEOUT)
     return max((r.runtime or (r.wall_s or 0) / 60 for r in timeouts), default=0)
@@ -97,8 +110,8 @@ def _runtime_need(job: Job) -> float:
     return _need(_timed_out_at(job), wall_s and wall_s / 60, granted, RUNTIME_MARGIN)
 
 
-def _covering_line(points: Sequence[tuple[float, float]]) -> Size | None:
-    """The least-squares line through (input, need), lifted until no point lies above it."""
+def _covering_line(points: Sequence[tuple[float, float]], bounds: Sequence[_Need]) -> Size | None:
+    """The least-squares line through (input, need), lifted until no bound lies above it."""
     inputs, needs = zip(*points, strict=True)
     if (
         len(set(inputs)) < _FEWEST_INPUT_SIZES
@@ -108,7 +121,7 @@ def _covering_line(points: Sequence[tuple[float, float]]) -> Size | None:
     ):
         return None
     slope = float(f"{statistics.linear_regression(inputs, needs).slope:.3g}")
-    base = _round_up(max(math.ceil(mb) - slope * input_mb for input_mb, mb in points))
+    base = _round_up(max(math.ceil(mb) - slope * (input_mb or 0) for input_mb, mb in bounds))
     # Below the inputs that were seen, a steep line would promise more than is known.
     least = MEMORY_FLOOR_MB if base >= MEMORY_FLOOR_MB else _round_up(min(needs))
     return Size(base, slope, least)

@@ -45,7 +45,7 @@ def profile_block(suggestions: Sequence[Suggestion]) -> str:
     for change in changes:
         entry = yaml.safe_dump({change.rule: change.resources}, width=1000)
         lines += [f"  # {harmless(note)}" for note in change.notes]
-        lines += textwrap.indent(entry, "  ").splitlines()
+        lines += [*textwrap.indent(entry, "  ").splitlines(), ""]
     if spent := sum(change.spent_gb_hours for change in changes):
         expected = sum(change.expected_gb_hours for change in changes)
         lines.append(f"# In all, for the same jobs: {_saving(spent, expected)}.")
@@ -54,7 +54,7 @@ def profile_block(suggestions: Sequence[Suggestion]) -> str:
         for kept in suggestions
         if not kept.resources
     ]
-    return "\n".join(lines)
+    return "\n".join(lines).rstrip()
 
 
 def _for_rule(rule: str, jobs: Sequence[Job]) -> Suggestion:

@@ -82,7 +82,7 @@ def table_row(summary: Summary) -> dict[str, str]:
         "jobs": str(summary.jobs),
         "done": str(summary.succeeded),
         "OOM\nkills": str(summary.kills),
-        "time\nouts": str(summary.timeouts),
+        "out of\ntime": str(summary.timeouts),
         "other\nfails": str(summary.other_failures),
         "granted\nMB": span(summary.min_mem_mb, summary.max_mem_mb),
         "max peak\nMB": span(summary.max_peak_mb, summary.max_peak_mb),

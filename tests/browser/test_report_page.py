@@ -1,0 +1,119 @@
+"""The HTML report, opened from a file in a real Chromium."""
+
+import os
+import shutil
+from dataclasses import replace
+
+import pytest
+from selenium import webdriver
+from selenium.webdriver.common.by import By
+
+from snakemake_executor_plugin_oomaware.cli import main
+from snakemake_executor_plugin_oomaware.model import Cause
+from tests.unit.made_up_history import RULES, attempt, night_of, store
+
+FLAGS = (
+    "--headless",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-dev-shm-usage",
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-sync",
+    "--no-first-run",
+)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    if not (chromium and driver):
+        pytest.skip("needs chromium and chromedriver on PATH")
+    options = webdriver.ChromeOptions()
+    options.binary_location = chromium
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    for flag in FLAGS + (("--no-sandbox",) if os.geteuid() == 0 else ()):
+        options.add_argument(flag)
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as started:
+        yield started
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    def show(records, width=1200):
+        store(tmp_path, records)
+        page = tmp_path / "report.html"
+        assert main(["report", "-d", str(tmp_path), "--html", str(page)]) == 0
+        browser.set_window_size(width, 900)
+        browser.get(page.as_uri())
+        assert browser.get_log("browser") == []  # a refused fetch or a bad path would be logged
+        return page
+
+    return show
+
+
+def find(browser, selector):
+    return browser.find_elements(By.CSS_SELECTOR, selector)
+
+
+def texts(browser, selector):
+    return [element.text for element in find(browser, selector)]
+
+
+def five_jobs():
+    kill = attempt(outcome=Cause.OOM, input_mb=900, peak_mb=1000, curve=((0, 90), (3600, 990)))
+    retry = {"submitted": kill.ended, "ended": kill.ended + 3600}
+    return [
+        replace(kill, evidence="the kernel counted 1 OOM kill", slurm_id="812"),
+        attempt(input_mb=900, attempt=2, mem_mb=2000, peak_mb=1500, **retry),
+        attempt(sample="b", input_mb=400, peak_mb=700),
+        attempt(sample="c", input_mb=200, peak_mb=420),
+        attempt("sort", input_mb=300, peak_mb=210, wall_s=600),
+        attempt("sort", "b", Cause.TIMEOUT, runtime=30, wall_s=1800, evidence="state TIMEOUT"),
+    ]
+
+
+def test_five_jobs_get_figures_and_all_four_kinds_of_plot(browser, show):
+    show(five_jobs())
+    assert texts(browser, ".tile b")[:3] == ["4", "1", "1"]
+    assert texts(browser, "#rules tbody th") == ["align", "sort"]
+    assert texts(browser, "#setbacks .cause") == ["out of memory", "out of time"]
+    for section in ("granted", "input", "timeline", "kills"):
+        assert min(find(browser, f"#{section} svg")[0].size.values()) > 100
+    assert "\n  align:\n    mem_mb: " in texts(browser, "pre")[0]
+
+
+def test_the_timeline_has_the_colours_of_its_legend(browser, show):
+    show(five_jobs())
+    styles = "return [...document.querySelectorAll(arguments[0])].map(e => getComputedStyle(e)"
+    legend = browser.execute_script(styles + ".backgroundColor)", "#timeline .swatch")
+    fills = browser.execute_script(styles + ".fill)", "#timeline path")
+    assert [fills.count(colour) for colour in legend] == [4, 1, 1]
+
+
+def test_fifty_thousand_jobs_make_a_small_page(browser, show):
+    page = show(night_of(50_000))
+    assert texts(browser, ".tile b")[0] == "50,000"
+    assert sorted(texts(browser, "#input figcaption")) == sorted(RULES)
+    assert page.stat().st_size < 600_000
+    assert browser.execute_script("return document.querySelectorAll('*').length") < 6000
+
+
+def test_markup_in_wildcards_and_evidence_stays_text(browser, show):
+    odd = '</svg><b id="x">$\\a$ 样'
+    show([attempt(sample=odd + "\udcff", outcome=Cause.OOM, evidence=odd, curve=((0, 1),))])
+    assert find(browser, "#x, script") == []
+    assert odd in texts(browser, "#setbacks td")
+    assert odd + "\\udcff" in texts(browser, "#setbacks tbody th")[0]
+    assert any('</svg><b id="x">$' in text for text in texts(browser, "#timeline text"))
+
+
+def test_an_attempt_without_measurements_still_gets_a_page(browser, show):
+    show([attempt(outcome=Cause.LOST, mem_mb=None, wall_s=None)])
+    assert texts(browser, "#setbacks .cause") == ["lost"]
+    assert find(browser, "svg") == []
+
+
+def test_a_narrow_window_does_not_scroll_sideways(browser, show):
+    show(five_jobs(), width=500)
+    assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")

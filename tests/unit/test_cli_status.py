@@ -1,0 +1,84 @@
+"""`oomaware status`, on the files that a run and its jobs write."""
+
+import time
+
+import pytest
+
+from snakemake_executor_plugin_oomaware import runs
+from snakemake_executor_plugin_oomaware.cli import main
+from snakemake_executor_plugin_oomaware.jobstep.spool import Pulse
+from snakemake_executor_plugin_oomaware.model import Identity, Request
+
+
+class LiveRun:
+    def __init__(self, directory):
+        self.state = runs.state_dir(directory)
+        self.run = runs.begin(self.state, "r1", self.state / "history")
+        self.journal = runs.Journal(runs.run_dir(self.state, "r1"))
+
+    def submit(self, rule, mem_mb):
+        request = Request(mem_mb=mem_mb)
+        entry = runs.Entry(rule, Identity(rule), 2, request, slurm_id="7", submitted=time.time())
+        self.journal.opened([entry])
+
+    def report(self, rule, used_mb, ago=0):
+        then = time.time() - ago
+        pulse = Pulse("7", node="n1", started=then, heard=then, used_mb=used_mb, peak_mb=used_mb)
+        self.journal.spool.beat(rule, pulse)
+
+
+@pytest.fixture
+def live(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", "")  # so that no SLURM command could be found
+    return LiveRun(tmp_path)
+
+
+def test_the_job_closest_to_its_limit_comes_first(live, capsys):
+    for rule, mem_mb in {"waiting": 100, "roomy": 8000, "tight": 1000}.items():
+        live.submit(rule, mem_mb)
+    live.report("roomy", 2000)
+    live.report("tight", 950)
+    assert main(["status"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0] == "2 running, 1 pending"
+    assert [" ".join(line.split()[:7]) for line in lines[4:]] == [
+        "tight 7 2 1000 MB 950 MB",
+        "roomy 7 2 8000 MB 2000 MB",
+        "waiting 7 2 100 MB - -",
+    ]
+    assert "95%" in lines[4]
+
+
+def test_old_figures_are_not_shown_as_current(live, capsys):
+    live.submit("align", 1000)
+    live.report("align", 500, ago=7200)
+    runs.end(live.state, live.run)
+    assert main(["status"]) == 0
+    out = capsys.readouterr().out
+    assert "silent for 2h" in out and "Run r1 is over" in out
+
+
+def test_after_a_run_it_points_to_the_report(live, capsys):
+    runs.end(live.state, live.run)
+    assert main(["status"]) == 0
+    assert "oomaware report" in capsys.readouterr().out
+
+
+def test_watch_follows_the_run_until_ctrl_c(live, monkeypatch, capsys):
+    def between_frames(seconds):
+        if runs.live_jobs(live.state):
+            raise KeyboardInterrupt
+        live.submit("align", 1000)
+
+    monkeypatch.setattr(time, "sleep", between_frames)
+    assert main(["status", "--watch"]) == 130
+    out = capsys.readouterr().out
+    assert out.index("No live jobs at the moment") < out.index("0 running, 1 pending")
+    assert "\x1b" not in out
+
+
+def test_explain_sends_a_live_job_to_status(live, capsys):
+    live.submit("align", 1000)
+    assert main(["explain", "7"]) == 1
+    assert "oomaware status" in capsys.readouterr().err
