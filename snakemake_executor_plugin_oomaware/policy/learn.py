@@ -10,6 +10,7 @@ from .learn_siblings import LEAST_HEADROOM_MB, WITNESSES, Siblings, rounded
 RECENT_JOBS = 200
 OWN_HEADROOM = 0.10
 OWN_COARSENESS = 0.10  # every job has its own peak, and only equal requests share an array
+ROOMY = 0.75  # a peak below this share of its grant shows that the tool does not fill memory
 FREE_KILLS = 2  # below the Snakefile's value, before the job goes back to it
 
 STEP = 2
@@ -76,6 +77,7 @@ class _Rule:
 
     def __init__(self) -> None:
         self.ran_out = False
+        self.leaves_room = False
         self.default_mb: int | None = None  # the least that a job without a request died at
         self._jobs: dict[_Wildcards, Lesson] = {}
         self._recent: dict[_Wildcards, Lesson] = {}
@@ -90,6 +92,8 @@ class _Rule:
             self.ran_out = True
             if not record.asked_mb and record.mem_mb:
                 self.default_mb = min(record.mem_mb, self.default_mb or record.mem_mb)
+        elif lesson.measured and lesson.peak_mb < ROOMY * lesson.passed_mb:
+            self.leaves_room = True
         self._jobs[key] = lesson
         self._recent.pop(key, None)
         if typical:
@@ -121,7 +125,7 @@ def _first(
 ) -> Advice | None:
     """The best size, above or below the written one."""
     lesson = rule.own(job)
-    own = _from_own(lesson, written_mb) if lesson else None
+    own = _from_own(lesson, written_mb, rule.leaves_room) if lesson else None
     same_input = lesson and input_ratio(job.input_mb, lesson.input_mb) <= 1 + OWN_HEADROOM
     if lesson and same_input and (lesson.measured or lesson.was_raised):
         return own
@@ -131,7 +135,7 @@ def _first(
     return shared if shared and shared.mem_mb > own.mem_mb else own
 
 
-def _from_own(lesson: Lesson, written_mb: int) -> Advice:
+def _from_own(lesson: Lesson, written_mb: int, leaves_room: bool) -> Advice:
     ran_out = lesson.failed_mb >= written_mb
     if not lesson.passed_mb:
         size = STEP * lesson.failed_mb
@@ -140,7 +144,8 @@ def _from_own(lesson: Lesson, written_mb: int) -> Advice:
     need = lesson.need_mb
     size = rounded(need + max(OWN_HEADROOM * need, LEAST_HEADROOM_MB), OWN_COARSENESS)
     # More than it passed with would let a tool that fills its memory climb from run to run.
-    most = max(written_mb, lesson.passed_mb) if ran_out or lesson.was_raised else written_mb
+    proven = lesson.stretched_mb if leaves_room and lesson.measured else lesson.passed_mb
+    most = max(written_mb, proven) if ran_out or lesson.was_raised else written_mb
     seen = f"{'peaked' if lesson.measured else 'passed'} at {math.ceil(need)} MB"
     if ran_out:
         seen = f"ran out of memory at {lesson.failed_mb} MB and {seen}"

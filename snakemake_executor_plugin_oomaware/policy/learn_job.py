@@ -10,7 +10,7 @@ MUCH = 2.0  # an input this many times larger or smaller makes a different job
 
 @dataclass(frozen=True, slots=True)
 class Lesson:
-    """One job's bounds: it needs more than `failed_mb` and, if it has passed, `passed_mb` do."""
+    """One job's bounds: it needs more than `failed_mb`; unless it is 0, `passed_mb` will do."""
 
     asked_mb: int | None  # the Snakefile's value for its first attempt
     input_mb: float | None
@@ -28,6 +28,11 @@ class Lesson:
     def need_mb(self) -> float:
         """The least that is known to be enough; 0 while it has not passed."""
         return min(self.peak_mb, self.passed_mb) if self.measured else self.passed_mb
+
+    @property
+    def stretched_mb(self) -> int:
+        """The most it gets for headroom alone. Passing there leaves `passed_mb` where it is."""
+        return self.passed_mb + self.passed_mb // 10
 
     @property
     def was_raised(self) -> bool:
@@ -57,7 +62,9 @@ def learn(before: Lesson | None, record: Record) -> Lesson | None:
     asked_mb = record.asked_mb if record.attempt <= 1 else before.asked_mb
     if record.outcome is Cause.SUCCESS:
         failed_mb = before.failed_mb if before.failed_mb < size else 0
-        return Lesson(asked_mb, input_mb, failed_mb, size, max(before.peak_mb, record.peak_mb or 0))
+        passed_mb = before.passed_mb if before.passed_mb < size <= before.stretched_mb else size
+        peak_mb = max(before.peak_mb, record.peak_mb or 0)
+        return Lesson(asked_mb, input_mb, failed_mb, passed_mb, peak_mb)
     passed_mb = before.passed_mb if before.passed_mb > size else 0
     failed_mb = max(before.failed_mb, size)
     return Lesson(asked_mb, input_mb, failed_mb, passed_mb, before.peak_mb, before.kills + 1)

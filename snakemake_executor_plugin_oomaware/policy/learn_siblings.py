@@ -4,12 +4,12 @@ import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import StatisticsError, correlation, linear_regression
 from typing import Self
 
 from ..model import Advice
 from ..units import counted
 from .learn_job import MUCH, Lesson, input_ratio
+from .learn_trend import Trend
 
 WITNESSES = 2  # one job that runs out may be an outlier; two make a pattern
 
@@ -22,15 +22,12 @@ EARLY_HEADROOM = 0.25  # x the need / n
 SPREAD_HEADROOM = 3  # x the distance from the median to the need / sqrt(n)
 LEAST_HEADROOM_MB = 50
 
-TREND_JOBS = 5
-TREND_CORRELATION = 0.7
-
 
 @dataclass(frozen=True, slots=True)
 class Siblings:
     """A summary from which any number of jobs can be sized, each in constant time.
 
-    Needs are stated for an input of 0 MB; `slope` adds the job's own input back.
+    Needs are stated for the average input; `trend` scales them to a job's own.
     """
 
     count: int
@@ -40,23 +37,22 @@ class Siblings:
     median_mb: float  # of the covered jobs
     guessed: bool  # the level comes from a job that has not passed yet
     runner_up_mb: float  # the second largest need
-    least_mb: float  # the smallest need, as it was
     proven_mb: int  # the largest size at which a covered job passed
     too_small: Sequence[int]  # for each job, ascending
-    slope: float
+    trend: Trend
     inputs: tuple[float, float] | tuple[None, None]  # the smallest and the largest
 
     @classmethod
     def of(cls, lessons: Sequence[Lesson], step: int) -> Self:
         """Sum up one or more lessons. A job yet to pass is taken to need `step` times more."""
         measured = [lesson for lesson in lessons if lesson.measured]
-        slope = _slope(measured)
+        trend = Trend.of(measured)
         needs = _needs(lessons, step)
         ranked = sorted(
-            (need - slope * (lesson.input_mb or 0), lesson.passed_mb)
+            (need / trend.scale(lesson.input_mb), lesson.passed_mb)
             for need, lesson in zip(needs, lessons, strict=True)
         )
-        covered = _worth_covering([need for need, _ in ranked], max(needs))
+        covered = _worth_covering([need for need, _ in ranked])
         level_mb, passed_mb = ranked[covered - 1]
         inputs = [lesson.input_mb for lesson in lessons if lesson.input_mb is not None]
         return cls(
@@ -67,10 +63,9 @@ class Siblings:
             median_mb=ranked[(covered - 1) // 2][0],
             guessed=not passed_mb,
             runner_up_mb=ranked[-2:][0][0],
-            least_mb=min(needs),
             proven_mb=max(passed for _, passed in ranked[:covered]),
             too_small=sorted(lesson.too_small_mb for lesson in lessons),
-            slope=slope,
+            trend=trend,
             inputs=(min(inputs), max(inputs)) if inputs else (None, None),
         )
 
@@ -94,27 +89,27 @@ class Siblings:
     def enough(self, input_mb: float | None) -> Advice | None:
         """A size that should do, if these jobs were measured on input of this size."""
         larger = input_ratio(input_mb, self.inputs[1])
-        if not self.measured or larger > MUCH or (self.slope and input_mb is None):
+        if not self.measured or larger > MUCH or (self.trend.slope and input_mb is None):
             return None
         need = self._at(self.level_mb, input_mb)
         reason = self._coverage(need)
-        if larger > 1 and not self.slope:
+        if larger > 1 and not self.trend.slope:
             need *= larger
             reason += f", and this input is {larger - 1:.0%} larger" if larger > 1.01 else ""
         return Advice(self._with_headroom(need), reason)
 
     def _at(self, need_mb: float, input_mb: float | None) -> float:
-        return max(need_mb + self.slope * (input_mb or 0), self.least_mb)
+        return need_mb * self.trend.scale(input_mb)
 
     def _with_headroom(self, need_mb: float) -> int:
         peaks = max(self.measured, 1)
         early = EARLY_HEADROOM * need_mb / peaks
-        spread = SPREAD_HEADROOM * (self.level_mb - self.median_mb) / math.sqrt(peaks)
+        spread = SPREAD_HEADROOM * need_mb * (1 - self.median_mb / self.level_mb) / math.sqrt(peaks)
         return rounded(need_mb + max(early, spread, LEAST_HEADROOM_MB))
 
     def _coverage(self, need_mb: float) -> str:
         jobs = f"{self.covered} of {counted(self.count, 'recent job')}"
-        scaled = ", scaled to this job's input" if self.slope else ""
+        scaled = ", scaled to this job's input" if self.trend.slope else ""
         return f"{jobs} fit in {math.ceil(need_mb)} MB{scaled}"
 
 
@@ -136,22 +131,8 @@ def _needs(lessons: Sequence[Lesson], step: int) -> list[float]:
     return [lesson.need_mb or guess(lesson.failed_mb) for lesson in lessons]
 
 
-def _worth_covering(ascending: Sequence[float], largest_mb: float) -> int:
+def _worth_covering(ascending: Sequence[float]) -> int:
     """How many needs to cover: the rest cost less as kills than as memory for every job."""
-    kill = KILL_WEIGHT * (largest_mb + KILL_OVERHEAD_MB) / len(ascending)
+    kill = KILL_WEIGHT * (ascending[-1] + KILL_OVERHEAD_MB) / len(ascending)
     costs = [need - kill * rank for rank, need in enumerate(ascending)]
     return costs.index(min(costs)) + 1
-
-
-def _slope(measured: Sequence[Lesson]) -> float:
-    """MB of memory per MB of input, or 0 unless the peaks clearly rise with the input."""
-    inputs = [lesson.input_mb for lesson in measured if lesson.input_mb is not None]
-    if len(inputs) < max(TREND_JOBS, len(measured)):
-        return 0.0
-    needs = [lesson.need_mb for lesson in measured]
-    try:
-        if correlation(inputs, needs) >= TREND_CORRELATION:
-            return linear_regression(inputs, needs).slope
-    except StatisticsError:  # all inputs or all peaks are equal
-        pass
-    return 0.0

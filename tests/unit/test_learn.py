@@ -154,6 +154,15 @@ def test_a_tool_that_fills_its_memory_does_not_ratchet(lower, share, need):
     assert largest[0] <= 1500
 
 
+def test_a_close_pass_gets_headroom_once_if_the_rule_is_known_to_leave_room():
+    learner = taught(passed(job("roomy"), 2000, 900), killed(job(0), 500))
+    sizes = [1000]
+    for _ in range(5):
+        learner.observe(passed(job(0), sizes[-1], sizes[-1]))
+        sizes.append(learner.first(job(0), 500, lower=False).mem_mb)
+    assert sizes == [1000] + [1100] * 5
+
+
 def test_fit_lowers_a_generous_request():
     rng = random.Random(0)
     needs = [rng.uniform(900, 1000) for _ in range(100)]
