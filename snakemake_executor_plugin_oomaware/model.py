@@ -98,6 +98,27 @@ class Identity:
 
 
 @dataclass(frozen=True, slots=True)
+class Status:
+    """SLURM's word on one job, from squeue or sacct."""
+
+    slurm_id: str
+    state: str
+    reason: str = ""
+    exit_code: int | None = None  # None if a signal ended the script
+    step_oom: bool = False  # one of its steps ran out of memory
+    preempted: bool = False  # it was chosen for preemption, perhaps with a grace time
+    restarts: int = 0
+    nodes: str = ""  # a host list
+    mem_mb: int | None = None  # per node
+    runtime: int | None = None
+    elapsed_s: float | None = None
+    partition: str = ""
+    cluster: str = ""
+    raw_id: str = ""
+    name: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class Outcome:
     """The cause of an attempt's end, and how we know."""
 

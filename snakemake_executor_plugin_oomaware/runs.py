@@ -46,13 +46,21 @@ class Entry:
     reason: str = ""
     # By output file, or by name for a job without any: a digest of the job's definition.
     definitions: Mapping[str, str] = field(default_factory=dict)
+    newest_input: float = 0.0
     outputs: tuple[str, ...] = ()
+    ignore_oom: bool = False
     log_dir: str = ""
     staged_log: str = ""
     name: str = ""
+    task: int | None = None  # its index, if it went out in a job array
     submitted: float = 0.0
     slurm_id: str = ""
     cluster: str | None = None
+    cancelled: bool = False  # by its own run, which did not wait for it to be gone
+
+    @property
+    def log(self) -> str:
+        return f"{self.log_dir}/{self.slurm_id}.log" if self.slurm_id else ""
 
 
 def state_dir(workdir: Path) -> Path:
@@ -83,10 +91,10 @@ def history_dir(state: Path) -> Path:
 def live_jobs(state: Path) -> list[LiveJob]:
     live = []
     for journal in journals(state):
-        ended = {token for token, _ in journal.spool.verdicts()}
+        ended = journal.spool.verdicts()
         for entry in journal.open_entries():
             pulse = journal.spool.pulse(entry.token)
-            if entry.token in ended and pulse and journal.spool.verdict(entry.token, pulse.restart):
+            if entry.cancelled or (entry.token, pulse.restart if pulse else 0) in ended:
                 continue
             job = LiveJob(
                 *(journal.run_id, entry.job, entry.attempt, entry.slurm_id),

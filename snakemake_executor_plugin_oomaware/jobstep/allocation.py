@@ -29,6 +29,7 @@ def describe(environ: Mapping[str, str], ticket: Ticket) -> Pulse:
     in_same_unit = number(f"MEM_PER_{ticket.mem_per.upper()}")
     return Pulse(
         slurm_id=slurm_id(environ),
+        raw_id=environ["SLURM_JOB_ID"],
         restart=number("RESTART_COUNT"),
         node=environ.get("SLURMD_NODENAME", ""),
         partition=environ.get("SLURM_JOB_PARTITION", ""),

@@ -50,8 +50,7 @@ class Companion:
         self._signals = processes.listen(signal.SIGCHLD)
 
     def run(self) -> int:
-        mark = RUN_MARK.format(restart=self._pulse.restart, raw_id=os.environ["SLURM_JOB_ID"])
-        _write(f"{mark} {self._pulse.node}")
+        _write(f"{RUN_MARK} {self._pulse.node}")
         remove(self._notes)
         try:
             os.chdir(self._ticket.workdir)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 EXIT_OOM = 87  # the companion's own exit code, so the cause survives a full disk
-RUN_MARK = "oomaware: run {restart} of job {raw_id} starts on"  # separates a requeued job's logs
+RUN_MARK = "oomaware: starting on node"  # opens each run's part of a requeued job's log
 
 
 class Ticket(NamedTuple):
@@ -32,6 +32,7 @@ class Pulse(NamedTuple):
     """A running job's latest report."""
 
     slurm_id: str
+    raw_id: str = ""  # an array task's own number, by which SLURM's messages name it
     restart: int = 0
     node: str = ""
     partition: str = ""

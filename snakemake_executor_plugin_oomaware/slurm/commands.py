@@ -120,4 +120,5 @@ class Commands:
 
 def _query_environment() -> dict[str, str]:
     kept = without_enclosing_job(os.environ)
-    return {name: value for name, value in kept.items() if not name.startswith(_MEDDLING)}
+    plain = {name: value for name, value in kept.items() if not name.startswith(_MEDDLING)}
+    return {**plain, "SLURM_BITSTR_LEN": "0"}  # or long lists of array tasks are cut short

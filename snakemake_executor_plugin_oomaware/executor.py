@@ -1,0 +1,80 @@
+"""Snakemake's entry points. Every Snakemake start imports this, so the rest is loaded on use."""
+
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+from snakemake_interface_common.exceptions import WorkflowError
+from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
+from snakemake_interface_executor_plugins.executors.real import RealExecutor
+from snakemake_interface_executor_plugins.jobs import JobExecutorInterface
+from snakemake_interface_executor_plugins.settings import ExecMode
+
+from .errors import UsageError
+from .settings import ExecutorSettings
+
+if TYPE_CHECKING:
+    from .run.session import Session
+
+_LOADED = time.time()  # before Snakemake looked at any file
+
+
+class Executor(RealExecutor):
+    """Not a RemoteExecutor, whose polling thread hides the active jobs from a Ctrl-C."""
+
+    _session: "Session"
+
+    def __post_init__(self) -> None:
+        from .run.session import Session
+
+        settings = self.executor_settings or ExecutorSettings()
+        try:
+            self._session = Session(self, settings, began=_LOADED)
+        except UsageError as error:
+            raise WorkflowError(str(error)) from None
+
+    def run_jobs(self, jobs: list[JobExecutorInterface]) -> None:
+        try:
+            self._session.start(jobs)
+        except UsageError as error:
+            raise WorkflowError(str(error)) from None
+
+    def run_job(self, job: JobExecutorInterface) -> None:
+        self.run_jobs([job])
+
+    def handle_job_success(self, job: JobExecutorInterface) -> None:
+        self._session.accepted(job)
+
+    def handle_job_error(self, job: JobExecutorInterface) -> None:
+        self._session.rejected(job)
+
+    def shutdown(self) -> None:
+        self._session.close(interrupted=False)
+
+    def cancel(self) -> None:
+        self._session.close(interrupted=True)
+
+    def job_submitted(self, job: Any, slurm_id: str) -> None:
+        self.report_job_submission(SubmittedJobInfo(job, slurm_id))
+
+    def job_succeeded(self, job: Any) -> None:
+        self.report_job_success(SubmittedJobInfo(job))
+
+    def job_failed(self, job: Any, message: str, slurm_id: str = "", log: str = "") -> None:
+        if job.is_group():  # Snakemake drops a group's message
+            self.logger.error(message)
+        details = {"external_jobid": slurm_id, "aux_logs": [log]} if slurm_id else {}
+        self.report_job_error(SubmittedJobInfo(job, slurm_id), message, **details)
+
+    def crashed(self, error: Exception) -> None:
+        self.workflow.scheduler.executor_error_callback(error)
+
+    @property
+    def cores(self) -> str:
+        return "all"
+
+    def get_python_executable(self) -> str:
+        return sys.executable
+
+    def get_exec_mode(self) -> ExecMode:
+        return ExecMode.REMOTE

@@ -1,0 +1,109 @@
+"""From evidence to cause. The kernel's counter comes first, then SLURM's states and messages."""
+
+from dataclasses import dataclass, field
+
+from ..jobstep.spool import EXIT_OOM, Verdict
+from ..model import Cause, Outcome, Status
+from ..slurm.messages import Messages
+
+_CAUSE_OF_STATE = {
+    "NODE_FAIL": Cause.NODE_FAIL,
+    "BOOT_FAIL": Cause.NODE_FAIL,
+    "PREEMPTED": Cause.PREEMPTED,
+    "CANCELLED": Cause.CANCELLED,
+    "TIMEOUT": Cause.TIMEOUT,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    """All that is known of one run of one job. Any part may be missing."""
+
+    verdict: Verdict | None = None
+    status: Status | None = None
+    messages: Messages = field(default_factory=Messages)
+    requeued: bool = False  # SLURM runs it again, and `status` is of that later run
+    aborted: bool = False  # we cancelled it because SLURM reported a step's OOM
+    ignore_oom: bool = False
+
+
+def diagnose(evidence: Evidence) -> Outcome:
+    verdict, status, messages = evidence.verdict, evidence.status, evidence.messages
+    if evidence.requeued:
+        return _requeued(evidence)
+    if verdict and verdict.oom and not verdict.terminated:
+        return Outcome(Cause.OOM, verdict.oom)
+    if evidence.aborted:
+        return Outcome(Cause.OOM, (verdict and verdict.oom) or _STEP_OOM)
+    succeeded = _exited_cleanly(verdict, status)
+    excused = succeeded and evidence.ignore_oom
+    if messages.over_memory and not excused:
+        return Outcome(Cause.OOM, f"SLURM reports: {messages.over_memory}")
+    stopped = _stopped(evidence)
+    # A job that hangs after a kill reaches its time limit, but memory is what it lacked.
+    if stopped and stopped.cause != Cause.TIMEOUT:
+        return stopped
+    if not excused and (oom := _oom_by_slurm(evidence)):
+        return Outcome(Cause.OOM, oom)
+    return stopped or (Outcome(Cause.SUCCESS) if succeeded else _failed(verdict, status))
+
+
+_STEP_OOM = "SLURM reports a step in state OUT_OF_MEMORY"
+
+
+def _exited_cleanly(verdict: Verdict | None, status: Status | None) -> bool:
+    """Our script exits 0 only after the rule did, so COMPLETED can stand in for a Verdict."""
+    if verdict:
+        return verdict.clean
+    return status is not None and status.state == "COMPLETED" and status.exit_code == 0
+
+
+def _stopped(evidence: Evidence) -> Outcome | None:
+    """An end that came from outside the job."""
+    verdict, status, messages = evidence.verdict, evidence.status, evidence.messages
+    if verdict and verdict.conclusive:
+        return None
+    if status and status.state in _CAUSE_OF_STATE:
+        by_whom = f" {status.reason}" if status.reason.startswith("by ") else ""
+        return Outcome(_CAUSE_OF_STATE[status.state], f"SLURM reports {status.state}{by_whom}")
+    if status and status.preempted and verdict and verdict.terminated:
+        return Outcome(Cause.PREEMPTED, "it ended in the grace time that SLURM gave it")
+    if status is None and messages.ended_by:
+        return Outcome(messages.ended_by, f"SLURM reports: {messages.ending}")
+    return None
+
+
+def _oom_by_slurm(evidence: Evidence) -> str:
+    verdict, status = evidence.verdict, evidence.status
+    if verdict and (verdict.oom or verdict.kernel_quiet):
+        return verdict.oom
+    if evidence.messages.kernel_kill:
+        return f"SLURM reports: {evidence.messages.kernel_kill}"
+    if status and status.state == "OUT_OF_MEMORY":
+        return "SLURM reports OUT_OF_MEMORY"
+    if status and status.step_oom:
+        return _STEP_OOM
+    if status and status.exit_code == EXIT_OOM:
+        return "the companion's exit code says that the kernel killed a process"
+    return ""
+
+
+def _requeued(evidence: Evidence) -> Outcome:
+    messages = evidence.messages
+    if messages.ended_by in (Cause.PREEMPTED, Cause.NODE_FAIL):
+        return Outcome(messages.ended_by, f"SLURM reports: {messages.ending}")
+    if evidence.verdict or messages.ending:
+        return Outcome(Cause.PREEMPTED, "SLURM requeued it")
+    return Outcome(Cause.NODE_FAIL, "SLURM requeued it, and its node said nothing")
+
+
+def _failed(verdict: Verdict | None, status: Status | None) -> Outcome:
+    if verdict and verdict.rule_exit_codes:
+        return Outcome(Cause.FAILED, f"its command exited with {verdict.rule_exit_codes[0]}")
+    if verdict and verdict.terminated:
+        return Outcome(Cause.FAILED, "it was sent SIGTERM")
+    if status:
+        return Outcome(Cause.FAILED, f"SLURM reports {status.state}")
+    if verdict:
+        return Outcome(Cause.FAILED, "the Snakemake in the job reported an error")
+    return Outcome(Cause.LOST, "SLURM no longer knows it, and it left no word")

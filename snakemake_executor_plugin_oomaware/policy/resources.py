@@ -1,0 +1,231 @@
+"""From a job's resources, as the Snakefile gives them, to what it asks for."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from ..errors import UsageError
+from ..model import Request
+from ..slurm.extra import split_extra, take
+from ..units import parse_minutes, parse_size
+from .tool_errors import Signs, parse_exit_codes, parse_patterns
+
+Resources = Mapping[str, int | str]
+_T = TypeVar("_T")
+
+NAMES = (
+    *("mem_mb", "mem_mb_per_cpu", "runtime", "cpus_per_task", "nodes", "tasks", "tasks_per_node"),
+    *("mpi", "mpi_tasks", "gpu", "gpu_model", "gres", "tasks_per_gpu", "cpus_per_gpu"),
+    *("slurm_partition", "slurm_account", "qos", "constraint", "slurm_extra"),
+    *("cluster", "clusters", "slurm_cluster"),
+    *("oom_ignore", "oom_max_mem_mb", "oom_patterns", "oom_exit_codes"),
+)
+MISTAKEN = {
+    **dict.fromkeys(["mem_gb", "mem_gib", "memory", "mem_per_node", "slurm_mem"], "mem_mb"),
+    **dict.fromkeys(["mem_per_cpu", "mem_gb_per_cpu"], "mem_mb_per_cpu"),
+    **dict.fromkeys(["time", "time_min", "walltime", "runtime_min", "slurm_time"], "runtime"),
+    **dict.fromkeys(["partition", "queue"], "slurm_partition"),
+    **dict.fromkeys(["cpus", "ncpus"], "cpus_per_task"),
+    **dict.fromkeys(["gpus", "nvidia_gpu"], "gpu"),
+    **dict.fromkeys(["node", "slurm_nodes"], "nodes"),
+    "account": "slurm_account",
+    "slurm_qos": "qos",
+    "ntasks": "tasks",
+    "slurm_gres": "gres",
+    "slurm_constraint": "constraint",
+    "gpu_manufacturer": "gpu_model",
+    "slurm_requeue": "slurm_extra",
+    "oom_max_mem": "oom_max_mem_mb",
+    "oom_pattern": "oom_patterns",
+    "oom_exit_code": "oom_exit_codes",
+}
+# A change in one of these can't help a job that is stuck at a ceiling.
+_NO_LEVER = re.compile(r"(mem|disk)(_mb|_mib|_mb_per_cpu)?|runtime|tmpdir|oom_\w+|_nodes")
+_GRES = re.compile(r"[\w/.-]+(:[\w.=-]+){0,3}")
+
+
+@dataclass(frozen=True, slots=True)
+class Guard:
+    """A rule's own say in how its OOMs are treated."""
+
+    ignore: bool = False
+    max_mem_mb: int | None = None
+    signs: Signs = field(default_factory=Signs)
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    """What the Snakefile wants for one attempt."""
+
+    request: Request
+    guard: Guard = field(default_factory=Guard)
+    levers: Resources = field(default_factory=dict)  # threads, and resources of the rule's own
+
+
+def read_request(resources: Resources, rule: str, first_mem_mb: int | None = None) -> Request:
+    """Given both, `mem_mb_per_cpu` rules until `mem_mb` has grown past it from `first_mem_mb`."""
+    read = _Reader(resources, rule)
+    request = Request(
+        runtime=read.value("runtime", parse_minutes) or None,
+        threads=max(1, int(resources.get("_cores", 1))),
+        nodes=read.count("nodes"),
+        mpi=bool(read.text("mpi")),
+        mpi_tasks=read.count("mpi_tasks"),
+        partition=re.sub(r"\s", "", read.text("slurm_partition") or "") or None,
+        clusters=read.text("cluster") or read.text("clusters") or read.text("slurm_cluster"),
+        account=re.split(r"[\s,]", read.text("slurm_account") or "")[0] or None,
+        qos=read.text("qos"),
+        constraint=read.text("constraint"),
+        extra=read.value("slurm_extra", split_extra, unquote=False) or (),
+    )
+    request = _with_cpus(_with_tasks(_with_gpus(request, read), read), read)
+    mem_mb = read.value("mem_mb", parse_size) or None
+    if per_cpu := read.value("mem_mb_per_cpu", parse_size):
+        request = replace(request, mem_mb=per_cpu, mem_per="cpu")
+        if mem_mb and first_mem_mb and mem_mb > max(first_mem_mb, per_cpu * request.node_cpus):
+            request = request.with_node_mem(mem_mb)
+    else:
+        request = replace(request, mem_mb=mem_mb)
+    return _with_extra(request, read)
+
+
+def read_guard(resources: Resources, rule: str) -> Guard:
+    read = _Reader(resources, rule)
+    return Guard(
+        ignore=bool(read.value("oom_ignore", _switch)),
+        max_mem_mb=read.value("oom_max_mem_mb", parse_size) or None,
+        signs=Signs(
+            read.value("oom_patterns", parse_patterns) or (),
+            read.value("oom_exit_codes", parse_exit_codes) or frozenset(),
+        ),
+    )
+
+
+def read_levers(resources: Resources) -> Resources:
+    return {name: value for name, value in resources.items() if not _NO_LEVER.fullmatch(name)}
+
+
+def mistakes(resources: Resources) -> list[str]:
+    """A warning for each resource that looks meant for SLURM and never reaches it."""
+    return [
+        f"The resource {name} is not passed to SLURM. Use {MISTAKEN[name]} for that."
+        for name in resources
+        if name in MISTAKEN
+    ]
+
+
+@dataclass(frozen=True, slots=True)
+class _Reader:
+    resources: Resources
+    rule: str
+
+    def value(self, name: str, parse: Callable[[str], _T], *, unquote: bool = True) -> _T | None:
+        text = str(self.resources.get(name, "")).strip()
+        if unquote and re.fullmatch(r"""'[^']*'|"[^"]*\"""", text):
+            text = text[1:-1]
+        try:
+            return parse(text) if text else None
+        except ValueError as error:
+            raise UsageError(f"Rule {self.rule}: bad resource {name}={text!r}: {error}.") from error
+
+    def text(self, name: str) -> str | None:
+        return self.value(name, str)
+
+    def number(self, name: str) -> int:
+        return self.value(name, _integer) or 0
+
+    def count(self, name: str) -> int | None:
+        return max(0, self.number(name)) or None
+
+
+def _with_gpus(request: Request, read: _Reader) -> Request:
+    gres = read.value("gres", _gres_list) or []
+    request = replace(request, gres=",".join(gres) or None)
+    asked = read.value("gpu", _gpus)
+    model = (asked and asked[0]) or read.text("gpu_model")
+    count = asked[1] if asked else int(bool(model))
+    in_gres = [_gpus(entry[4:] or "1") for entry in gres if re.match(r"gpu(:|$)", entry)]
+    if not in_gres:
+        return replace(request, gpus=count, gpu_model=model if count else None)
+    if asked and count:
+        total = f"--gpus={model}:{count}" if model else f"--gpus={count}"
+        request = replace(request, extra=(total, *request.extra))
+    return replace(request, gpus=sum(count for _, count in in_gres), gpu_model=in_gres[0][0])
+
+
+def _with_tasks(request: Request, read: _Reader) -> Request:
+    tasks = read.count("tasks")
+    per_gpu = read.count("tasks_per_gpu") if request.gpus else None
+    if request.mpi:
+        per_node = read.count("tasks_per_node")
+        return replace(request, tasks=tasks, tasks_per_node=per_node, tasks_per_gpu=per_gpu)
+    if not request.gpus:
+        return replace(request, tasks=tasks or 1)
+    if "tasks_per_gpu" not in read.resources:
+        per_gpu = tasks
+    return replace(request, tasks=None if per_gpu or request.nodes else 1, tasks_per_gpu=per_gpu)
+
+
+def _with_cpus(request: Request, read: _Reader) -> Request:
+    """A negative number asks for no CPU flag at all."""
+    per_task = read.number("cpus_per_task")
+    per_gpu = read.number("cpus_per_gpu") if request.gpus and not per_task else 0
+    if min(per_task, per_gpu) < 0:
+        return request
+    if per_gpu:
+        return replace(request, cpus_per_gpu=per_gpu)
+    return replace(request, cpus_per_task=per_task or request.threads)
+
+
+def _with_extra(request: Request, read: _Reader) -> Request:
+    """Take out of `slurm_extra` what sizing and tracking must know of."""
+    clusters, extra = take(request.extra, "--clusters")
+    account, extra = take(extra, "--account")
+    qos, extra = take(extra, "--qos")
+    constraint, extra = take(extra, "--constraint")
+    per_gpu, extra = take(extra, "--mem-per-gpu")
+    if per_gpu:
+        as_slurm_reads_it = re.sub(r"(?i)([kmgt])b?$", r"\1iB", per_gpu)
+        size = _Reader({"slurm_extra": as_slurm_reads_it}, read.rule).value(
+            "slurm_extra", parse_size
+        )
+        request = replace(request, mem_mb=size, mem_per="gpu")
+    return replace(
+        request,
+        clusters=clusters or request.clusters,
+        account=account or request.account,
+        qos=qos or request.qos,
+        constraint=constraint or request.constraint,
+        extra=extra,
+    )
+
+
+def _integer(text: str) -> int:
+    if not re.fullmatch(r"-?\d+", text):
+        raise ValueError("write a whole number such as 4")
+    return int(text)
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in ("0", "1", "true", "false", "yes", "no"):
+        raise ValueError("write 1 or 0")
+    return text.lower() in ("1", "true", "yes")
+
+
+def _gpus(text: str) -> tuple[str | None, int]:
+    """`2`, `a100` or `a100:2`."""
+    match = re.fullmatch(r"(\d+)|([\w.-]*[A-Za-z][\w.-]*)(?::(\d+))?|([\w.-]+):(\d+)", text)
+    if not match:
+        raise ValueError("write a number of GPUs such as 2")
+    return match[2] or match[4], int(match[1] or match[3] or match[5] or 1)
+
+
+def _gres_list(text: str) -> list[str]:
+    entries = [entry.strip() for entry in text.split(",")]
+    if not all(_GRES.fullmatch(entry) for entry in entries):
+        raise ValueError("write for example 'gpu:a100:2' or 'gpu:1,scratch:10G'")
+    for entry in entries:
+        if entry.startswith("gpu:"):
+            _gpus(entry[4:])
+    return entries

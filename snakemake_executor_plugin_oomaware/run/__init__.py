@@ -1,0 +1,1 @@
+"""One run of a workflow: connects Snakemake, policy, tracking and history, and decides nothing."""

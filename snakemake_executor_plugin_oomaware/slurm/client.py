@@ -1,0 +1,100 @@
+"""Everything that tracking asks of SLURM, each in as few calls as SLURM allows."""
+
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ..model import Request, Status
+from . import sbatch
+from .commands import CommandError, Commands, without_enclosing_job
+from .sbatch import Accepted, Refusal, Submission, Trouble
+from .status import SACCT_FORMAT, SQUEUE_FORMAT, parse_sacct, parse_squeue
+
+SBATCH_TIMEOUT_S = 150.0  # sbatch retries a busy controller for 120 s by itself
+_IDS_PER_CALL = 2000
+_CLOCKS_DIFFER_S = 86400
+_NOTHING_TO_DO = re.compile(
+    r"already (finished|complet)|no longer pending|Invalid job id", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True)
+class Slurm:
+    commands: Commands
+    workdir: str
+    companion: Sequence[str]
+    job_environment: Mapping[str, str] = field(default_factory=dict)
+    common_arguments: Sequence[str] = ()
+    local_cluster: str = ""
+
+    def submit(self, submission: Submission, spool: str) -> Accepted | Refusal:
+        """The script goes by pipe and the environment by `--export`, so neither is on disk."""
+        argv = ["sbatch", *self.common_arguments, *sbatch.arguments(submission, self.workdir)]
+        try:
+            stdout = self.commands.run(
+                argv,
+                stdin=sbatch.script(submission, self.companion, spool),
+                env={**without_enclosing_job(os.environ), **self.job_environment},
+                timeout=SBATCH_TIMEOUT_S,
+            )
+        except CommandError as error:
+            if error.timed_out:
+                return Refusal(Trouble.UNCERTAIN, str(error))
+            return sbatch.classify(error.message)
+        reply = sbatch.parse_reply(stdout)
+        if isinstance(reply, Accepted) and reply.cluster == self.local_cluster:
+            return Accepted(reply.slurm_id)  # --clusters would make each query need slurmdbd
+        return reply
+
+    def queue(self, clusters: str | None) -> list[Status]:
+        """All of the user's jobs that the controller remembers, in one cheap call."""
+        filters = [f"--user={os.getuid()}", "--states=all", "--all", *_on(clusters)]
+        layout = ["--noheader", "--array", f"--Format={SQUEUE_FORMAT}"]
+        return parse_squeue(self.commands.run(["squeue", *filters, *layout]))
+
+    def accounting(self, ids: Collection[str], cluster: str | None, since: float) -> list[Status]:
+        layout = ["--noheader", "--parsable2", f"--format={SACCT_FORMAT}"]
+        found = []
+        for some in _chunks(sorted({each.partition("_")[0] for each in ids})):
+            text = self.commands.run(["sacct", f"--jobs={','.join(some)}", *_on(cluster), *layout])
+            found += parse_sacct(text, since - _CLOCKS_DIFFER_S)
+        return found
+
+    def cancel(self, ids: Collection[str], cluster: str | None) -> None:
+        for some in _chunks(sorted(ids)):
+            self._change(["scancel", *_on(cluster), *_by_array(some)])
+
+    def cancel_named(self, name: str, clusters: str | None) -> None:
+        self._change(["scancel", *_on(clusters), f"--user={os.getuid()}", f"--name={name}"])
+
+    def raise_memory(self, ids: Collection[str], cluster: str | None, request: Request) -> None:
+        """Change the jobs that are still pending, and leave the others."""
+        setting = "MinMemoryCPU" if request.mem_per == "cpu" else "MinMemoryNode"
+        for some in _chunks(sorted(ids)):
+            jobs = f"JobId={','.join(_by_array(some))}"
+            self._change(["scontrol", *_on(cluster), "update", jobs, f"{setting}={request.mem_mb}"])
+
+    def _change(self, argv: list[str]) -> None:
+        try:
+            self.commands.run(argv)
+        except CommandError as error:
+            if not all(_NOTHING_TO_DO.search(line) for line in error.message.splitlines()):
+                raise
+
+
+def _on(clusters: str | None) -> list[str]:
+    return [f"--clusters={clusters}"] if clusters else []
+
+
+def _chunks(ids: list[str]) -> Iterator[list[str]]:
+    return (ids[start : start + _IDS_PER_CALL] for start in range(0, len(ids), _IDS_PER_CALL))
+
+
+def _by_array(ids: list[str]) -> list[str]:
+    """`7_[0,2]` costs the controller one request, where `7_0 7_2` costs two."""
+    arrays: dict[str, list[str]] = {}
+    for each in ids:
+        job, _, task = each.partition("_")
+        arrays.setdefault(job, []).append(task)
+    return [f"{job}_[{','.join(tasks)}]" if tasks[0] else job for job, tasks in arrays.items()]

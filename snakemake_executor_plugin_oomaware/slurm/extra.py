@@ -1,0 +1,87 @@
+"""The resource `slurm_extra`: split as a shell would, but never given to one."""
+
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+
+_OWNED = {
+    "--job-name": "jobs are found by name; use --oomaware-jobname-prefix",
+    "--output": "use --oomaware-logdir",
+    "--error": "use --oomaware-logdir",
+    "--open-mode": "a requeued job must keep its log",
+    "--mem": "use the resource mem_mb, which can grow",
+    "--mem-per-cpu": "use the resource mem_mb_per_cpu, which can grow",
+    "--time": "use the resource runtime, which can grow",
+    "--partition": "use the resource slurm_partition, whose limits are checked",
+    "--array": "use --oomaware-array-jobs",
+    "--export": "the job needs Snakemake's environment",
+    "--wrap": "the job must run our script",
+    "--wait": "sbatch must return at once",
+    "--quiet": "sbatch must name the job",
+    "--test-only": "sbatch must submit the job",
+}
+_LONG = {
+    "-J": "--job-name",
+    "-o": "--output",
+    "-e": "--error",
+    "-t": "--time",
+    "-a": "--array",
+    "-p": "--partition",
+    "-W": "--wait",
+    "-Q": "--quiet",
+    "-M": "--clusters",
+    "-q": "--qos",
+    "-A": "--account",
+    "-C": "--constraint",
+    "-x": "--exclude",
+    "--cluster": "--clusters",
+}
+
+
+def split_extra(text: str) -> tuple[str, ...]:
+    """Return sbatch arguments, or raise ValueError."""
+    words = shlex.split(text)
+    if len(words) == 1 and text.strip()[0] in "'\"":  # a layer that a profile left over
+        words = shlex.split(words[0])
+    for flag, _, _ in _options(words):
+        owned = flag if flag in _OWNED else _abbreviated(flag)
+        if owned:
+            raise ValueError(f"it can't set {owned}: {_OWNED[owned]}")
+    return tuple(words)
+
+
+def take(words: Sequence[str], wanted: str) -> tuple[str | None, tuple[str, ...]]:
+    """The value of a long option, however it is spelled, and the words without it."""
+    options = list(_options(words))
+    values = [value for flag, value, _ in options if flag == wanted]
+    rest = tuple(word for flag, _, spelled in options if flag != wanted for word in spelled)
+    return (values[-1] if values else None), rest
+
+
+def signal_batch_step(words: Sequence[str]) -> tuple[str, ...]:
+    """Aim `--signal` at the batch step, for a job that has no other step to receive it."""
+    value, rest = take(words, "--signal")
+    if not value:
+        return tuple(words)
+    where, _, what = value.rpartition(":")
+    return (*rest, f"--signal={'R' if 'R' in where.upper() else ''}B:{what}")
+
+
+def _options(words: Sequence[str]) -> Iterator[tuple[str, str, list[str]]]:
+    """Each option's long name, its value and the words that spell it."""
+    waiting = list(words)
+    while waiting:
+        spelled = [waiting.pop(0)]
+        match = re.fullmatch(r"(--\w[\w-]*|-[A-Za-z])=?(.*)", spelled[0], re.DOTALL)
+        if not match:
+            raise ValueError(f"{spelled[0]!r} is not an option; write for example '--nice=5'")
+        flag, value = match.groups()
+        if spelled[0] == flag and waiting and not re.match(r"--?[A-Za-z]", waiting[0]):
+            value = waiting.pop(0)
+            spelled.append(value)
+        yield _LONG.get(flag, flag), value, spelled
+
+
+def _abbreviated(flag: str) -> str | None:
+    """sbatch accepts any unambiguous start of a long option."""
+    return next((owned for owned in _OWNED if len(flag) > 3 and owned.startswith(flag)), None)

@@ -1,0 +1,147 @@
+"""What we say to sbatch, and what its answers mean."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from ..model import Request
+from .extra import take
+
+# The shell stays, to pass signals on and to start a second companion if the first is killed.
+_SCRIPT = """\
+#!/bin/sh
+set -- {tokens}
+shift {task}
+set -- {companion} companion {spool} "$1" {staged_log}
+"$@" &
+companion=$!
+for signal in TERM INT HUP USR1 USR2; do
+    trap "again=yes; kill -$signal $companion 2>/dev/null" $signal
+done
+while again=; wait $companion; status=$?; [ "$again" ]; do :; done
+[ $status -le 128 ] || exec "$@" resume
+exit $status
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    """One call of sbatch: a job, or an array with one task per token."""
+
+    name: str
+    request: Request
+    tokens: Sequence[str]
+    log: str  # a folder to write JOBID.log in, or if `staged` a path that each task adds to
+    staged: bool = False
+    comment: str = ""
+    exclude: Sequence[str] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    slurm_id: str
+    cluster: str | None = None
+
+
+class Trouble(Enum):
+    UNCERTAIN = auto()  # the job may have been accepted
+    PASSING = auto()
+    TOO_MANY = auto()  # a limit on submitted jobs
+    BAD_ARRAY = auto()
+    PERMANENT = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    trouble: Trouble
+    words: str
+
+
+_TROUBLES = {
+    Trouble.UNCERTAIN: r"Socket timed out|Zero Bytes were|\((receive|send|shutdown) failure\)"
+    r"|Message (receive|send) failure|Connection (reset|timed out)|Unexpected message received",
+    Trouble.TOO_MANY: r"(QOS|Assoc)\w*Submit",
+    Trouble.PASSING: r"Unable to contact slurm controller|in standby mode|Rate limit exceeded"
+    r"|Resource temporarily unavailable|Unable to create job record|MaxJobCount limit"
+    r"|Requested nodes are busy|Required partition not available|Connection refused"
+    r"|Communication connection failure|problem talking to the database",
+    Trouble.BAD_ARRAY: r"Invalid job array specification",
+}
+
+
+def arguments(submission: Submission, workdir: str) -> list[str]:
+    request = submission.request
+    own_exclude, extra = take(request.extra, "--exclude")
+    in_gres = "gpu" in (request.gres or "")
+    gpus = f"{request.gpu_model}:{request.gpus}" if request.gpu_model else request.gpus
+    memory = "mem" if request.mem_per == "node" else f"mem-per-{request.mem_per}"
+    options = {
+        "job-name": submission.name,
+        "comment": submission.comment,
+        "chdir": workdir,
+        "output": _output(submission),
+        "open-mode": "append",
+        "export": "ALL",
+        "array": f"0-{len(submission.tokens) - 1}" if len(submission.tokens) > 1 else None,
+        "clusters": request.clusters,
+        "account": request.account,
+        "partition": request.partition,
+        "qos": request.qos,
+        "constraint": request.constraint,
+        "time": request.runtime,
+        memory: request.mem_mb,
+        "nodes": request.nodes,
+        "ntasks": request.tasks,
+        "ntasks-per-node": request.tasks_per_node,
+        "ntasks-per-gpu": request.tasks_per_gpu,
+        "cpus-per-task": request.cpus_per_task,
+        "cpus-per-gpu": request.cpus_per_gpu,
+        "gpus": gpus if request.gpus and not in_gres else None,
+        "gres": request.gres,
+        "exclude": ",".join(filter(None, [own_exclude, *submission.exclude])),
+    }
+    return ["--parsable", *(f"--{k}={value}" for k, value in options.items() if value), *extra]
+
+
+def script(submission: Submission, companion: Sequence[str], spool: str) -> str:
+    task = "$SLURM_ARRAY_TASK_ID" if len(submission.tokens) > 1 else "0"
+    return _SCRIPT.format(
+        tokens=" ".join(submission.tokens),
+        task=task,
+        companion=shlex.join(companion),
+        spool=shlex.quote(spool),
+        staged_log=f"{shlex.quote(submission.log)}.{task}" if submission.staged else "''",
+    )
+
+
+def parse_reply(stdout: str) -> Accepted | Refusal:
+    """A banner may hold numbers too. If more than one line could be the id, we don't guess."""
+    pattern = r"(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )([\w.-]+))?"
+    matches = (re.fullmatch(pattern, line.strip()) for line in stdout.splitlines())
+    candidates = {Accepted(match[1], match[2]) for match in matches if match}
+    if len(candidates) == 1:
+        return candidates.pop()
+    return Refusal(Trouble.UNCERTAIN, f"sbatch's answer names no single job: {stdout.strip()!r}")
+
+
+def classify(stderr: str) -> Refusal:
+    errors = [line for line in stderr.splitlines() if "error" in line.lower()]
+    words = "; ".join(line.removeprefix("sbatch: error: ") for line in errors) or stderr
+    # sbatch reports its own retries as errors too, so only the last word on the job counts,
+    # with the line before it, which names the limit when a policy refuses.
+    last = errors[-1] if errors else stderr
+    decisive = "\n".join(errors[-2:]) if "accounting/QOS policy" in last else last
+    found = (trouble for trouble, pattern in _TROUBLES.items() if re.search(pattern, decisive))
+    return Refusal(next(found, Trouble.PERMANENT), words)
+
+
+def _output(submission: Submission) -> str:
+    """One backslash turns all of SLURM's patterns off; such a log is staged, and never shared."""
+    if "\\" in submission.log:
+        return submission.log.replace("\\", "\\\\") + ".0"
+    literal = submission.log.replace("%", "%%")
+    if not submission.staged:
+        return f"{literal}/%j.log"
+    return f"{literal}.%a" if len(submission.tokens) > 1 else f"{literal}.0"

@@ -1,0 +1,178 @@
+"""Reading squeue and sacct: their rows, and what a state or a pending reason means."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import datetime
+
+from ..model import Status
+
+# The name comes last, as only it can hold the separator.
+SQUEUE_FORMAT = ",".join(
+    f"{field}:|"
+    for field in (
+        *("JobArrayID", "JobID", "State", "Reason", "exit_code", "DerivedEC", "RestartCnt"),
+        *("PreemptTime", "NodeList", "tres-alloc", "TimeLimit", "TimeUsed", "Partition"),
+        *("Cluster", "Name"),
+    )
+)
+SACCT_FORMAT = (
+    "JobID,JobIDRaw,State,ExitCode,DerivedExitCode,NodeList,AllocTRES,Timelimit,Elapsed,"
+    "Partition,Submit"
+)
+
+# Any other state, known or not, means that the job may yet run or write.
+ENDED = frozenset(
+    {
+        *("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL"),
+        *("PREEMPTED", "BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY"),
+    }
+)
+_HELD_STATES = {"REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD"}
+_HELD = re.compile(r"JobHeld|JobHold|ReservationDeleted|requeued.(in.)?(held|special)")
+_NEVER_CLEARS = re.compile(
+    r"DependencyNeverSatisfied|InvalidAccount|InvalidQOS|(QOS|Assoc)Max\w*Per(Job|Node)(Limit)?"
+    r"|QOSMin\w*"
+)
+_NEVER_CLEARS_IN_PARTITION = re.compile(
+    r"PartitionTimeLimit|PartitionConfig|MaxMemPerLimit|BadConstraints|QOSNotAllowed"
+    r"|AccountNotAllowed"
+)
+_NEEDS_AN_ADMIN = re.compile(r"Partition(NodeLimit|Down|Inactive)|ReqNodeNotAvail")
+_ID = re.compile(r"(\d+)(?:_(?:(\d+)|\[([\d,:-]+)(?:%\d+)?\]))?")
+_OOM_STATUS = ("0:125", "253")
+
+
+def is_held(status: Status) -> bool:
+    return status.state in _HELD_STATES or (
+        status.state == "PENDING" and bool(_HELD.search(status.reason))
+    )
+
+
+def is_hopeless(status: Status) -> bool:
+    """Whether it pends for a reason that can never clear."""
+    if status.state != "PENDING":
+        return False
+    # With several partitions, the reason is that of whichever SLURM tried last.
+    in_one = "," not in status.partition and _NEVER_CLEARS_IN_PARTITION.fullmatch(status.reason)
+    return bool(in_one or _NEVER_CLEARS.fullmatch(status.reason))
+
+
+def may_wait_long(status: Status) -> bool:
+    return status.state == "PENDING" and bool(_NEEDS_AN_ADMIN.match(status.reason))
+
+
+def parse_squeue(text: str) -> list[Status]:
+    """Banners and other lines that are not rows are skipped."""
+    found = []
+    for line in text.splitlines():
+        cells = [cell.strip() for cell in line.split("|", 14)]
+        if len(cells) < 15:
+            continue
+        ids, raw_id, state, reason, exit_code, derived, restarts, preempted, *rest = cells
+        nodes, tres, limit, used, partition, cluster, name = rest
+        found += [
+            Status(
+                slurm_id,
+                state,
+                reason="" if reason == "None" else reason,
+                exit_code=_exit_code(exit_code),
+                step_oom=derived in _OOM_STATUS,
+                preempted=preempted[:1].isdecimal(),
+                restarts=int(restarts) if restarts.isdecimal() else 0,
+                nodes=nodes,
+                mem_mb=_node_memory(tres),
+                runtime=_minutes(limit),
+                elapsed_s=_seconds(used),
+                partition=partition,
+                cluster=cluster,
+                raw_id=raw_id,
+                name=name.removesuffix("|"),
+            )
+            for slurm_id in _expand_ids(ids)
+        ]
+    return found
+
+
+def parse_sacct(text: str, submitted_after: float) -> list[Status]:
+    """One Status per job, with its steps folded in. Ids wrap, so older jobs are left out."""
+    jobs: dict[str, Status] = {}
+    for line in text.splitlines():
+        cells = line.split("|")
+        if len(cells) != SACCT_FORMAT.count(",") + 1:
+            continue
+        ids, raw_id, state, exit_code, derived, nodes, tres, limit, used, partition, submit = cells
+        ids, _, step = ids.partition(".")
+        if step and ids in jobs and state == "OUT_OF_MEMORY" and step != "extern":
+            jobs[ids] = replace(jobs[ids], step_oom=True)
+        if step or _timestamp(submit) < submitted_after:
+            continue
+        state, _, by_whom = state.partition(" ")
+        for slurm_id in _expand_ids(ids):
+            jobs[slurm_id] = Status(
+                slurm_id,
+                state.rstrip("+"),
+                reason=by_whom,
+                exit_code=_exit_code(exit_code),
+                step_oom=derived in _OOM_STATUS,
+                nodes="" if nodes == "None assigned" else nodes,
+                mem_mb=_node_memory(tres),
+                runtime=_minutes(limit),
+                elapsed_s=_seconds(used),
+                partition=partition,
+                raw_id=raw_id,
+            )
+    return list(jobs.values())
+
+
+def _expand_ids(text: str) -> Iterator[str]:
+    """`7`, `7_2` or `7_[0-8:2,11%4]`."""
+    match = _ID.fullmatch(text)
+    if match and not match[3]:
+        yield text
+    elif match:
+        for first, last, step in re.findall(r"(\d+)(?:-(\d+)(?::(\d+))?)?", match[3]):
+            for index in range(int(first), int(last or first) + 1, int(step or 1)):
+                yield f"{match[1]}_{index}"
+
+
+def _exit_code(text: str) -> int | None:
+    """`CODE:SIGNAL`, or the raw wait status that older releases of squeue print."""
+    if match := re.fullmatch(r"(\d+):(\d+)", text):
+        code, signal = map(int, match.groups())
+    elif text.isdecimal():
+        code, signal = divmod(int(text), 256)
+    else:
+        return None
+    return None if signal else code
+
+
+def _node_memory(tres: str) -> int | None:
+    memory = re.search(r"\bmem=([\d.]+)([KMGTP]?)", tres)
+    if not memory:
+        return None
+    nodes = re.search(r"\bnode=(\d+)", tres)
+    total = float(memory[1]) * math.pow(1024, "KMGTP".index(memory[2] or "M") - 1)
+    return round(total / max(1, int(nodes[1]) if nodes else 1))
+
+
+def _seconds(text: str) -> int | None:
+    """`[[D-]H:]M:S`."""
+    match = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", text)
+    if not match:
+        return None
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+def _minutes(text: str) -> int | None:
+    seconds = _seconds(text)
+    return math.ceil(seconds / 60) if seconds else None
+
+
+def _timestamp(text: str) -> float:
+    try:
+        return datetime.fromisoformat(text).timestamp()
+    except ValueError:
+        return math.inf

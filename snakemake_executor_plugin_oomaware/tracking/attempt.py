@@ -1,0 +1,61 @@
+"""One submission of one job, and what becomes of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..jobstep.spool import Pulse, Spool, Ticket, Verdict
+from ..model import Status
+from ..runs import Entry, Journal
+
+
+@dataclass(eq=False, slots=True)
+class Attempt:
+    entry: Entry
+    journal: Journal
+    ticket: Callable[[], Ticket] | None = None  # None if an earlier run submitted it
+    arrayable: bool = False
+
+    restart: int = 0  # how often SLURM has requeued it
+    verdict: Verdict | None = None  # of that run
+    status: Status | None = None  # from the latest poll that succeeded; None if it was absent
+    seen_alive: bool = False
+    aborted: bool = False
+    since: float | None = None  # when it was first found as it is now: ended, absent or hopeless
+    last_heard: float = 0.0
+
+    @property
+    def spool(self) -> Spool:
+        return self.journal.spool
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    """The end of one run of an attempt. Unless `requeued`, it is the attempt's last."""
+
+    attempt: Attempt
+    verdict: Verdict | None = None
+    pulse: Pulse | None = None
+    status: Status | None = None
+    requeued: bool = False
+    refusal: str = ""  # why SLURM would not take it, or could never start it
+    never_arrived: bool = False  # sbatch gave no clear answer, and SLURM has no such job
+
+
+class Backoff:
+    """Waits that double after each failure."""
+
+    def __init__(self, first_s: float, longest_s: float) -> None:
+        self._first_s, self._longest_s = first_s, longest_s
+        self._failures = 0
+        self.until = 0.0
+
+    def failed(self, now: float) -> None:
+        self.until = now + min(self._longest_s, self._first_s * 2 ** min(self._failures, 16))
+        self._failures += 1
+
+    def succeeded(self) -> None:
+        self._failures, self.until = 0, 0.0
+
+    @property
+    def failing(self) -> bool:
+        return self._failures > 0

@@ -1,0 +1,52 @@
+"""Programs for rules to run, and ways to read what they left behind."""
+
+import json
+
+# hog.py MB [SECONDS]: really use that much memory.
+HOG = """
+    import sys, time
+    block = b"a" * (int(sys.argv[1]) << 20)
+    time.sleep(float(sys.argv[2]) if sys.argv[2:] else 0)
+"""
+
+# pool.py MB: a worker that needs that much, and a parent that waits for ever if it is killed.
+POOL = """
+    import multiprocessing, os, sys, threading, time
+
+    def work(mb):
+        return len(b"a" * (mb << 20))
+
+    def note_death(pid):
+        while os.path.exists(f"/proc/{pid}/exe"):
+            time.sleep(0.01)
+        with open("killed_at", "a") as file:
+            print(time.time(), file=file)
+
+    with multiprocessing.Pool(1) as pool:
+        threading.Thread(target=note_death, args=[pool.apply(os.getpid)], daemon=True).start()
+        pool.apply(work, [int(sys.argv[1])])
+"""
+
+
+def install(project):
+    project.write("hog.py", HOG)
+    project.write("pool.py", POOL)
+
+
+def lines(project, name="runs"):
+    """What the rules appended to a file, one line for each time that they ran."""
+    return project.read(name).splitlines() if project.exists(name) else []
+
+
+def sizes(project):
+    """The memory of each SLURM job, oldest first."""
+    return [job.mem_mb for job in project.jobs()]
+
+
+def attempts(project, *args):
+    """The latest run's attempts, as `oomaware report` has them."""
+    return json.loads(project.run("oomaware", "report", "--json", *args).stdout)["attempts"]
+
+
+def outcomes(project):
+    return [attempt["outcome"] for attempt in attempts(project)]
