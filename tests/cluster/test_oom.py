@@ -80,6 +80,7 @@ def test_no_failure_is_retried_inside_an_allocation(project, set_by):
         "executor: oomaware\njobs: 8\n" + ("" if retries else "retries: 1"),
     )
     project.snakefile(f"""
+        import os
         RUNS = os.path.abspath("runs")
         rule all:
             input: "shell", "script", "run", "shadow", "grouped_run", "grouped_shadow"
@@ -94,7 +95,8 @@ def test_no_failure_is_retried_inside_an_allocation(project, set_by):
         rule with_run:
             output: "run"
             {retries}
-            run: shell("echo run >> runs; false")
+            run:
+                shell("echo run >> runs; false")
         rule with_shadow:
             output: "shadow"
             shadow: "minimal"
@@ -104,7 +106,8 @@ def test_no_failure_is_retried_inside_an_allocation(project, set_by):
             output: "grouped_run"
             group: "a"
             {retries}
-            run: shell("echo grouped_run >> runs; false")
+            run:
+                shell("echo grouped_run >> runs; false")
         rule grouped_shadow:
             output: "grouped_shadow"
             group: "b"
