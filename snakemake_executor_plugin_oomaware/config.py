@@ -4,25 +4,27 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from . import partition_file
 from .errors import UsageError
-from .model import Cause, Request
+from .model import MEMORY_FLOOR_MB, Cause, Request
 from .policy.partition_choice import PartitionFile
 from .policy.sizing import RETRYABLE, Ceiling, Rules
 from .settings import ExecutorSettings
 from .tracking.moves import Timing
-from .units import parse_minutes, parse_size
+from .units import as_unquoted_clock, parse_minutes, parse_seconds, parse_size
 
 _T = TypeVar("_T")
+_OFF = ("off", "false", "no", "none", "never")  # YAML turns a bare `off` or `no` into False
 
 
 @dataclass(frozen=True)
 class Config:
-    settings: ExecutorSettings  # for the switches and plain values, which need no reading
+    settings: ExecutorSettings  # for the switches, numbers and plain values
     rules: Rules
     timing: Timing
     fallbacks: tuple[str, ...]
@@ -58,16 +60,11 @@ def load(settings: ExecutorSettings, limits: Mapping[str, int], base: Path) -> C
     """`limits` are Snakemake's `--resources`; relative paths start at `base`."""
 
     def read(name: str, parse: Callable[[str], _T]) -> _T | None:
-        value = getattr(settings, name)
-        try:
-            return None if value in (None, "") else parse(str(value))
-        except ValueError as error:
-            raise UsageError(
-                f"Bad --oomaware-{name.replace('_', '-')} {value!r}: {error}."
-            ) from error
+        return _read(settings, name, parse)
 
-    for name, check in _CHECKS.items():
-        read(name, check)
+    numbers: dict[str, Any] = {name: read(name, parse) for name, parse in _NUMBERS.items()}
+    settings = replace(settings, **numbers)
+    read("status_command", _status_command)
     if settings.requeue and settings.no_requeue:
         raise UsageError("Set only one of --oomaware-requeue and --oomaware-no-requeue.")
     rules = Rules(
@@ -80,7 +77,7 @@ def load(settings: ExecutorSettings, limits: Mapping[str, int], base: Path) -> C
             read("max_runtime", _time), "--oomaware-max-runtime", limits.get("runtime")
         ),
     )
-    file = settings.partition_config or os.environ.get("SNAKEMAKE_SLURM_PARTITIONS")
+    file = settings.partition_config
     return Config(
         settings,
         rules,
@@ -88,30 +85,71 @@ def load(settings: ExecutorSettings, limits: Mapping[str, int], base: Path) -> C
             poll=settings.init_seconds_before_status_checks, lost_after=settings.lost_after_seconds
         ),
         fallbacks=read("fallback_partitions", _names) or (),
-        partitions=partition_file.load(base / Path(file).expanduser()) if file else None,
+        partitions=partition_file.load(base / file) if file else None,
         array_rules=read("array_jobs", _array_rules),
-        exclude=read("exclude_failed_nodes", lambda text: (re.sub(r"\s", "", text),)) or (),
+        exclude=read("exclude_failed_nodes", _nodes) or (),
         name_prefix=read("jobname_prefix", _prefix) or "",
         default_clusters=os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS"),
     )
 
 
-def _must(holds: Callable[[str], object], remedy: str) -> Callable[[str], None]:
-    def check(text: str) -> None:
-        if not holds(text):
-            raise ValueError(remedy)
+def _read(settings: ExecutorSettings, name: str, parse: Callable[[str], _T]) -> _T | None:
+    value = getattr(settings, name)
+    if value in (None, "") and name not in _NUMBERS:
+        return None
+    try:
+        return parse(str(value).strip())
+    except ValueError as error:
+        flag = f"--oomaware-{name.replace('_', '-')}"
+        raise UsageError(f"Bad {flag} {value!r}: {error}.") from error
 
-    return check
+
+def _number(
+    read: Callable[[str], float], lowest: float, highest: float, remedy: str
+) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with suppress(ValueError, OverflowError):
+            if lowest <= (number := read(text.lower())) <= highest:
+                return number
+        raise ValueError(remedy)
+
+    return parse
 
 
-_CHECKS = {
-    "growth": _must(lambda n: 1 <= float(n) < math.inf, "write a factor of 1 or more, such as 1.5"),
-    "array_limit": _must(lambda n: int(n) >= 2, "write 2 or more, such as 500"),
-    "init_seconds_before_status_checks": _must(lambda n: int(n) >= 1, "write seconds, such as 20"),
-    "lost_after_seconds": _must(lambda n: int(n) >= 1, "write seconds, such as 60"),
-    "efficiency_threshold": _must(lambda n: 0 < float(n) <= 1, "write a fraction, such as 0.8"),
-    "status_command": _must(lambda name: name in ("sacct", "squeue"), "write sacct or squeue"),
+def _factor(text: str) -> float:
+    return 1.0 if text in _OFF else float(text.removesuffix("x"))
+
+
+def _fraction(text: str) -> float:
+    return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+
+
+def _seconds(text: str) -> int:
+    return math.ceil(parse_seconds(f"{text}s" if text[-1:].isdecimal() else text))
+
+
+def _days(text: str) -> int:
+    if text in _OFF:
+        return 0
+    return int(text) if text[-1:].isdecimal() else math.ceil(parse_seconds(text) / 86400)
+
+
+_NUMBERS = {
+    "growth": _number(_factor, 1, 1000, "write a factor of 1 or more, such as 1.5"),
+    "array_limit": _number(int, 2, math.inf, "write 2 or more, such as 500"),
+    "init_seconds_before_status_checks": _number(
+        _seconds, 1, math.inf, "write seconds, such as 20"
+    ),
+    "lost_after_seconds": _number(_seconds, 1, math.inf, "write seconds, such as 60"),
+    "delete_logfiles_older_than": _number(_days, -math.inf, math.inf, "write days, such as 10"),
+    "efficiency_threshold": _number(_fraction, 1e-9, 1, "write a fraction, such as 0.8"),
 }
+
+
+def _status_command(text: str) -> str:
+    if text not in ("sacct", "squeue"):
+        raise ValueError("write sacct or squeue")
+    return text
 
 
 def _ceilings(own: int | None, flag: str, snakemakes: int | None) -> tuple[Ceiling, ...]:
@@ -120,15 +158,25 @@ def _ceilings(own: int | None, flag: str, snakemakes: int | None) -> tuple[Ceili
 
 
 def _size(text: str) -> int:
-    if size := parse_size(text):
-        return size
-    raise ValueError("write a size above 0, such as 244GiB")
+    if (size := parse_size(text)) < MEMORY_FLOOR_MB:
+        raise ValueError(f"no job can start in {size} MB; write a size with its unit, as in 244GiB")
+    return size
 
 
 def _time(text: str) -> int:
+    if clock := as_unquoted_clock(text):
+        raise ValueError(
+            f"that may be minutes, or the seconds that YAML makes of {clock} in a profile; "
+            f'write {text}m, or "{clock}" in quotes'
+        )
     if minutes := parse_minutes(text):
         return minutes
     raise ValueError("write a time above 0, such as 2h")
+
+
+def _nodes(text: str) -> tuple[str, ...]:
+    """A host list, for SLURM to read."""
+    return (",".join(_names(text)),)
 
 
 def _names(text: str) -> tuple[str, ...]:
@@ -145,16 +193,16 @@ def _causes(text: str) -> frozenset[Cause]:
 
 
 def _learning(text: str) -> Any:
-    mode = {"false": "off"}.get(text.lower(), text.lower())  # YAML reads a bare `off` as false
+    mode = "off" if text.lower() in _OFF else text.lower()
     if mode not in ("raise", "fit", "off"):
         raise ValueError("write raise, fit or off")
     return mode
 
 
 def _array_rules(text: str) -> frozenset[str] | None:
-    if text.lower() in ("all", "true"):
+    if text.lower() in ("all", "on", "true"):
         return None
-    return frozenset() if text.lower() in ("none", "false") else frozenset(_names(text))
+    return frozenset() if text.lower() in _OFF else frozenset(_names(text))
 
 
 def _prefix(text: str) -> str:

@@ -3,6 +3,7 @@
 # Snakemake's flag parser understands Optional[X], but not X | None.
 # ruff: noqa: UP045, RUF009
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Optional
@@ -23,7 +24,10 @@ _UNNEEDED = "Accepted for profiles of the slurm executor, and no longer needed."
 
 
 def _flag(default: object, text: str, metavar: str | None = None) -> Any:
-    return field(default=default, metadata={"help": text, "metavar": metavar})
+    metadata: dict[str, object] = {"help": text, "metavar": metavar}
+    if type(default) in (int, float):
+        metadata["type"] = str  # config.py reads it, and has more to say than "invalid int value"
+    return field(default=default, metadata=metadata)
 
 
 @dataclass
@@ -110,3 +114,9 @@ class ExecutorSettings(ExecutorSettingsBase):
     status_attempts: int = _flag(5, _UNNEEDED, "N")
     disable_memory_fudge: bool = _flag(False, _UNNEEDED)
     pass_command_as_script: bool = _flag(False, _UNNEEDED)
+
+    def __post_init__(self) -> None:
+        """Find the partition file now, before `--directory` leaves the folder it was named in."""
+        if file := self.partition_config or os.environ.get("SNAKEMAKE_SLURM_PARTITIONS"):
+            path = Path(os.path.expanduser(file))
+            self.partition_config = path.absolute() if os.path.exists(path) else path

@@ -55,6 +55,14 @@ def parse_seconds(text: str) -> float:
     raise ValueError("write a time such as 90m, 2h or 1-12:00:00")
 
 
+def as_unquoted_clock(text: str) -> str | None:
+    """YAML reads a bare `1:30:00` as 5400. Return the clock that `text` may have been."""
+    if not text.isdecimal() or int(text) < 3600:
+        return None
+    minutes, seconds = divmod(int(text), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
 def counted(number: int, noun: str, plural: str | None = None) -> str:
     """`1 job`, `2 jobs`."""
     return f"{number} {noun if number == 1 else plural or noun + 's'}"

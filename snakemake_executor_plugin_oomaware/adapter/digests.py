@@ -1,18 +1,20 @@
 """Digests that tell whether a rule, or one job of it, is still what it was in an earlier run."""
 
-import functools
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
 
-@functools.lru_cache(maxsize=1024)
 def code(rule: Any) -> str:
     """What the rule runs, and with which software."""
+    return _once(rule, _code)
+
+
+def _code(rule: Any) -> str:
     script = rule.script or rule.notebook
     action = rule.shellcmd or script or rule.wrapper or rule.run_func.__code__
     files = [_content(rule, name) for name in (script, rule.conda_env)]
@@ -25,7 +27,8 @@ def definition(job: Any, resources: Mapping[str, int | str] | None) -> str:
     if resources is not None and rule.shellcmd:
         config = job.shellcmd
     else:
-        config = _config(rule.workflow) if "config" in (rule.shellcmd or "config") else ""
+        may_read_config = not rule.shellcmd or "config" in rule.shellcmd
+        config = _once(rule.workflow, lambda it: digest(it.config)) if may_read_config else ""
     files = [[str(path) for path in paths] for paths in (job.input, job.output, job.log)]
     return digest([code(rule), config, files, job.non_derived_params, resources])
 
@@ -34,9 +37,11 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(_plain(value)).encode()).hexdigest()[:16]
 
 
-@functools.lru_cache(maxsize=1)
-def _config(workflow: Any) -> str:
-    return digest(workflow.config)
+def _once(owner: Any, compute: Callable[[Any], str]) -> str:
+    """Kept on its owner: a workflow has no hash, and rules of two workflows can be equal."""
+    if not hasattr(owner, "_oomaware_digest"):
+        owner._oomaware_digest = compute(owner)
+    return str(owner._oomaware_digest)
 
 
 def _content(rule: Any, name: object) -> object:

@@ -36,7 +36,9 @@ def with_grant(resources: Any, grant: Grant) -> Any:
     mem_mb = grant.get("mem_mb")
     if isinstance(mem_mb, int) and mem_mb != values.get("mem_mb"):
         values["mem_mib"] = math.ceil(mem_mb * 1e6 / (1 << 20))
-        values["mem"] = f"{mem_mb} MB" if " " in str(values.get("mem", " ")) else f"{mem_mb}M"
+        if isinstance(mem := values.get("mem"), str):
+            # Snakemake 9.9 keeps the rule's own text, which may be bound for `java -Xmx`.
+            values["mem"] = f"{mem_mb} MB" if " " in mem else f"{mem_mb}M"
     return type(resources)(fromdict={**values, **grant})
 
 

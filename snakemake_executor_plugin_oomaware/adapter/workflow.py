@@ -18,7 +18,8 @@ from ..jobstep.spool import Ticket
 from ..model import Request
 from ..policy.resources import Resources
 from ..settings import common_settings
-from .job import JobView, evaluate, keys_of
+from .job import JobView
+from .members import keys_of, resources_at
 
 _PACKAGE = jobstep.__name__.rpartition(".")[0]
 
@@ -46,6 +47,10 @@ class WorkflowView:
         values = {name: getattr(value, "value", value) for name, value in given.items()}
         return {n: value for n, value in values.items() if isinstance(value, int) and n[0] != "_"}
 
+    @property
+    def rule_names(self) -> set[str]:
+        return {rule.name for rule in self._workflow.rules}
+
     def has_work(self) -> bool:
         return any(not job.rule.norun for job in self._workflow.dag.needrun_jobs())
 
@@ -55,7 +60,7 @@ class WorkflowView:
         for rule, job in jobs.items():
             resources = None
             with suppress(Exception):  # a function may need an input that is yet to be made
-                resources = evaluate(job, job.attempt)
+                resources = resources_at(job, job.attempt)
             if resources:
                 yield rule, resources
 

@@ -21,25 +21,6 @@ NAMES = (
     *("cluster", "clusters", "slurm_cluster"),
     *("oom_ignore", "oom_max_mem_mb", "oom_patterns", "oom_exit_codes"),
 )
-MISTAKEN = {
-    **dict.fromkeys(["mem_gb", "mem_gib", "memory", "mem_per_node", "slurm_mem"], "mem_mb"),
-    **dict.fromkeys(["mem_per_cpu", "mem_gb_per_cpu"], "mem_mb_per_cpu"),
-    **dict.fromkeys(["time", "time_min", "walltime", "runtime_min", "slurm_time"], "runtime"),
-    **dict.fromkeys(["partition", "queue"], "slurm_partition"),
-    **dict.fromkeys(["cpus", "ncpus"], "cpus_per_task"),
-    **dict.fromkeys(["gpus", "nvidia_gpu"], "gpu"),
-    **dict.fromkeys(["node", "slurm_nodes"], "nodes"),
-    "account": "slurm_account",
-    "slurm_qos": "qos",
-    "ntasks": "tasks",
-    "slurm_gres": "gres",
-    "slurm_constraint": "constraint",
-    "gpu_manufacturer": "gpu_model",
-    "slurm_requeue": "slurm_extra",
-    "oom_max_mem": "oom_max_mem_mb",
-    "oom_pattern": "oom_patterns",
-    "oom_exit_code": "oom_exit_codes",
-}
 # A change in one of these can't help a job that is stuck at a ceiling.
 _NO_LEVER = re.compile(r"(mem|disk)(_mb|_mib|_mb_per_cpu)?|runtime|tmpdir|oom_\w+|_nodes")
 _GRES = re.compile(r"[\w/.-]+(:[\w.=-]+){0,3}")
@@ -63,13 +44,20 @@ class Ask:
     levers: Resources = field(default_factory=dict)  # threads, and resources of the rule's own
 
 
+def read_ask(resources: Resources, rule: str, first: Resources) -> Ask:
+    """`first` are the same job's resources at its first attempt."""
+    first_mem_mb = _Reader(first, rule).value("mem_mb", parse_size)
+    request = read_request(resources, rule, first_mem_mb)
+    return Ask(request, read_guard(resources, rule), read_levers(resources))
+
+
 def read_request(resources: Resources, rule: str, first_mem_mb: int | None = None) -> Request:
     """Given both, `mem_mb_per_cpu` rules until `mem_mb` has grown past it from `first_mem_mb`."""
     read = _Reader(resources, rule)
     request = Request(
         runtime=read.value("runtime", parse_minutes) or None,
         threads=max(1, int(resources.get("_cores", 1))),
-        nodes=read.count("nodes"),
+        nodes=read.value("nodes", _nodes) or None,
         mpi=bool(read.text("mpi")),
         mpi_tasks=read.count("mpi_tasks"),
         partition=re.sub(r"\s", "", read.text("slurm_partition") or "") or None,
@@ -104,15 +92,6 @@ def read_guard(resources: Resources, rule: str) -> Guard:
 
 def read_levers(resources: Resources) -> Resources:
     return {name: value for name, value in resources.items() if not _NO_LEVER.fullmatch(name)}
-
-
-def mistakes(resources: Resources) -> list[str]:
-    """A warning for each resource that looks meant for SLURM and never reaches it."""
-    return [
-        f"The resource {name} is not passed to SLURM. Use {MISTAKEN[name]} for that."
-        for name in resources
-        if name in MISTAKEN
-    ]
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,10 +165,7 @@ def _with_extra(request: Request, read: _Reader) -> Request:
     constraint, extra = take(extra, "--constraint")
     per_gpu, extra = take(extra, "--mem-per-gpu")
     if per_gpu:
-        as_slurm_reads_it = re.sub(r"(?i)([kmgt])b?$", r"\1iB", per_gpu)
-        size = _Reader({"slurm_extra": as_slurm_reads_it}, read.rule).value(
-            "slurm_extra", parse_size
-        )
+        size = _Reader({"--mem-per-gpu": per_gpu}, read.rule).value("--mem-per-gpu", _slurm_size)
         request = replace(request, mem_mb=size, mem_per="gpu")
     return replace(
         request,
@@ -201,9 +177,20 @@ def _with_extra(request: Request, read: _Reader) -> Request:
     )
 
 
+def _slurm_size(text: str) -> int:
+    """To SLURM, 1G is 1024 MB."""
+    return parse_size(re.sub(r"(?i)([kmgt])b?$", r"\1iB", text))
+
+
 def _integer(text: str) -> int:
     if not re.fullmatch(r"-?\d+", text):
         raise ValueError("write a whole number such as 4")
+    return int(text)
+
+
+def _nodes(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError("write a number of nodes such as 2")
     return int(text)
 
 

@@ -36,16 +36,19 @@ _LONG = {
     "-x": "--exclude",
     "--cluster": "--clusters",
 }
+_VALUE_IS_OPTIONAL = {"--nice", "--exclusive", "--propagate", "--no-kill", "--oom-kill-step"}
 
 
 def split_extra(text: str) -> tuple[str, ...]:
     """Return sbatch arguments, or raise ValueError."""
-    words = shlex.split(text)
+    words = _split(text)
     if len(words) == 1 and text.strip()[0] in "'\"":  # a layer that a profile left over
-        words = shlex.split(words[0])
-    for flag, _, _ in _options(words):
+        words = _split(words[0])
+    for flag, value, spelled in _options(words):
+        if flag in _VALUE_IS_OPTIONAL and len(spelled) > 1:
+            raise ValueError(f"sbatch would take {value!r} for a script; write '{flag}={value}'")
         owned = flag if flag in _OWNED else _abbreviated(flag)
-        if owned:
+        if owned and (owned, value) != ("--open-mode", "append"):
             raise ValueError(f"it can't set {owned}: {_OWNED[owned]}")
     return tuple(words)
 
@@ -65,6 +68,14 @@ def signal_batch_step(words: Sequence[str]) -> tuple[str, ...]:
         return tuple(words)
     where, _, what = value.rpartition(":")
     return (*rest, f"--signal={'R' if 'R' in where.upper() else ''}B:{what}")
+
+
+def _split(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        example = "--nice=5 --comment='two words'"
+        raise ValueError(f"{str(error).lower()}; write for example {example}") from error
 
 
 def _options(words: Sequence[str]) -> Iterator[tuple[str, str, list[str]]]:

@@ -1,0 +1,49 @@
+"""What a group asks for, given what each of its members does."""
+
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from snakemake.resources import GroupResources
+
+from ..policy.resources import Ask, Guard, Resources, read_levers, read_request
+from ..policy.tool_errors import Signs
+
+# Snakemake would add these up if they happened to be numbers.
+_NAMES = {"slurm_account", "slurm_partition", "qos", "constraint", "gpu_model"}
+
+
+def add_up(group: Any, asks: Mapping[Any, Ask], rule: str) -> Ask:
+    """Snakemake knows which members run side by side, so it adds up stand-ins for them."""
+    levels = [
+        [
+            SimpleNamespace(resources=_addable(asks[member]), pipe_group=member.pipe_group)
+            for member in level
+        ]
+        for level in group.toposorted
+    ]
+    total = GroupResources.basic_layered(levels, group.global_resources, run_local=False)
+    guard = _guard(list(asks.values()), total.get("mem_mb"))
+    return Ask(read_request(total, rule), guard, read_levers(total))
+
+
+def _addable(ask: Ask) -> Resources:
+    """With memory per node: the sum of two amounts per CPU would mean nothing."""
+    own = {name: str(value) if name in _NAMES else value for name, value in ask.levers.items()}
+    amounts = {"mem_mb": ask.request.node_mem_mb, "runtime": ask.request.runtime}
+    return own | {name: amount for name, amount in amounts.items() if amount}
+
+
+def _guard(asks: Sequence[Ask], total_mb: int | None) -> Guard:
+    """Members grow in step, so the group is at its ceiling when the first of them is."""
+    whole = total_mb or 1
+    ceilings = [
+        ask.guard.max_mem_mb * whole // (ask.request.node_mem_mb or whole)
+        for ask in asks
+        if ask.guard.max_mem_mb
+    ]
+    return Guard(
+        ignore=all(ask.guard.ignore for ask in asks),
+        max_mem_mb=min(ceilings, default=None),
+        signs=sum((ask.guard.signs for ask in asks), Signs()),
+    )
