@@ -51,6 +51,7 @@ class Plan:
     request: Request
     reason: str = ""  # why the request is not the Snakefile's
     doubt: str = ""  # why we expect sbatch to refuse it
+    failed_mb: int | None = None  # the size at which this job last ran out, in this run
     needed_mb: int | None = None  # found necessary so far
     needed_runtime: int | None = None
     interruptions: int = 0
@@ -95,12 +96,15 @@ class Sizer:
 
     def reconsider(self, job: Sizable, plan: Plan) -> Plan | None:
         """A larger plan for an attempt that has not started, if it is now known to need one."""
-        advice = self._advice(job, plan.ask)
-        if advice and advice.mem_mb > (plan.request.node_mem_mb or 0):
-            larger = self._follow(job, plan, advice)
-            if (larger.request.node_mem_mb or 0) > (plan.request.node_mem_mb or 0):
-                return larger
-        return None
+        planned = plan.request.node_mem_mb or 0
+        if plan.failed_mb:
+            advice = self._retry_advice(job, plan.ask, plan.failed_mb, planned)
+        else:
+            advice = self._advice(job, plan.ask)
+        if plan.doubt or advice is None or advice.mem_mb <= planned:
+            return None
+        larger = self._follow(job, plan, advice)
+        return larger if (larger.request.node_mem_mb or 0) > planned else None
 
     def after(self, job: Sizable, plan: Plan, cause: Cause, grant: Grant) -> Plan | Stop:
         """What follows a failure. A Plan with the same `attempt` uses no retry."""
@@ -142,6 +146,7 @@ class Sizer:
             ask,
             request,
             _join(memory.reason, runtime.reason, placed.note),
+            failed_mb=had.mem_mb if cause == Cause.OOM else plan.failed_mb,
             needed_mb=request.node_mem_mb if cause == Cause.OOM else plan.needed_mb,
             needed_runtime=request.runtime if cause == Cause.TIMEOUT else plan.needed_runtime,
             interruptions=plan.interruptions,
@@ -177,25 +182,25 @@ class Sizer:
     def _take_back(self, job: Sizable, plan: Plan, cause: Cause) -> Plan:
         """We chose less than the Snakefile's, so any failure may be our doing, and is free."""
         written = _floored(plan.ask.request)
-        plan_as_written = replace(
-            plan, request=self._place(written).request, reason="", lowered=False
-        )
         had, asked = plan.request.node_mem_mb, written.node_mem_mb
-        if cause == Cause.OOM and had and asked:
-            advice = self._retry_advice(job, plan.ask, had, asked)
-            if advice:
-                return self._follow(job, plan_as_written, advice)
-        return plan_as_written
+        plan = replace(plan, request=self._place(written).request, reason="", lowered=False)
+        if cause != Cause.OOM or not had or not asked:
+            return plan
+        plan = replace(plan, failed_mb=had)
+        advice = self._retry_advice(job, plan.ask, had, asked)
+        return self._follow(job, plan, advice) if advice else plan
 
     def _follow(self, job: Sizable, plan: Plan, advice: Advice) -> Plan:
         written = _floored(plan.ask.request)
-        amount = _Amount(max(advice.mem_mb, MEMORY_FLOOR_MB), advice.reason)
-        assert amount.value is not None
-        if written.node_mem_mb and amount.value < written.node_mem_mb:
-            request = self._place(written.with_node_mem(amount.value)).request
+        size = max(advice.mem_mb, MEMORY_FLOOR_MB)
+        if size < (written.node_mem_mb or 0):
+            request = self._place(written.with_node_mem(size)).request
             lowered = request.node_mem_mb != written.node_mem_mb
-            return replace(plan, request=request, reason=amount.reason, lowered=lowered)
-        amount = _held(amount, self._mem_ceiling(job, plan.ask), written.node_mem_mb, "MB")
+            return replace(plan, request=request, reason=advice.reason, lowered=lowered)
+        ceiling = self._mem_ceiling(job, plan.ask)
+        amount = _held(_Amount(size, advice.reason), ceiling, written.node_mem_mb, "MB")
+        if amount.value != size:
+            amount = replace(amount, reason=_join(advice.reason, amount.reason))
         wanted = replace(written, runtime=plan.request.runtime)
         placed = self._place(wanted.with_node_mem(amount.value, at_most=True), plan.request)
         if placed.obstacle or placed.request == plan.request:

@@ -2,17 +2,10 @@
 
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 
-from ..adapter.workflow import WorkflowView
-from ..config import Config
-from ..model import Cause, Outcome, Record, Request, Status
+from ..model import Cause, Outcome, Record, Status
 from ..policy.sizing import Grant, Plan, Stop
-from ..runs import Entry, Journal
-from ..slurm.client import Slurm
-from ..slurm.commands import CommandError
-from ..slurm.extra import signal_batch_step
 from ..tracking.attempt import Attempt, Ending
 from ..tracking.inheritance import Inheritance
 from ..tracking.submitter import Manners, Submitter
@@ -20,25 +13,11 @@ from ..tracking.tracker import Tracker
 from . import inquest, wording
 from .arrivals import Arrivals
 from .heir import Heir, Way
-from .logs import Logs, unstage
-from .narrator import Narrator, name_some
-from .sites import Sites
-from .task import Host, Planner, Task
-
-_RESIZE_EVERY_S = 1.0
-
-
-@dataclass(frozen=True)
-class Parts:
-    host: Host
-    workflow: WorkflowView
-    config: Config
-    sites: Sites
-    planner: Planner
-    narrator: Narrator
-    logs: Logs
-    slurm: Slurm
-    journal: Journal
+from .logs import unstage
+from .narrator import name_some
+from .parts import Parts
+from .roster import Roster
+from .task import Task
 
 
 class Dispatcher:
@@ -53,11 +32,10 @@ class Dispatcher:
         self._submitter = Submitter(parts.slurm, parts.journal, self._tracker, self, manners)
         self._heir = Heir(inheritance, self._tracker, began, parts.narrator.info)
         self._arrivals = Arrivals(parts.workflow.latency_wait)
-        self._owners: dict[Attempt, Task] = {}
+        self._roster = Roster(parts, self._submitter, self._tracker)
+        self._owners = self._roster.owners
         self._unstarted: list[Task] = []
         self._blocked: list[Task] = []  # by an earlier run's job
-        self._wiser_about: set[str] = set()  # rules whose waiting jobs may be too small
-        self._last_resize = 0.0
         self.last_news = time.monotonic()
         if inheritance:
             self._heir.watch(parts.workflow.wanted_outputs())
@@ -73,8 +51,7 @@ class Dispatcher:
         tasks, self._unstarted = self._unstarted, []
         for task in tasks:
             self._start(task)
-        if self._wiser_about and time.monotonic() - self._last_resize >= _RESIZE_EVERY_S:
-            self._resize_waiting()
+        self._roster.resize_waiting()
         return self._submitter.step() or bool(self._unstarted)
 
     def report_progress(self) -> None:
@@ -149,7 +126,7 @@ class Dispatcher:
         if way is Way.WAIT:
             self._blocked.append(task)
         elif old is None:
-            self._enqueue(task)
+            self._roster.enqueue(task)
         elif way is Way.ALREADY_DONE:
             self._succeed(task, old.entry.log)
         else:
@@ -158,39 +135,6 @@ class Dispatcher:
     def _unblock(self) -> None:
         self._unstarted += self._blocked
         self._blocked = []
-
-    def _enqueue(self, task: Task) -> None:
-        view, plan, config = task.view, task.plan, self._parts.config
-        request, ignore_oom = plan.request, plan.ask.guard.ignore
-        # srun fails a step in which the kernel killed anything, even if the rule does not mind.
-        use_srun = not (config.settings.no_srun or request.mpi or ignore_oom)
-        if not (use_srun or request.mpi):
-            request = replace(request, extra=signal_batch_step(request.extra))
-        log_dir = self._parts.logs.folder(view.identity, view.group)
-        entry = Entry(
-            *("", view.identity, plan.attempt, request),
-            asked_mb=plan.ask.request.node_mem_mb,
-            reason=plan.reason,
-            definitions=view.definitions,
-            newest_input=max(view.inputs.values(), default=0.0),
-            outputs=tuple(view.outputs),
-            ignore_oom=ignore_oom,
-            log_dir=log_dir,
-        )
-        ticket = partial(
-            self._parts.workflow.ticket,
-            *(view, plan.attempt, request),
-            use_srun=use_srun,
-            ignore_oom=ignore_oom,
-            log_dir=log_dir,
-        )
-        # sbatch can't tell array tasks' logs apart below a folder with a backslash in its name.
-        arrayable = (
-            config.allows_array(view.identity.rule) and not view.group and "\\" not in log_dir
-        )
-        attempt = Attempt(entry, self._parts.journal, ticket, arrayable)
-        self._owners[attempt] = task
-        self._submitter.add(attempt)
 
     def _adopt(self, task: Task, old: Attempt) -> None:
         entry, view = old.entry, task.view
@@ -212,7 +156,7 @@ class Dispatcher:
         if outcome.cause == Cause.NODE_FAIL:
             self._parts.sites.avoid((ending.status and ending.status.nodes) or record.node)
         if outcome.cause == Cause.OOM or (outcome.cause == Cause.SUCCESS and record.attempt > 1):
-            self._wiser_about.add(record.job.rule)
+            self._roster.learned_about(record.job.rule)
         return record
 
     def _conclude(self, task: Task, ending: Ending, record: Record, outcome: Outcome) -> None:
@@ -253,50 +197,6 @@ class Dispatcher:
         outputs = view.lasting_outputs() if self._parts.workflow.shares_outputs else []
         self._arrivals.expect(task, [path for path in outputs if path not in view.unneeded_temp])
 
-    def _resize_waiting(self) -> None:
-        """Raise the jobs that have not started and are now known to be too small."""
-        rules, self._wiser_about = self._wiser_about, set()
-        for rule in rules:
-            for attempt in self._submitter.take(rule):
-                task = self._owners.pop(attempt)
-                self._replan(task, self._parts.planner.reconsider(task))
-                self._enqueue(task)
-        unclaimed = self._parts.journal.spool.unclaimed()
-        raises: dict[tuple[Request, str | None], list[Attempt]] = {}
-        for attempt in self._tracker.attempts():
-            entry = attempt.entry
-            waiting = attempt.journal is self._parts.journal and entry.token in unclaimed
-            if waiting and entry.slurm_id and entry.job.rule in rules:
-                task = self._owners[attempt]
-                if larger := self._parts.planner.reconsider(task):
-                    self._replan(task, larger)
-                    raises.setdefault((larger.request, entry.cluster), []).append(attempt)
-        for (request, cluster), attempts in raises.items():
-            self._raise(attempts, request, cluster)
-        self._last_resize = time.monotonic()
-
-    def _replan(self, task: Task, larger: Plan | None) -> None:
-        if larger:
-            task.plan, rule = larger, task.view.identity.rule
-            self._narrator.notice(wording.resized(rule, larger), (rule, larger.request.node_mem_mb))
-
-    def _raise(self, attempts: list[Attempt], request: Request, cluster: str | None) -> None:
-        """In place, which keeps their turn in the queue; failing that, by new jobs."""
-        in_place = [a for a in attempts if _only_memory_differs(a.entry.request, request)]
-        try:
-            self._parts.slurm.raise_memory(_ids(in_place), cluster, request)
-        except CommandError:
-            in_place = []
-        for attempt in in_place:
-            raised = replace(attempt.entry.request, mem_mb=request.mem_mb)
-            attempt.entry = replace(
-                attempt.entry, request=raised, reason=self._owners[attempt].plan.reason
-            )
-        self._parts.journal.opened([attempt.entry for attempt in in_place])
-        for attempt in set(attempts) - set(in_place):
-            if self._tracker.recall(attempt):
-                self._enqueue(self._owners.pop(attempt))
-
 
 def _clues(task: Task | None) -> inquest.RuleClues:
     if task is None:
@@ -306,7 +206,3 @@ def _clues(task: Task | None) -> inquest.RuleClues:
 
 def _ids(attempts: list[Attempt]) -> list[str]:
     return [attempt.entry.slurm_id or attempt.entry.name for attempt in attempts]
-
-
-def _only_memory_differs(old: Request, new: Request) -> bool:
-    return bool(old.mem_mb) and old.mem_per != "gpu" and old.partition == new.partition

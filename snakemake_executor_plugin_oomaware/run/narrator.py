@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..model import Cause, Record, Status
+from ..policy.sizing import Plan
 from ..slurm.status import is_held, may_wait_long
 from ..units import counted
+from . import wording
 
-PROGRESS_S = 30.0
 _MOST_NAMED = 5
 
 
@@ -44,10 +45,10 @@ class Narrator:
         if self._is_news(message):
             self.alert(message)
 
-    def notice(self, message: str, about: object) -> None:
-        """Say it once for all jobs that it is about."""
-        if self._is_news(about):
-            self.info(message)
+    def resized(self, rule: str, plan: Plan) -> None:
+        """Say it once for all of a rule's jobs that get the same."""
+        if plan.reason and self._is_news((rule, plan.request.node_mem_mb, plan.request.partition)):
+            self.info(wording.resized(rule, plan))
 
     def polled(self, statuses: Iterable[Status]) -> None:
         reasons: Counter[str] = Counter()

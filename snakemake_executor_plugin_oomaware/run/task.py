@@ -1,29 +1,9 @@
-"""One Snakemake job across its attempts, and the planner that both threads share."""
+"""One Snakemake job, across its attempts."""
 
-import threading
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 from ..adapter.job import JobView
-from ..errors import UsageError
-from ..history import History
-from ..model import Cause, Record
-from ..policy.learn import Learner
-from ..policy.sizing import Grant, Plan, Rules, Sizer, Stop
-from .sites import Sites
-
-
-class Host(Protocol):
-    """The executor, as the run sees it."""
-
-    workflow: Any
-    logger: Any
-
-    def printjob(self, job: Any) -> None: ...
-    def job_submitted(self, job: Any, slurm_id: str) -> None: ...
-    def job_succeeded(self, job: Any) -> None: ...
-    def job_failed(self, job: Any, message: str, slurm_id: str = "", log: str = "") -> None: ...
-    def crashed(self, error: Exception) -> None: ...
+from ..policy.sizing import Plan
 
 
 @dataclass(eq=False, slots=True)
@@ -34,40 +14,3 @@ class Task:
     plan: Plan
     retry: Plan | None = None  # for when Snakemake hands the job back
     good_log: str | None = None  # set by a success that Snakemake has yet to accept
-
-
-class Planner:
-    """The Sizer, with the history that it learns from, behind one lock."""
-
-    def __init__(self, rules: Rules, history: History, sites: Sites) -> None:
-        self._history, self._sites = history, sites
-        self._learner = Learner() if rules.learn == "off" else history.lessons()
-        self._sizer = Sizer(rules, self._learner, sites.placer)
-        self._lock = threading.Lock()
-
-    def remember(self, record: Record) -> None:
-        with self._lock:
-            self._history.append(record)
-            self._learner.observe(record)
-
-    def first(self, view: JobView) -> Plan | Stop:
-        try:
-            request = view.ask(view.attempt).request
-            self._sites.placer(request).check(request)
-        except UsageError as error:
-            return Stop(str(error))
-        with self._lock:
-            return self._sizer.first(view, view.attempt)
-
-    def reconsider(self, task: Task) -> Plan | None:
-        with self._lock:
-            return self._sizer.reconsider(task.view, task.plan)
-
-    def after(self, task: Task, cause: Cause, grant: Grant) -> Plan | Stop:
-        try:
-            with self._lock:
-                return self._sizer.after(task.view, task.plan, cause, grant)
-        except Exception as error:  # the Snakefile's own code, which must not end other jobs
-            if task.view.try_ask(task.plan.attempt + 1):
-                raise
-            return Stop(f"Its resources for the next attempt can't be worked out: {error}")

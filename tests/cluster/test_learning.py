@@ -1,0 +1,156 @@
+"""Each memory lesson is paid for once, and the commands tell what it cost."""
+
+import csv
+import io
+
+import pytest
+
+from tests.cluster import workloads
+from tests.cluster.workloads import attempts, lines, outcomes, sizes
+from tests.lab import Site, wait_until
+
+ONE_CPU = Site(nodes=1, cpus=1, accounting=False)
+
+
+@pytest.fixture(autouse=True)
+def programs(project):
+    workloads.install(project)
+
+
+def siblings(project, count, resources, command="python hog.py 500"):
+    project.snakefile(f"""
+        rule all:
+            input: expand("out/{{i}}", i=range({count}))
+        rule work:
+            output: "out/{{i}}"
+            resources: {resources}
+            shell: "{command}; echo {{resources.mem_mb}} > {{output}}"
+    """)
+
+
+def test_twelve_alike_jobs_pay_for_the_lesson_once(project):
+    siblings(project, 12, "mem_mb=lambda wildcards, attempt: attempt * 500")
+
+    first = project.snakemake("-j2", "--retries=2")
+    assert 1 <= outcomes(project).count("oom") <= 4
+    assert "instead of 500 MB: " in first.output
+
+    project.snakemake("-j12", "--forceall")
+    assert outcomes(project) == ["success"] * 12
+    for attempt in attempts(project):
+        assert lines(project, f"out/{attempt['wildcards']['i']}") == [str(attempt["mem_mb"])]
+
+    project.run("oomaware", "forget", "work")
+    project.snakemake("--force", "out/0", ok=False)
+    assert sizes(project)[-1] == 500
+
+
+@pytest.mark.site(ONE_CPU)
+@pytest.mark.parametrize("in_place", [True, False])
+def test_pending_siblings_are_raised_before_they_fail(project, in_place):
+    if not in_place:
+        project.wrap(
+            "scontrol", '[ "$1" != update ] || { echo denied >&2; exit 1; }; exec $REAL "$@"'
+        )
+    siblings(project, 6, "mem_mb=400")
+
+    project.snakemake("--retries=1")
+
+    kills = outcomes(project).count("oom")
+    assert kills <= 3  # two show the need, and a third has started by then
+    assert {project.read(f"out/{i}") for i in range(6)} == {"800\n"}
+    spared = [a for a in attempts(project) if a["attempt"] == 1 and a["outcome"] == "success"]
+    first_array = project.jobs()[0].id.partition("_")[0]
+    assert {a["slurm_id"].partition("_")[0] == first_array for a in spared} == {in_place}
+
+
+def test_fit_lowers_a_request_and_a_kill_at_its_size_uses_no_retry(project):
+    siblings(project, 1, "mem_mb=3000", "python hog.py $(cat need)")
+    project.write("need", "50")
+    project.snakemake()
+    project.write("need", "400")
+
+    result = project.snakemake("--forceall", "--oomaware-learn=fit", "--retries=0")
+
+    as_written, fitted, *_ = sizes(project)
+    assert as_written == 3000
+    assert fitted < 400
+    assert outcomes(project)[0] == "oom"
+    assert "this uses no retry" in result.output
+
+
+def test_projects_share_a_history_and_learning_can_be_off(project):
+    siblings(project, 1, "mem_mb=400")
+    shared = f"--oomaware-history-dir={project.path}/shared"
+
+    project.snakemake(shared, "--directory=.", ok=False)
+    project.write("other/hog.py", workloads.HOG)
+    project.snakemake(shared, "--directory=other", "--oomaware-learn=off", ok=False)
+    project.snakemake(shared, "--directory=other")
+
+    assert sizes(project) == [400, 400, 800]
+
+
+def test_damaged_or_read_only_records_stop_nothing(project):
+    siblings(project, 1, "mem_mb=400", "true")
+    project.snakemake()
+    state = project.path / ".snakemake/oomaware"
+    for path in filter(lambda path: path.is_file(), state.rglob("*")):
+        path.write_bytes(path.read_bytes()[:-9] + b"\xff\0{")
+    project.run("chmod", "-R", "a-w", state)
+
+    result = project.snakemake("--forceall")
+
+    assert [job.state for job in project.settled_jobs()] == ["COMPLETED"] * 2
+    assert "Can't write" in result.output
+
+
+def test_the_commands_explain_a_run_and_their_advice_works(project):
+    siblings(project, 2, "mem_mb=400", "python hog.py 500 1")
+    flags = ["--oomaware-efficiency-report", "--oomaware-efficiency-report-path=reports", "--quiet"]
+
+    result = project.snakemake("--retries=1", *flags)
+
+    assert "What ran out" not in result.output
+    (report,) = (project.path / "reports").glob("efficiency_report_*.csv")
+    assert len(list(csv.DictReader(io.StringIO(report.read_text())))) == 4
+    table = list(csv.DictReader(io.StringIO(project.run("oomaware", "report", "--csv").stdout)))
+    assert (
+        sorted((row["mem_mb"], row["outcome"]) for row in table)
+        == [("400", "oom")] * 2 + [("800", "success")] * 2
+    )
+    story = project.run("oomaware", "explain", "out/1").stdout
+    assert "2 x the 400 MB it had" in story
+    assert "OOM counter" in story or "SLURM reports" in story
+    project.run("oomaware", "report", "--html", "report.html")
+    assert "<svg" in project.read("report.html")
+
+    project.write("profiles/default/config.yaml", project.run("oomaware", "suggest").stdout)
+    project.snakemake("--forceall", "--oomaware-learn=off")
+    assert outcomes(project) == ["success"] * 2
+
+
+def test_a_run_shows_its_progress_and_status_asks_slurm_nothing(project):
+    project.snakefile("""
+        rule all:
+            input: "roomy", "tight", "held"
+        rule busy:
+            output: "{name,roomy|tight}"
+            resources: mem_mb=lambda wildcards: 400 if wildcards.name == "tight" else 2000
+            shell: "python hog.py 200 600"
+        rule held:
+            output: "held"
+            resources: slurm_extra="--begin=now+1hour"
+            shell: "true"
+    """)
+    run = project.start()
+    run.wait_for_output("SLURM jobs: 0 done, 2 running, 1 pending (mostly BeginTime)")
+
+    failing = {"PATH": f"{project.cluster.venv}/bin"}  # no SLURM command can be found
+
+    def status():
+        return project.run("oomaware", "status", env=failing).stdout
+
+    wait_until(lambda: status().count("%") >= 2)
+    shown = status()
+    assert shown.index("tight") < shown.index("roomy") < shown.index("held")
