@@ -23,6 +23,7 @@ COMMANDS: tuple[str, ...] = (
     "explain",
     "suggest",
     "forget",
+    "doctor",
     "partitions",
     "migrate",
 )

@@ -148,6 +148,7 @@ class Companion:
         watch, alone = self._watch, self._pulse.nodes == 1
         for resident_mb in read_notes(self._notes, "peak_mb"):
             watch.meter.add_process_peak(resident_mb)
+        self._terminated |= any(read_notes(self._notes, "terminated"))
         succeeded = self._exit_code == 0 and (self._ticket.ignore_oom or not watch.evidence)
         oom = "" if succeeded else watch.evidence
         quiet = alone and watch.kernel_quiet and not self._took_over

@@ -4,6 +4,7 @@ from .cgroup import Brake, Sample
 
 CURVE_POINTS = 120
 THROTTLED_AFTER_S = 20.0
+_CACHE_NOISE_MB = 16.0
 _LULL_S = 6.0  # the kernel puts a throttled task to sleep for up to 2 s at a time
 
 
@@ -15,15 +16,14 @@ class Meter:
         self.peak: float | None = None
         self._last: Sample | None = None
         self._most_mapped = 0.0
+        self._room = 0.0  # the most that a spike can have taken, beside the cache of its time
         self._curve: list[tuple[float, float]] = []
         self._spacing = 0.1
 
     def add(self, elapsed: float, sample: Sample) -> None:
-        highest = sample.needed
-        last, self._last = self._last, sample
-        if last and last.high_water and sample.high_water and sample.high_water > last.high_water:
-            # The kernel's peak was set since the last sample, when the cache was about as now.
-            highest = max(highest, sample.high_water - max(last.cache, sample.cache))
+        last, self._last = self._last or sample, sample
+        highest = max(sample.needed, _spike_between(last, sample))
+        self._room = max(self._room, (sample.high_water or 0.0) - min(last.cache, sample.cache))
         self.used = sample.needed
         self.peak = max(self.peak or 0.0, highest)
         self._most_mapped = max(self._most_mapped, sample.mapped)
@@ -38,7 +38,7 @@ class Meter:
         if self._last is None:
             self.peak = max(self.peak or 0.0, resident_mb)
         elif self._last.high_water and resident_mb <= self._last.high_water:
-            self.peak = max(self.peak or 0.0, resident_mb - self._most_mapped)
+            self.peak = max(self.peak or 0.0, min(resident_mb - self._most_mapped, self._room))
 
     @property
     def curve(self) -> tuple[tuple[float, float], ...]:
@@ -54,6 +54,15 @@ class Meter:
             self._spacing *= 2
             for point in points:
                 self._plot(*point)
+
+
+def _spike_between(last: Sample, sample: Sample) -> float:
+    """If the kernel's peak has moved, what it held besides page cache; else 0."""
+    if not (last.high_water and sample.high_water and sample.high_water > last.high_water):
+        return 0.0
+    if sample.cache < last.cache - _CACHE_NOISE_MB:
+        return 0.0  # a file was deleted, and may have grown to any size before that
+    return sample.high_water - max(last.cache, sample.cache)
 
 
 class BrakeWatch:

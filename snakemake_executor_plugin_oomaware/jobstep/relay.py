@@ -16,6 +16,7 @@ from .cgroup import JobCgroup
 from .spool import add_note
 
 _SAMPLE_S = 1.0
+_FAREWELL_S = 30.0  # SLURM's default KillWait
 _ECHO_S = 1.0  # SLURM and the companion may both deliver one signal
 
 
@@ -23,6 +24,7 @@ class Relay:
     def __init__(self, notes: str) -> None:
         self._notes = notes
         self._tree_peak_mb = 0.0
+        self._terminated: set[int] = set()  # the processes that were sent SIGTERM
         self._measures = JobCgroup.find() is None
 
     def start(self) -> None:
@@ -31,6 +33,10 @@ class Relay:
         add_note(self._notes, pid=os.getpid())
 
     def finish(self, *, succeeded: bool) -> None:
+        """SIGTERM ends a rule's shell at once, so wait for a tool that is still saving its work."""
+        deadline = time.monotonic() + _FAREWELL_S
+        while any(map(processes.alive, self._terminated)) and time.monotonic() < deadline:
+            time.sleep(0.05)
         own = resource.getrusage(resource.RUSAGE_SELF)
         children = resource.getrusage(resource.RUSAGE_CHILDREN)
         peak_mb = processes.needed_mb(os.getpid())
@@ -47,15 +53,27 @@ class Relay:
                 tree = {os.getpid(), *processes.descendants(os.getpid())}
                 self._tree_peak_mb = max(self._tree_peak_mb, sum(map(processes.needed_mb, tree)))
                 continue
-            for number in os.read(signals, 64):
+            for number in set(os.read(signals, 64)) & set(processes.PASSED_ON):
                 if time.monotonic() - last_seen.get(number, -_ECHO_S) >= _ECHO_S:
                     last_seen[number] = time.monotonic()
-                    _deliver(number)
+                    if number == signal.SIGTERM:
+                        self._terminate()
+                    else:
+                        _warn(number)
+
+    def _terminate(self) -> None:
+        add_note(self._notes, terminated=True)  # the companion may not have been sent it
+        everyone = processes.descendants(os.getpid())
+        if not everyone:  # the rule is a `run:` block in this process, or has yet to start
+            os._exit(128 + signal.SIGTERM)
+        self._terminated = self._terminated | everyone
+        for pid in everyone:
+            processes.send(pid, signal.SIGTERM)
 
 
-def _deliver(number: int) -> None:
-    """SIGTERM goes to all. A warning goes to those that expect it, lest it kill their shell."""
+def _warn(number: int) -> None:
+    """A warning goes only to those that expect it, if any do, lest it kill their shell."""
     everyone = processes.descendants(os.getpid())
     expecting = {pid for pid in everyone if processes.handles(pid, number)}
-    for pid in everyone if number == signal.SIGTERM else expecting or everyone:
+    for pid in expecting or everyone:
         processes.send(pid, number)

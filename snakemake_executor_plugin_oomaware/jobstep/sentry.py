@@ -52,7 +52,7 @@ class Sentries:
 
 
 def main() -> int:
-    for number in (signal.SIGUSR1, signal.SIGUSR2):
+    for number in set(processes.PASSED_ON) - {signal.SIGTERM}:
         signal.signal(number, signal.SIG_IGN)  # `sbatch --signal` goes to every step
     watch = Watch(os.environ.get("SLURMD_NODENAME", "another node"), JobCgroup.find())
     dismissed = False

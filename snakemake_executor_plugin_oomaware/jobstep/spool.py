@@ -160,12 +160,12 @@ def add_note(path: str, **note: object) -> None:
 
 def read_notes(path: str, name: str) -> list[Any]:
     """Every value that was noted under this name."""
-    try:
-        with open(path, encoding="utf-8") as file:
-            notes = [json.loads(line) for line in file if line.endswith("}\n")]
-    except (OSError, ValueError):
-        return []
-    return [note[name] for note in notes if name in note]
+    values = []
+    with suppress(OSError), open(path, "rb") as file:
+        for line in file:
+            with suppress(ValueError, KeyError, TypeError):  # torn, or about something else
+                values.append(json.loads(line)[name])
+    return values
 
 
 def write_json(path: str, fields: dict[str, Any]) -> None:

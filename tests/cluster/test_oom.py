@@ -127,19 +127,14 @@ def test_no_failure_is_retried_inside_an_allocation(project, set_by):
 @pytest.mark.parametrize("flags", [[], ["--oomaware-no-srun"]])
 def test_a_hanging_parent_is_gone_before_the_retry_starts(project, kernel_kills, flags):
     mark = f"mark{abs(hash(project.path))}"
-    one_rule(
-        project,
-        f"pgrep -fc 'pool.py 500 {mark}$' >> survivors || true; python pool.py 500 {mark}; touch {{output}}",
-    )
+    count = f"pgrep -fc 'pool.py 500 {mark}$' >> survivors || true"
+    one_rule(project, f"{count}; python pool.py 500 {mark}; touch {{output}}")
 
     project.snakemake(*flags)
 
     assert sizes(project) == [400, 800]
     assert lines(project, "survivors") == ["0", "0"]
-    assert project.settled_jobs()[0].state in (
-        "FAILED",
-        "OUT_OF_MEMORY",
-    )  # not TIMEOUT or CANCELLED
+    assert project.settled_jobs()[0].state in ("FAILED", "OUT_OF_MEMORY")
     assert "OOM counter" in attempts(project)[0]["evidence"]
 
 
@@ -220,7 +215,7 @@ def test_no_false_alarms(project):
         rule cache:
             output: "cache"
             resources: mem_mb=300
-            shell: "dd if=/dev/zero of=big bs=1M count=700; cat big > /dev/null; rm big; touch cache"
+            shell: "dd if=/dev/zero of=big bs=1M count=700; cat big >/dev/null; rm big; touch cache"
         rule code:
             output: "code"
             shell: "exit 137"

@@ -1,0 +1,24 @@
+"""conda-forge's build of conda, for workflows with `conda:` rules."""
+
+import shutil
+from pathlib import Path
+
+from tests.lab.host import LabError, cache_folder, call, locked
+
+
+def installation() -> Path:
+    """A base environment that the cluster can see, made on demand with micromamba."""
+    folder = cache_folder("venvs") / "conda"
+    with locked(folder.name):
+        if not (folder / "complete").exists():  # an environment cannot be renamed into place
+            _create(folder)
+            (folder / "complete").touch()
+    return folder
+
+
+def _create(folder: Path) -> None:
+    if not shutil.which("micromamba"):
+        raise LabError("micromamba is missing; it installs conda from conda-forge for this test.")
+    shutil.rmtree(folder, ignore_errors=True)
+    channel = ("--override-channels", "--channel=conda-forge")
+    call("micromamba", "create", "--yes", "--quiet", f"--prefix={folder}", *channel, "conda")

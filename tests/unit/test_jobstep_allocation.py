@@ -1,0 +1,51 @@
+"""What SLURM's variables say of a job, and what srun is shown of them."""
+
+import pytest
+
+from snakemake_executor_plugin_oomaware.jobstep import allocation
+from snakemake_executor_plugin_oomaware.jobstep.spool import Ticket
+
+
+def slurm(**variables):
+    return {f"SLURM_{name}": str(value) for name, value in {"JOB_ID": 9, **variables}.items()}
+
+
+@pytest.mark.parametrize(
+    ("variables", "mem_per", "granted", "requested"),
+    [
+        ({"MEM_PER_NODE": 400}, "node", 400, 400),
+        ({"MEM_PER_NODE": 900}, "node", 900, 900),  # raised while it was pending
+        ({"MEM_PER_CPU": 400, "CPUS_ON_NODE": 3}, "cpu", 1200, 400),
+        ({"MEM_PER_CPU": 200, "CPUS_ON_NODE": 2}, "cpu", 400, 400),  # split by MaxMemPerCPU
+        ({"MEM_PER_GPU": 400, "GPUS_ON_NODE": 2}, "gpu", 800, 400),
+        ({}, "node", None, 400),
+    ],
+)
+def test_the_memory_of_a_job_that_asked_for_400(variables, mem_per, granted, requested):
+    pulse = allocation.describe(slurm(**variables), Ticket([], "", {}, 400, mem_per))
+    assert (pulse.mem_mb, pulse.request_mb) == (granted, requested)
+
+
+def test_an_array_task_has_two_names():
+    environ = slurm(ARRAY_JOB_ID=7, ARRAY_TASK_ID=0, RESTART_COUNT=2)
+    pulse = allocation.describe(environ, Ticket([], "", {}))
+    assert (pulse.slurm_id, pulse.raw_id, pulse.restart) == ("7_0", "9", 2)
+
+
+def test_what_would_shape_the_step_reaches_the_tool_but_not_srun():
+    environ = slurm(NTASKS=4, CPUS_PER_TASK=2, CONF="/etc/x") | {"SRUN_ERROR": "e", "PATH": "/bin"}
+
+    argv, seen_by_srun = allocation.as_step(["tool", "a b"], environ, "n1")
+
+    assert seen_by_srun.keys() == {"SLURM_JOB_ID", "SLURM_CONF", "PATH"}
+    assert "SLURM_CPUS_PER_TASK=2" in argv and argv[-2:] == ["tool", "a b"]
+
+
+@pytest.mark.parametrize("sign", ["=", ":"])  # read from source: 23.11 writes a colon
+def test_a_rules_own_srun_sees_one_cpu_count(sign):
+    environ = slurm(CPUS_PER_TASK=4, TRES_PER_TASK=f"cpu{sign}2,gres/gpu{sign}1")
+
+    kept = allocation.for_own_steps(environ)
+
+    assert kept["SRUN_CPUS_PER_TASK"] == "4"
+    assert kept["SLURM_TRES_PER_TASK"] == f"cpu{sign}4,gres/gpu{sign}1"
