@@ -65,9 +65,7 @@ class Dispatcher:
         attempts = self._tracker.attempts()
         doomed = [a for a in attempts if a in self._owners or (interrupted and self._heir.wants(a))]
         if left := self._tracker.cancel(doomed):
-            self._narrator.alert(
-                f"Could not cancel these SLURM jobs. Run: scancel {' '.join(left)}"
-            )
+            self._narrator.alert(f"Could not cancel these SLURM jobs. Run: {'; '.join(left)}")
         elif doomed:
             self._narrator.info(f"Cancelled SLURM job {name_some(_ids(doomed))}.")
         for attempt in doomed:

@@ -40,7 +40,7 @@ def by_rule(project, field):
 def test_constant_memory_doubles_however_it_is_written_and_the_job_sees_it(project):
     project.snakefile("""
         rule all:
-            input: "text", "per_cpu", "default"
+            input: "text", "per_cpu", "unset"
         rule text:
             output: "text"
             resources: mem="400MB", runtime=5
@@ -51,8 +51,8 @@ def test_constant_memory_doubles_however_it_is_written_and_the_job_sees_it(proje
             threads: 2
             resources: mem_mb_per_cpu=200
             shell: "python hog.py 450 3; echo {resources.mem_mb_per_cpu} {threads} > {output}"
-        rule default:
-            output: "default"
+        rule unset:
+            output: "unset"
             resources: mem_mb=0
             shell: "python hog.py 550 3; echo {resources.mem_mb} > {output}"
     """)
@@ -62,12 +62,12 @@ def test_constant_memory_doubles_however_it_is_written_and_the_job_sees_it(proje
     assert by_rule(project, "mem_mb") == {
         "text": [400, 800, 1600],
         "per_cpu": [400, 800],
-        "default": [500, 1000],
+        "unset": [500, 1000],
     }
     assert {job.runtime for job in project.jobs() if job.name.startswith("text")} == {5}
     assert lines(project, "heaps") == ["-Xmx300m", "-Xmx700m", "-Xmx1500m"]
     assert lines(project, "per_cpu") == ["400 2"]
-    assert lines(project, "default") == ["1000"]
+    assert lines(project, "unset") == ["1000"]
     assert "Nothing to be done" in project.snakemake().output
 
 
@@ -227,6 +227,7 @@ def test_a_node_failure_costs_no_retry_and_the_node_is_avoided(project, flag):
         '    rule after:\n        input: "out"\n        output: "end"\n        shell: "touch end"\n'
     )
     project.snakefile(WAITS_ONCE % "small" + after)
+    project.log_calls()
     run = project.start(QUICK, flag, "end")
     wait_until(lambda: lines(project, "nodes"))
     (failed,) = lines(project, "nodes")
@@ -238,7 +239,7 @@ def test_a_node_failure_costs_no_retry_and_the_node_is_avoided(project, flag):
 
     assert lines(project) == ["400", "400"]
     assert outcomes(project) == ["node_fail", "success", "success"]
-    assert project.jobs()[-1].raw["ExcNodeList"] == failed
+    assert f"--exclude={failed}" in project.calls("sbatch")[-1]
 
 
 def test_a_tools_own_errors_count_only_where_the_rule_opts_in(project):
@@ -249,7 +250,9 @@ def test_a_tools_own_errors_count_only_where_the_rule_opts_in(project):
             output: "opted"
             log: "opted.log"
             resources: mem_mb=400, oom_patterns="python"
-            shell: "head -c 5M /dev/urandom > {log}; sh limited.sh {resources.mem_mb} 2>> {log}; touch {output}"
+            shell:
+                "head -c 5M /dev/urandom > {log}; "
+                "sh limited.sh {resources.mem_mb} 2>> {log}; touch {output}"
         rule hinted:
             output: "hinted"
             resources: mem_mb=400

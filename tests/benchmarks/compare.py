@@ -1,0 +1,43 @@
+"""`make bench`: this executor beside the `slurm` executor, on one real cluster.
+
+    python -m tests.benchmarks.compare [--repeats N] [MEASURE...]
+
+Run it as root on an otherwise idle machine. It prints one Markdown row for each figure.
+"""
+
+import argparse
+import os
+import platform
+
+from tests.benchmarks import footprint, races
+from tests.lab import Cluster, Site
+
+SITE = Site(slurm_conf=("MaxJobCount=50000",))
+MEASURES = {
+    "races": races.against_the_incumbent,
+    "reaction": races.kill_to_sbatch,
+    "calls": races.commands_for_sixty_jobs,
+    "waiting": footprint.while_waiting,
+    "companion": footprint.companion,
+    "loading": footprint.loading,
+    "in-job-start": footprint.start_inside_a_job,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("measures", nargs="*", metavar="MEASURE", help=", ".join(MEASURES))
+    args = parser.parse_args()
+    if unknown := set(args.measures) - MEASURES.keys():
+        parser.error(f"no such measure: {', '.join(unknown)}")
+    with Cluster(SITE) as cluster:
+        slurm = cluster.run("sinfo", "--version").stdout.strip()
+        print(f"{slurm}, {os.cpu_count()} cores, {platform.machine()}\n\n| Measure | |\n|---|---|")
+        for name in args.measures or MEASURES:
+            for measure, figure in MEASURES[name](cluster, args.repeats):
+                print(f"| {measure} | {figure} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""Many jobs on a real cluster, with random OOMs, cancels, requeues and a restart of slurmctld.
+
+    python -m tests.benchmarks.soak [--jobs N] [--seed S]
+
+A cancelled job stays failed, so Snakemake is run again until nothing is left to do. The soak
+fails unless every output is right, no job ever ran twice at once, and history accounts for every
+job that SLURM has seen.
+"""
+
+import argparse
+import random
+import time
+from collections import Counter
+from contextlib import closing
+
+from tests.cluster import workloads
+from tests.lab import Cluster, Project, Site
+
+SNAKEFILE = """
+    import json
+    NEEDS = json.load(open("needs.json"))
+    rule all:
+        input: expand("out/{n}", n=range(len(NEEDS)))
+    rule work:
+        output: "out/{n}"
+        params: need=lambda wildcards: NEEDS[int(wildcards.n)]
+        resources: mem_mb=250, runtime=30
+        retries: 3
+        shell:
+            "exec 9> locks/{wildcards.n}; flock -n 9 || echo {wildcards.n} >> twice; "
+            "echo begun > {output}; python hog.py {params.need} 1 || true; "
+            "python -c 'print({wildcards.n} ** 2)' >> {output}"
+"""
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--jobs", type=int, default=500)
+    parser.add_argument("--seed", type=int, default=1)
+    args = parser.parse_args()
+    dice = random.Random(args.seed)
+    began = time.monotonic()
+    with Cluster(Site(cpus=3)) as cluster, closing(Project(cluster)) as project:
+        needs = [300 if dice.random() < 0.06 else 10 for _ in range(args.jobs)]
+        project.write("needs.json", str(needs))
+        project.write("locks/.keep", "")
+        project.snakefile(SNAKEFILE)
+        workloads.install(project)
+        faults = disturbed_run(project, dice, args.jobs)
+        project.snakemake("--rerun-incomplete", "-j20", timeout=3600)
+        outcomes = audit(project, args.jobs)
+    print(f"faults: {dict(faults)}\noutcomes: {dict(outcomes)}")
+    print(f"{args.jobs} outputs right, in {time.monotonic() - began:.0f} s")
+
+
+def disturbed_run(project, dice, jobs):
+    faults = Counter()
+    run = project.start("--keep-going", "-j20", "--oomaware-learn=off")
+    while run.running:
+        time.sleep(dice.uniform(2, 12))
+        if not faults["restart"] and len(list(project.path.glob("out/*"))) > jobs / 3:
+            project.cluster.stop("slurmctld")
+            time.sleep(30)
+            project.cluster.start("slurmctld")
+            faults["restart"] += 1
+            continue
+        state, fault = dice.choice([("R", "scancel"), ("PD", "scancel"), ("R", "scontrol requeue")])
+        ids = project.run("squeue", "-h", "-r", "-t", state, "-o", "%i").stdout.split()
+        if ids and project.run(*fault.split(), dice.choice(ids), ok=None).code == 0:
+            faults[f"{fault} ({state})"] += 1
+    return faults
+
+
+def audit(project, jobs):
+    wrong = [n for n in range(jobs) if project.read(f"out/{n}") != f"begun\n{n * n}\n"]
+    assert not wrong, f"wrong outputs: {wrong}"
+    assert not project.exists("twice"), f"ran twice at once: {project.read('twice')}"
+    attempts = workloads.attempts(project, "--all")
+    endings = Counter(each["slurm_id"] for each in attempts if each["outcome"] != "preempted")
+    seen = {job.id for job in project.settled_jobs()}
+    assert seen <= endings.keys(), f"not accounted for: {seen - endings.keys()}"
+    assert max(endings.values()) == 1, f"more than one outcome: {endings.most_common(3)}"
+    successes = Counter(each["wildcards"]["n"] for each in attempts if each["outcome"] == "success")
+    assert sorted(successes.values()) == [1] * jobs, "a job succeeded twice, or never"
+    return Counter(each["outcome"] for each in attempts)
+
+
+if __name__ == "__main__":
+    main()
