@@ -165,7 +165,7 @@ def _with_extra(request: Request, read: _Reader) -> Request:
     constraint, extra = take(extra, "--constraint")
     per_gpu, extra = take(extra, "--mem-per-gpu")
     if per_gpu:
-        size = _Reader({"--mem-per-gpu": per_gpu}, read.rule).value("--mem-per-gpu", _slurm_size)
+        size = _Reader({"slurm_extra": per_gpu}, read.rule).value("slurm_extra", _slurm_size)
         request = replace(request, mem_mb=size, mem_per="gpu")
     return replace(
         request,

@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 
-_OWNED = {
+OWNED = {
     "--job-name": "jobs are found by name; use --oomaware-jobname-prefix",
     "--output": "use --oomaware-logdir",
     "--error": "use --oomaware-logdir",
@@ -47,9 +47,9 @@ def split_extra(text: str) -> tuple[str, ...]:
     for flag, value, spelled in _options(words):
         if flag in _VALUE_IS_OPTIONAL and len(spelled) > 1:
             raise ValueError(f"sbatch would take {value!r} for a script; write '{flag}={value}'")
-        owned = flag if flag in _OWNED else _abbreviated(flag)
+        owned = flag if flag in OWNED else _abbreviated(flag)
         if owned and (owned, value) != ("--open-mode", "append"):
-            raise ValueError(f"it can't set {owned}: {_OWNED[owned]}")
+            raise ValueError(f"it can't set {owned}: {OWNED[owned]}")
     return tuple(words)
 
 
@@ -95,4 +95,4 @@ def _options(words: Sequence[str]) -> Iterator[tuple[str, str, list[str]]]:
 
 def _abbreviated(flag: str) -> str | None:
     """sbatch accepts any unambiguous start of a long option."""
-    return next((owned for owned in _OWNED if len(flag) > 3 and owned.startswith(flag)), None)
+    return next((owned for owned in OWNED if len(flag) > 3 and owned.startswith(flag)), None)
