@@ -154,3 +154,26 @@ def test_a_run_shows_its_progress_and_status_asks_slurm_nothing(project):
     wait_until(lambda: status().count("%") >= 2)
     shown = status()
     assert shown.index("tight") < shown.index("roomy") < shown.index("held")
+
+
+def test_a_logger_plugin_hears_of_failures_and_of_the_summary(project):
+    project.write(
+        "plugins/snakemake_logger_plugin_ears/__init__.py",
+        """
+        from snakemake_interface_logger_plugins.base import LogHandlerBase
+
+        class LogHandler(LogHandlerBase):
+            writes_to_stream = writes_to_file = needs_rulegraph = False
+            has_filter = has_formatter = True
+
+            def emit(self, record):
+                with open("heard", "a") as file:
+                    print(getattr(record, "rule_msg", None) or record.getMessage(), file=file)
+        """,
+    )
+    siblings(project, 1, "mem_mb=400, oom_exit_codes=42", "exit 42")
+
+    project.snakemake("--logger=ears", env={"PYTHONPATH": f"{project.path}/plugins"}, ok=False)
+
+    assert "ran out of memory at 400 MB" in project.read("heard")
+    assert "work: memory, 1 time in 1 job, at up to 400 MB; none finished" in project.read("heard")
