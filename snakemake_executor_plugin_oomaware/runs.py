@@ -164,7 +164,9 @@ def begin(state: Path, run_id: str, history: Path) -> Run:
     place = history.relative_to(state) if history.is_relative_to(state) else history
     run = Run(run_id, time.time(), None, socket.gethostname(), os.getpid(), str(place))
     run_dir(state, run_id).mkdir(mode=0o755, parents=True)
-    Journal(run_dir(state, run_id)).spool.create()
+    spool = Journal(run_dir(state, run_id)).spool
+    os.mkdir(spool.folder, mode=0o755)  # whatever the umask, no one else may plant a Ticket
+    spool.create()
     _store(state, run)
     return run
 

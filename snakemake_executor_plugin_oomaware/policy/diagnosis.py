@@ -25,6 +25,7 @@ class Evidence:
     requeued: bool = False  # SLURM runs it again, and `status` is of that later run
     aborted: bool = False  # we cancelled it because SLURM reported a step's OOM
     ignore_oom: bool = False
+    unstarted: bool = False  # the rule is known not to have run
 
 
 def diagnose(evidence: Evidence) -> Outcome:
@@ -35,7 +36,7 @@ def diagnose(evidence: Evidence) -> Outcome:
         return Outcome(Cause.OOM, verdict.oom)
     if evidence.aborted:
         return Outcome(Cause.OOM, (verdict and verdict.oom) or _STEP_OOM)
-    succeeded = _exited_cleanly(verdict, status)
+    succeeded = _exited_cleanly(verdict, status) and not evidence.unstarted
     excused = succeeded and evidence.ignore_oom
     if messages.over_memory and not excused:
         return Outcome(Cause.OOM, f"SLURM reports: {messages.over_memory}")
@@ -45,7 +46,7 @@ def diagnose(evidence: Evidence) -> Outcome:
         return stopped
     if not excused and (oom := _oom_by_slurm(evidence)):
         return Outcome(Cause.OOM, oom)
-    return stopped or (Outcome(Cause.SUCCESS) if succeeded else _failed(verdict, status))
+    return stopped or (Outcome(Cause.SUCCESS) if succeeded else _failed(evidence))
 
 
 _STEP_OOM = "SLURM reports a step in state OUT_OF_MEMORY"
@@ -97,13 +98,15 @@ def _requeued(evidence: Evidence) -> Outcome:
     return Outcome(Cause.NODE_FAIL, "SLURM requeued it, and its node said nothing")
 
 
-def _failed(verdict: Verdict | None, status: Status | None) -> Outcome:
+def _failed(evidence: Evidence) -> Outcome:
+    verdict, status = evidence.verdict, evidence.status
     if verdict and verdict.rule_exit_codes:
         return Outcome(Cause.FAILED, f"its command exited with {verdict.rule_exit_codes[0]}")
     if verdict and verdict.terminated:
         return Outcome(Cause.FAILED, "it was sent SIGTERM")
     if status:
-        return Outcome(Cause.FAILED, f"SLURM reports {status.state}")
+        but = ", but the rule never started" if evidence.unstarted else ""
+        return Outcome(Cause.FAILED, f"SLURM reports {status.state}{but}")
     if verdict:
         return Outcome(Cause.FAILED, "the Snakemake in the job reported an error")
     return Outcome(Cause.LOST, "SLURM no longer knows it, and it left no word")

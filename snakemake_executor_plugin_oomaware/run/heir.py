@@ -26,6 +26,7 @@ class Heir:
         self._watched: set[Attempt] = set()
         self._wanted: set[Attempt] = set()
         self._taken: set[Attempt] = set()  # adopted or being cancelled
+        self._explained: set[Attempt] = set()
         self._over: set[Attempt] = set()
         self._succeeded: set[Attempt] = set()  # too late for Snakemake to have seen its outputs
 
@@ -40,23 +41,18 @@ class Heir:
         self._follow(earlier)
         same = [old for old in earlier if does_the_same(old.entry, view.definitions, view.inputs)]
         for old in earlier:
-            if (
-                old not in same
-                and old.seen_alive
-                and old not in self._taken
-                and old not in self._over
-            ):
+            if old not in same and self._is_free(old):
                 self._dismiss(old)
         live = [old for old in earlier if old not in self._over]
         if not live:
             done = next((old for old in same if old in self._succeeded), None)
-            # A retry means that Snakemake has found fault with those outputs.
-            return (
-                (Way.ALREADY_DONE, done) if done and task.plan.attempt == 1 else (Way.SUBMIT, None)
-            )
-        if len(live) == 1 and live[0] in same and live[0].seen_alive and live[0] not in self._taken:
+            if done and task.plan.attempt == 1:  # a retry means that Snakemake found fault
+                return Way.ALREADY_DONE, done
+            return Way.SUBMIT, None
+        if len(live) == 1 and live[0] in same and self._is_free(live[0]):
             self._taken.add(live[0])
             return Way.ADOPT, live[0]
+        self._explain_wait(live)
         return Way.WAIT, None
 
     def ended(self, attempt: Attempt, record: Record | None) -> None:
@@ -71,6 +67,16 @@ class Heir:
         """Whether this run would have adopted it, and so cancels it when interrupted."""
         return attempt in self._wanted and attempt.seen_alive
 
+    def _is_free(self, old: Attempt) -> bool:
+        """Known to be alive, and neither adopted nor being cancelled."""
+        return old.seen_alive and old not in self._taken and old not in self._over
+
+    def _explain_wait(self, live: list[Attempt]) -> None:
+        for old in live:
+            if old.status and old.status.state == "COMPLETING" and old not in self._explained:
+                self._explained.add(old)
+                self._tell(f"Waiting for SLURM job {old.entry.slurm_id} of an earlier run to end.")
+
     def _follow(self, attempts: list[Attempt]) -> None:
         for attempt in attempts:
             if attempt not in self._watched:
@@ -79,9 +85,10 @@ class Heir:
 
     def _dismiss(self, old: Attempt) -> None:
         self._taken.add(old)
+        changed = f"rule {old.entry.job} has changed since"
         self._tell(
             f"Cancelling SLURM job {old.entry.slurm_id}, which an earlier run left behind: "
-            f"rule {old.entry.job} has changed since."
+            f"{'that run was stopped' if old.entry.cancelled else changed}."
         )
         if self._tracker.recall(old):
             self._over.add(old)

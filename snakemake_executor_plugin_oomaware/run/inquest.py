@@ -37,7 +37,13 @@ def outcome_of(ending: Ending, clues: RuleClues) -> Outcome:
     raw_id = (ending.pulse and ending.pulse.raw_id) or (status and status.raw_id) or ""
     messages = parse_messages(text, {entry.slurm_id, raw_id})
     outcome = diagnose(
-        Evidence(verdict, status, messages, ending.requeued, attempt.aborted, entry.ignore_oom)
+        Evidence(
+            *(verdict, status, messages),
+            requeued=ending.requeued,
+            aborted=attempt.aborted,
+            ignore_oom=entry.ignore_oom,
+            unstarted=ending.unstarted,
+        )
     )
     if outcome.cause != Cause.FAILED:
         return outcome

@@ -17,6 +17,7 @@ _CLOCKS_DIFFER_S = 86400
 _NOTHING_TO_DO = re.compile(
     r"already (finished|complet)|no longer pending|Invalid job id", re.IGNORECASE
 )
+_COMPLAINT = re.compile(r"^(scancel|scontrol|slurm_\w+|\d+_[\d,-]+)\b.*: |for job \d")
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Slurm:
 
     def queue(self, clusters: str | None) -> list[Status]:
         """All of the user's jobs that the controller remembers, in one cheap call."""
-        filters = [f"--user={os.getuid()}", "--states=all", "--all", *_on(clusters)]
+        filters = [f"--user={os.getuid()}", "--states=all", "--all", *on(clusters)]
         layout = ["--noheader", "--array", f"--Format={SQUEUE_FORMAT}"]
         return parse_squeue(self.commands.run(["squeue", *filters, *layout]))
 
@@ -57,33 +58,39 @@ class Slurm:
         layout = ["--noheader", "--parsable2", f"--format={SACCT_FORMAT}"]
         found = []
         for some in _chunks(sorted({each.partition("_")[0] for each in ids})):
-            text = self.commands.run(["sacct", f"--jobs={','.join(some)}", *_on(cluster), *layout])
+            text = self.commands.run(["sacct", f"--jobs={','.join(some)}", *on(cluster), *layout])
             found += parse_sacct(text, since - _CLOCKS_DIFFER_S)
         return found
 
     def cancel(self, ids: Collection[str], cluster: str | None) -> None:
         for some in _chunks(sorted(ids)):
-            self._change(["scancel", *_on(cluster), *_by_array(some)])
+            self._change(["scancel", *on(cluster), *_by_array(some)])
 
     def cancel_named(self, name: str, clusters: str | None) -> None:
-        self._change(["scancel", *_on(clusters), f"--user={os.getuid()}", f"--name={name}"])
+        self._change(["scancel", *on(clusters), f"--user={os.getuid()}", f"--name={name}"])
 
     def raise_memory(self, ids: Collection[str], cluster: str | None, request: Request) -> None:
         """Change the jobs that are still pending, and leave the others."""
         setting = "MinMemoryCPU" if request.mem_per == "cpu" else "MinMemoryNode"
         for some in _chunks(sorted(ids)):
             jobs = f"JobId={','.join(_by_array(some))}"
-            self._change(["scontrol", *_on(cluster), "update", jobs, f"{setting}={request.mem_mb}"])
+            self._change(["scontrol", *on(cluster), "update", jobs, f"{setting}={request.mem_mb}"])
 
     def _change(self, argv: list[str]) -> None:
         try:
             self.commands.run(argv)
         except CommandError as error:
-            if not all(_NOTHING_TO_DO.search(line) for line in error.message.splitlines()):
+            if not _only_too_late(error.message):
                 raise
 
 
-def _on(clusters: str | None) -> list[str]:
+def _only_too_late(stderr: str) -> bool:
+    """Whether the only trouble is that jobs have moved on. A site's banner is no trouble."""
+    complaints = filter(_COMPLAINT.search, stderr.splitlines())
+    return bool(_NOTHING_TO_DO.search(stderr)) and all(map(_NOTHING_TO_DO.search, complaints))
+
+
+def on(clusters: str | None) -> list[str]:
     return [f"--clusters={clusters}"] if clusters else []
 
 

@@ -33,6 +33,10 @@ class CommandError(Exception):
         self.stdout = stdout
 
 
+class Abandoned(CommandError):
+    """The run is ending, and would not wait for the answer. It says nothing about SLURM."""
+
+
 def without_enclosing_job(environ: Mapping[str, str]) -> dict[str, str]:
     """The environment, less what an enclosing SLURM job put there or sbatch must not obey."""
     inherited = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_") if "SLURM_JOB_ID" in environ else ()
@@ -89,7 +93,7 @@ class Commands:
         return stdout
 
     def hurry(self, sbatch_grace: float) -> None:
-        """From any thread: give up the command under way; an sbatch only after a grace."""
+        """From any thread: give up all queries, and an sbatch after a grace. scancel goes on."""
         self._cutoff = (time.monotonic(), sbatch_grace)
 
     async def _wait_for_turn(self) -> None:
@@ -106,16 +110,15 @@ class Commands:
                 return process.communicate(unsent, timeout=0.2)
             except subprocess.TimeoutExpired:
                 unsent = None
-        waited = time.monotonic() - started
-        raise CommandError(program, f"no answer after {waited:.0f} s", timed_out=True)
+        if time.monotonic() < started + timeout:
+            raise Abandoned(program, "no answer before the run was stopped", timed_out=True)
+        raise CommandError(program, f"no answer after {timeout:.0f} s", timed_out=True)
 
     def _deadline(self, program: str, started: float, timeout: float) -> float:
-        if self._cutoff is None:
+        if self._cutoff is None or program == "scancel":
             return started + timeout
         moment, sbatch_grace = self._cutoff
-        if program == "sbatch":
-            return min(started + timeout, moment + sbatch_grace)
-        return moment if started < moment else started + timeout
+        return min(started + timeout, moment + (sbatch_grace if program == "sbatch" else 0))
 
 
 def _query_environment() -> dict[str, str]:

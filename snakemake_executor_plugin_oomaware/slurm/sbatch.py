@@ -66,7 +66,8 @@ _TROUBLES = {
     Trouble.PASSING: r"Unable to contact slurm controller|in standby mode|Rate limit exceeded"
     r"|Resource temporarily unavailable|Unable to create job record|MaxJobCount limit"
     r"|Requested nodes are busy|Required partition not available|Connection refused"
-    r"|Communication connection failure|problem talking to the database",
+    r"|Communication connection failure|problem talking to the database"
+    r"|System submissions disabled",
     Trouble.BAD_ARRAY: r"Invalid job array specification",
 }
 
@@ -123,16 +124,18 @@ def parse_reply(stdout: str) -> Accepted | Refusal:
     candidates = {Accepted(match[1], match[2]) for match in matches if match}
     if len(candidates) == 1:
         return candidates.pop()
-    return Refusal(Trouble.UNCERTAIN, f"sbatch's answer names no single job: {stdout.strip()!r}")
+    return Refusal(Trouble.UNCERTAIN, f"{len(candidates)} lines of its output look like a job id")
 
 
 def classify(stderr: str) -> Refusal:
-    errors = [line for line in stderr.splitlines() if "error" in line.lower()]
-    words = "; ".join(line.removeprefix("sbatch: error: ") for line in errors) or stderr
-    # sbatch reports its own retries as errors too, so only the last word on the job counts,
-    # with the line before it, which names the limit when a policy refuses.
-    last = errors[-1] if errors else stderr
-    decisive = "\n".join(errors[-2:]) if "accounting/QOS policy" in last else last
+    """A site's banner may speak of errors too, so sbatch's own lines count if there are any."""
+    lines = [line.strip() for line in stderr.splitlines() if line.strip()]
+    lines = [line for line in lines if re.match(r"sbatch: (error|fatal):", line)] or lines
+    words = "; ".join(dict.fromkeys(line.removeprefix("sbatch: error: ") for line in lines))
+    # sbatch reports its own retries as errors too, so only its last word on the job counts.
+    # When a policy refuses, an earlier line names the limit.
+    last = next((line for line in reversed(lines) if "submission failed" in line), words)
+    decisive = words if "accounting/QOS policy" in last else last
     found = (trouble for trouble, pattern in _TROUBLES.items() if re.search(pattern, decisive))
     return Refusal(next(found, Trouble.PERMANENT), words)
 

@@ -1,7 +1,9 @@
 """One submission of one job, and what becomes of it."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..jobstep.spool import Pulse, Spool, Ticket, Verdict
 from ..model import Status
@@ -27,6 +29,19 @@ class Attempt:
     def spool(self) -> Spool:
         return self.journal.spool
 
+    def claimant(self) -> str:
+        """The id of the job that holds its Ticket, if one does. Unlike a Pulse, it needs no space.
+
+        It is not the id that sbatch named if a site's wrapper sent the job twice.
+        """
+        token = self.entry.token
+        own = self.spool.claim_path(token, self.entry.slurm_id)
+        if os.path.exists(own):
+            return self.entry.slurm_id
+        folder = Path(own).parent
+        ids = (path.name.split(".")[1] for path in folder.glob(f"{token}.*.*"))
+        return next((id_ for id_ in ids if os.path.exists(self.spool.claim_path(token, id_))), "")
+
 
 @dataclass(frozen=True, slots=True)
 class Ending:
@@ -38,6 +53,7 @@ class Ending:
     status: Status | None = None
     requeued: bool = False
     refusal: str = ""  # why SLURM would not take it, or could never start it
+    unstarted: bool = False  # its Ticket was never claimed, whatever SLURM says of its id
     never_arrived: bool = False  # sbatch gave no clear answer, and SLURM has no such job
 
 

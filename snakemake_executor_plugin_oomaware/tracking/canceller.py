@@ -1,7 +1,9 @@
 """Cancellations, batched, and repeated until SLURM has taken them."""
 
+import shlex
+
 from ..runs import Entry
-from ..slurm.client import Slurm
+from ..slurm.client import Slurm, on
 from ..slurm.commands import CommandError
 from .attempt import Backoff
 
@@ -30,7 +32,7 @@ class Canceller:
                 self._backoff.succeeded()
 
     def flush(self) -> list[str]:
-        """Try now. Return the ids and names that are still to be cancelled."""
+        """Try now. Return the commands that would cancel what is left."""
         try:
             for cluster, ids in list(self._ids.items()):
                 self._slurm.cancel(ids, cluster)
@@ -39,6 +41,11 @@ class Canceller:
                 self._slurm.cancel_named(name, clusters)
                 self._names.remove((name, clusters))
         except CommandError:
-            left = sorted(each for ids in self._ids.values() for each in ids)
-            return left + sorted(f"--name={name}" for name, _ in self._names)
+            return self._by_hand()
         return []
+
+    def _by_hand(self) -> list[str]:
+        """scancel ANDs ids with a name, so each name needs a call of its own."""
+        calls = [[*on(cluster), *sorted(ids)] for cluster, ids in self._ids.items()]
+        calls += [[*on(cluster), "--me", f"--name={name}"] for name, cluster in self._names]
+        return [shlex.join(["scancel", *call]) for call in calls]

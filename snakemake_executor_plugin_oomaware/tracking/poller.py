@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from ..model import Status
 from ..slurm.client import Slurm
-from ..slurm.commands import CommandError
+from ..slurm.commands import Abandoned, CommandError
 from ..slurm.status import ENDED
 from .attempt import Attempt, Backoff
 from .moves import Timing
@@ -31,7 +31,7 @@ class Poller:
         self._last = -math.inf
         self._due = math.inf
         self._gap = timing.poll_gap
-        self._accounting_warned = False
+        self._accounting_outage = Backoff(first_s=min(10.0, timing.poll), longest_s=60.0)
         self.given_up: set[str] = set()  # names of submissions that may yet arrive
 
     def expect(self, now: float) -> None:
@@ -56,7 +56,9 @@ class Poller:
         poll, failure = Poll(), None
         for cluster, theirs in by_cluster.items():
             try:
-                self._ask(cluster, theirs, poll)
+                self._ask(cluster, theirs, poll, clock)
+            except Abandoned:
+                return Poll()
             except CommandError as error:
                 failure = error
         self._last = clock()
@@ -72,7 +74,9 @@ class Poller:
         self._due = self._outage.until
         return poll
 
-    def _ask(self, cluster: str | None, attempts: list[Attempt], poll: Poll) -> None:
+    def _ask(
+        self, cluster: str | None, attempts: list[Attempt], poll: Poll, clock: Callable[[], float]
+    ) -> None:
         rows = self._slurm.queue(cluster)
         poll.strays += [(cluster, row) for row in rows if row.name in self.given_up]
         by_id = {row.slurm_id: row for row in rows}
@@ -86,7 +90,8 @@ class Poller:
             poll.statuses[attempt] = None if reused else row
         absent = [a for a in attempts if poll.statuses[a] is None and a.entry.slurm_id]
         if absent:
-            recorded = self._recorded(cluster, absent, poll)
+            recorded = self._recorded(cluster, absent, clock)
+            poll.accounting_down |= self._accounting_outage.failing
             arrays = {slurm_id.partition("_")[0] for slurm_id in (*by_id, *recorded)}
             unclaimed = {
                 journal: journal.spool.unclaimed() for journal in {a.journal for a in absent}
@@ -96,18 +101,21 @@ class Poller:
                 poll.statuses[attempt] = _explain_absence(attempt, recorded, arrays, started)
 
     def _recorded(
-        self, cluster: str | None, absent: list[Attempt], poll: Poll
+        self, cluster: str | None, absent: list[Attempt], clock: Callable[[], float]
     ) -> dict[str, Status]:
-        if not self._use_accounting:
+        if not self._use_accounting or clock() < self._accounting_outage.until:
             return {}
         ids = [attempt.entry.slurm_id for attempt in absent]
         try:
             rows = self._slurm.accounting(ids, cluster, min(a.entry.submitted for a in absent))
+        except Abandoned:
+            raise
         except CommandError as error:
-            if not self._accounting_warned:
+            if not self._accounting_outage.failing:
                 self._warn(f"SLURM's accounting does not answer ({error}). Going on without it.")
-            poll.accounting_down = self._accounting_warned = True
+            self._accounting_outage.failed(clock())
             return {}
+        self._accounting_outage.succeeded()
         return {row.slurm_id: row for row in rows}
 
 

@@ -12,6 +12,7 @@ from ..runs import Journal
 from ..slurm.client import Slurm
 from ..slurm.sbatch import Accepted, Refusal, Submission, Trouble
 from .attempt import Attempt, Backoff, Ending
+from .portions import Portions
 from .tracker import Listener, Tracker
 
 
@@ -39,86 +40,109 @@ class Submitter:
         self._queues: dict[Hashable, list[Attempt]] = {}
         self._serial = itertools.count(1)
         self._backoff = Backoff(first_s=1, longest_s=30)
-        self._room: int | None = None  # our estimate, while a submit limit is in the way
-        self._largest_array: int | None = None  # found by trial, where the site differs
-        self._refused_as_array: set[Hashable] = set()
+        self._portions = Portions()
 
     def add(self, attempt: Attempt) -> None:
         entry = attempt.entry
-        key = (entry.job.rule, entry.request) if attempt.arrayable else attempt
-        self._queues.setdefault(key, []).append(attempt)
+        kind = (entry.job.rule, entry.request) if attempt.arrayable else attempt
+        self._queues.setdefault(kind, []).append(attempt)
 
     def take(self, rule: str) -> list[Attempt]:
         """Remove and return the rule's queued attempts."""
-        keys = [key for key, queue in self._queues.items() if queue[0].entry.job.rule == rule]
-        return [attempt for key in keys for attempt in self._queues.pop(key)]
+        kinds = [kind for kind, queue in self._queues.items() if queue[0].entry.job.rule == rule]
+        return [attempt for kind in kinds for attempt in self._queues.pop(kind)]
 
     def __len__(self) -> int:
         return sum(map(len, self._queues.values()))
 
     def make_room(self) -> None:
         """One of our jobs has ended, so a submit limit may let another in."""
-        if self._room is not None:
+        if self._portions.rationed:
             self._backoff.until = min(self._backoff.until, self._clock() + 1)
 
     def step(self) -> bool:
         """Call sbatch once, if anything is ready. True if there may be more to do right now."""
         if not self._queues or self._clock() < self._backoff.until:
             return False
-        key, queue = next(iter(self._queues.items()))
-        batch = queue[: self._batch_size(key, queue[0].entry.request)]
-        self._queues[key] = queue = queue[len(batch) :]
-        refusal = self._submit(batch)
-        if refusal:
-            queue[:0] = self._refused(key, batch, refusal)
-        else:
-            self._accepted(key, len(batch))
-        if refusal or not queue:
-            del self._queues[key]
-        if refusal and queue:
-            self._queues[key] = queue  # to the back, as a limit may be one partition's alone
+        kind, queue = next(iter(self._queues.items()))
+        size = self._portions.size(kind, self._manners.array_limit(queue[0].entry.request))
+        batch, self._queues[kind] = queue[:size], queue[size:]
+        if not self._queues[kind]:
+            del self._queues[kind]
+        submission = self._prepare(batch)
+        if self._issue_tickets(batch):
+            self._submit(kind, batch, submission)
         return bool(self._queues)
 
-    def _batch_size(self, key: Hashable, request: Request) -> int:
-        if key in self._refused_as_array:
-            return 1
-        limits = (self._manners.array_limit(request), self._room, self._largest_array)
-        return max(1, min(limit for limit in limits if limit is not None))
-
-    def _submit(self, batch: list[Attempt]) -> Refusal | None:
-        """On a Refusal, it is certain that nothing of the batch has run or will run."""
-        submission = self._prepare(batch)
-        try:
-            for attempt in batch:
-                assert attempt.ticket is not None
+    def _issue_tickets(self, batch: list[Attempt]) -> bool:
+        """All or none: one whose files can't be written fails, and the others queue again."""
+        for attempt in batch:
+            assert attempt.ticket is not None
+            try:
                 os.makedirs(attempt.entry.log_dir, exist_ok=True)
                 attempt.spool.issue(attempt.entry.token, attempt.ticket())
-        except OSError as error:
-            self._withdraw(batch)
-            unwritable = Ending(attempt, refusal=f"its files can't be written: {error}")
-            self._listener.ended(unwritable)
-            for other in batch:
-                if other is not attempt:
-                    self._listener.ended(Ending(other, never_arrived=True))
-            return None
+            except OSError as error:
+                for other in batch:
+                    other.spool.withdraw(other.entry.token)
+                    if other is not attempt:
+                        self.add(other)
+                why = f"its files can't be written: {error}"
+                self._listener.ended(Ending(attempt, refusal=why))
+                return False
+        return True
+
+    def _submit(self, kind: Hashable, batch: list[Attempt], submission: Submission) -> None:
         self._journal.opened([attempt.entry for attempt in batch])
         reply = self._slurm.submit(submission, self._journal.spool.folder)
         if isinstance(reply, Accepted):
-            self._identify(batch, reply)
+            self._backoff.succeeded()
+            self._portions.accepted(kind, len(batch))
+            self._accept(batch, reply)
         elif reply.trouble is Trouble.UNCERTAIN:
-            self._listener.warn(f"Looking for job {submission.name} in the queue: {reply.words}")
-        elif not (started := self._withdraw(batch)):
-            return reply
-        else:  # refused, and yet it runs
-            for attempt in set(batch) - set(started):
-                self._listener.ended(Ending(attempt, never_arrived=True))
-            batch = started
+            self._track(batch)
+            self._listener.warn(
+                f"sbatch gave no clear answer ({reply.words}). "
+                "Such jobs are looked for in the queue before they are submitted again."
+            )
+        elif withdrawn := self._withdraw(batch):
+            self._refused(kind, withdrawn, reply)
+
+    def _accept(self, batch: list[Attempt], reply: Accepted) -> None:
+        for attempt in batch:
+            task = "" if attempt.entry.task is None else f"_{attempt.entry.task}"
+            slurm_id = reply.slurm_id + task
+            attempt.entry = replace(attempt.entry, slurm_id=slurm_id, cluster=reply.cluster)
+        self._track(batch)
+        self._journal.identified([attempt.entry for attempt in batch])
+        for attempt in batch:
+            self._listener.identified(attempt)
+
+    def _track(self, batch: list[Attempt]) -> None:
         for attempt in batch:
             self._tracker.add(attempt)
+
+    def _withdraw(self, batch: list[Attempt]) -> list[Attempt]:
+        """Return those that now can never run. One that runs despite a refusal is tracked."""
+        withdrawn = []
         for attempt in batch:
-            if attempt.entry.slurm_id:
-                self._listener.identified(attempt)
-        return None
+            if attempt.spool.withdraw(attempt.entry.token):
+                self._journal.closed(attempt.entry.token)
+                withdrawn.append(attempt)
+            else:
+                self._tracker.add(attempt)
+        return withdrawn
+
+    def _refused(self, kind: Hashable, batch: list[Attempt], refusal: Refusal) -> None:
+        alike = batch + self._queues.pop(kind, [])
+        if self._portions.shrink(kind, len(batch), refusal.trouble):
+            self._queues[kind] = alike
+        elif refusal.trouble in (Trouble.TOO_MANY, Trouble.PASSING):
+            self._queues[kind] = alike  # at the back, as a limit may be one partition's alone
+            self._backoff.failed(self._clock())
+            self._listener.warn(f"Waiting to submit more jobs, as sbatch says: {refusal.words}")
+        else:
+            for attempt in alike:
+                self._listener.ended(Ending(attempt, refusal=refusal.words))
 
     def _prepare(self, batch: list[Attempt]) -> Submission:
         """Tokens and name are new at each try, so no leftover of an earlier one can be taken."""
@@ -143,52 +167,6 @@ class Submitter:
             )
         exclude = self._manners.exclude(first.request)
         return Submission(name, first.request, tokens, log, staged, _comment(first.job), exclude)
-
-    def _identify(self, batch: list[Attempt], reply: Accepted) -> None:
-        for attempt in batch:
-            task = "" if attempt.entry.task is None else f"_{attempt.entry.task}"
-            slurm_id = reply.slurm_id + task
-            attempt.entry = replace(attempt.entry, slurm_id=slurm_id, cluster=reply.cluster)
-        self._journal.identified([attempt.entry for attempt in batch])
-
-    def _withdraw(self, batch: list[Attempt]) -> list[Attempt]:
-        """Return those that have started, and so could not be withdrawn."""
-        started = []
-        for attempt in batch:
-            if attempt.spool.withdraw(attempt.entry.token):
-                self._journal.closed(attempt.entry.token)
-            else:
-                started.append(attempt)
-        return started
-
-    def _accepted(self, key: Hashable, size: int) -> None:
-        self._backoff.succeeded()
-        if self._room is not None:
-            self._room = max(self._room, 2 * size)
-        if key in self._refused_as_array:  # the job is fine, so it was the array that was not
-            self._refused_as_array.remove(key)
-            self._largest_array = 1
-
-    def _refused(self, key: Hashable, batch: list[Attempt], refusal: Refusal) -> list[Attempt]:
-        """Return what stays in the queue."""
-        trouble, array = refusal.trouble, len(batch) > 1
-        if trouble is Trouble.TOO_MANY and array:
-            self._room = len(batch) // 2
-        elif trouble is Trouble.BAD_ARRAY and array:
-            self._largest_array = len(batch) // 2
-        elif trouble in (Trouble.TOO_MANY, Trouble.PASSING):
-            self._room = 1 if trouble is Trouble.TOO_MANY else self._room
-            self._listener.warn(f"Waiting to submit more jobs, as sbatch says: {refusal.words}")
-            self._backoff.failed(self._clock())
-        elif array:
-            self._refused_as_array.add(key)
-        else:
-            self._refused_as_array.discard(key)
-            alike, self._queues[key][:] = list(self._queues[key]), []
-            for attempt in batch + alike:
-                self._listener.ended(Ending(attempt, refusal=refusal.words))
-            return []
-        return batch
 
 
 def _comment(job: Identity) -> str:

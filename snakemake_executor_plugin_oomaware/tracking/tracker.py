@@ -47,7 +47,7 @@ class Tracker:
         self._poller = Poller(slurm, timing, listener.warn, use_accounting=use_accounting)
         self._canceller = Canceller(slurm)
         self._live: dict[Journal, dict[str, Attempt]] = {}
-        self._awaiting_verdict: set[Attempt] = set()
+        self._awaiting_verdict: dict[Attempt, None] = {}  # ended, says SLURM
 
     def attempts(self) -> list[Attempt]:
         return [attempt for theirs in self._live.values() for attempt in theirs.values()]
@@ -70,7 +70,7 @@ class Tracker:
             self._poll()
         now = self._clock()
         for attempt in list(self._awaiting_verdict):
-            if verdict_overdue(attempt, now, self._timing):
+            if verdict_overdue(attempt, now, self._timing) and not self._still_beats(attempt, now):
                 self._end(attempt)
         self._canceller.step(now)
 
@@ -88,16 +88,20 @@ class Tracker:
         self._poller.hasten(self._clock(), news=True)
 
     def cancel(self, attempts: Collection[Attempt]) -> list[str]:
-        """Stop tracking and cancel. Return what scancel could not be told to end."""
+        """Stop tracking and cancel. Return the commands that would end what is left."""
         for attempt in attempts:
             if not self.recall(attempt):
-                self._canceller.add_entry(attempt.entry)
-        left = self._canceller.flush()
-        for attempt in attempts:
-            if self._live.get(attempt.journal, {}).pop(attempt.entry.token, None) and not left:
-                # It may take KillWait to go, and a next run must wait for that.
-                attempt.journal.opened([replace(attempt.entry, cancelled=True)])
-        return left
+                self._disown(attempt)
+        return self._canceller.flush()
+
+    def _disown(self, attempt: Attempt) -> None:
+        """It may take KillWait to go, or miss the scancel. A next run must see it gone first."""
+        self._canceller.add_entry(attempt.entry)
+        entry = replace(attempt.entry, slurm_id=attempt.claimant() or attempt.entry.slurm_id)
+        self._canceller.add_entry(entry)
+        attempt.spool.release(entry.token, entry.slurm_id)
+        attempt.journal.opened([replace(entry, cancelled=True)])
+        self._drop(attempt)
 
     def _read_verdicts(self) -> None:
         for journal, attempts in list(self._live.items()):
@@ -128,7 +132,9 @@ class Tracker:
         for attempt, status in poll.statuses.items():
             if attempt in self._awaiting_verdict and status is None:
                 continue  # purged since it was seen to end
-            self._observe(attempt, status, now)
+            if not self._observe(attempt, status, now):
+                moves.add(Move.LOOK_AGAIN)
+                continue
             while (move := after_poll(attempt, now, self._timing, patience)) is Move.NOTE_REQUEUE:
                 self._requeued(attempt)
             self._make(move, attempt)
@@ -137,67 +143,115 @@ class Tracker:
             self._poller.hasten(now, news=False)
         self._listener.polled(filter(None, poll.statuses.values()))
 
-    def _observe(self, attempt: Attempt, status: Status | None, now: float) -> None:
+    def _observe(self, attempt: Attempt, status: Status | None, now: float) -> bool:
+        """False if the job's own word has overtaken this status."""
         if status and not attempt.entry.slurm_id:
             self._identify(attempt, status.slurm_id, attempt.entry.cluster and status.cluster)
         if attempt.since is None or condition(status) != condition(attempt.status):
             attempt.since = now
         attempt.status = status
-        self._awaiting_verdict.discard(attempt)
+        self._awaiting_verdict.pop(attempt, None)
         if status:
             attempt.seen_alive |= status.state not in (*ENDED, "COMPLETING")
-        elif not attempt.verdict and (pulse := attempt.spool.pulse(attempt.entry.token)):
-            self._heed(attempt, pulse)
-            if pulse.heard != attempt.last_heard:  # whatever SLURM says, it is still running
-                attempt.since, attempt.last_heard = now, pulse.heard
+        if not attempt.verdict and condition(status) in ("absent", "ended"):
+            self._still_beats(attempt, now)
+        return attempt.status is status
+
+    def _still_beats(self, attempt: Attempt, now: float) -> bool:
+        """Whatever SLURM says, a job with a new Pulse is running, and its grace starts again."""
+        pulse = attempt.spool.pulse(attempt.entry.token)
+        if pulse is None or pulse.heard == attempt.last_heard:
+            return False
+        self._heed(attempt, pulse)
+        given_up = attempt.status is not None and attempt.status.state == "NODE_FAIL"
+        if given_up and pulse.heard > (attempt.since or now):
+            self._listener.warn(
+                f"SLURM has given up the node of job {attempt.entry.slurm_id}, but the job "
+                "still reports. It is not submitted again while it does."
+            )
+        attempt.since, attempt.last_heard = now, pulse.heard
+        return True
 
     def _make(self, move: Move, attempt: Attempt) -> None:
         token, status = attempt.entry.token, attempt.status
-        if move is Move.END or (move is Move.AWAIT_VERDICT and attempt.spool.withdraw(token)):
+        if move is Move.END:
             self._end(attempt)
+        elif move is Move.AWAIT_VERDICT and attempt.spool.withdraw(token):
+            self._report(Ending(attempt, status=status, unstarted=True))
         elif move is Move.AWAIT_VERDICT:
-            self._awaiting_verdict.add(attempt)
+            self._awaiting_verdict[attempt] = None
         elif move is Move.ABORT:
             attempt.aborted = True
             self.abort(attempt)
         elif move is Move.GIVE_UP_LOOKING and self.recall(attempt):
             self._listener.ended(Ending(attempt, never_arrived=True))
         elif move is Move.GIVE_UP_PENDING and status:
-            if attempt.restart:  # it has claimed its Ticket already, but is not running
-                self._cancel(attempt)
-                self._forget(attempt)
-            elif not self.recall(attempt):
+            self._give_up_pending(attempt, status)
+
+    def _give_up_pending(self, attempt: Attempt, status: Status) -> None:
+        if not self.recall(attempt):
+            claimant = attempt.claimant()
+            if claimant == status.slurm_id and not attempt.restart:
+                return  # it has just started after all
+            self._cancel(attempt)
+            if self._follow(attempt, claimant):
                 return
-            why = f"it would pend for ever, with the reason {status.reason}"
-            self._listener.ended(Ending(attempt, status=status, refusal=why))
+            self._forget(attempt)
+        why = f"it would pend for ever, with the reason {status.reason}"
+        self._listener.ended(Ending(attempt, status=status, refusal=why))
 
     def _end(self, attempt: Attempt) -> None:
-        token, verdict = attempt.entry.token, attempt.verdict
+        verdict = attempt.verdict
         if verdict and verdict.conclusive:
-            ending = Ending(attempt, verdict, verdict.pulse)
-        else:
-            attempt.spool.withdraw(token)  # first, so that no Pulse can begin after our look
-            pulse = attempt.spool.pulse(token)
-            if pulse and self._heed(attempt, pulse):
-                return
-            verdict = attempt.verdict or attempt.spool.verdict(token, attempt.restart)
-            pulse = pulse if pulse and pulse.restart == attempt.restart else None
-            ending = Ending(attempt, verdict, verdict.pulse if verdict else pulse, attempt.status)
+            self._report(Ending(attempt, verdict, verdict.pulse))
+        elif ending := self._last_look(attempt):
+            self._report(ending)
+
+    def _report(self, ending: Ending) -> None:
         try:
             self._listener.ended(ending)
         finally:
-            self._forget(attempt)
+            self._forget(ending.attempt)
+
+    def _last_look(self, attempt: Attempt) -> Ending | None:
+        """None if the job's own files show that SLURM's word was not about its latest run."""
+        token, spool = attempt.entry.token, attempt.spool
+        if spool.withdraw(token):  # first, so that no Pulse can begin after our look
+            lost_reply = not attempt.entry.slurm_id
+            return Ending(attempt, status=attempt.status, unstarted=True, never_arrived=lost_reply)
+        pulse = spool.pulse(token)
+        if self._heed(attempt, pulse) if pulse else self._follow(attempt, attempt.claimant()):
+            return None
+        verdict = attempt.verdict or spool.verdict(token, attempt.restart)
+        if pulse and pulse.restart < attempt.restart:
+            # A job that SLURM requeued when its work was already done reruns as a no-op.
+            earlier = spool.verdict(token, pulse.restart)
+            if earlier and earlier.conclusive and not verdict:
+                return Ending(attempt, earlier, earlier.pulse)
+            pulse = None
+        return Ending(attempt, verdict, verdict.pulse if verdict else pulse, attempt.status)
 
     def _heed(self, attempt: Attempt, pulse: Pulse) -> bool:
-        """Catch up with the job's own word. True if it is another job than we were watching."""
-        other = pulse.slurm_id != attempt.entry.slurm_id
-        if other:  # sbatch's answer was lost, or it sent the job twice and the twin won the Ticket
-            self._identify(attempt, pulse.slurm_id, attempt.entry.cluster)
-            attempt.status = attempt.since = None
-            self._awaiting_verdict.discard(attempt)
+        """Catch up with the job's own word. True if that makes SLURM's last word stale."""
+        other, later = self._follow(attempt, pulse.slurm_id), attempt.restart < pulse.restart
         while attempt.restart < pulse.restart:
             self._requeued(attempt)
-        return other
+        if later:
+            self._doubt(attempt)
+        return other or later
+
+    def _follow(self, attempt: Attempt, runner: str) -> bool:
+        """True if it is news who runs it: sbatch's answer was lost, or a twin won the Ticket."""
+        if runner in ("", attempt.entry.slurm_id):
+            return False
+        self._identify(attempt, runner, attempt.entry.cluster)
+        self._doubt(attempt)
+        return True
+
+    def _doubt(self, attempt: Attempt) -> None:
+        """Drop what SLURM last said of it."""
+        attempt.status = attempt.since = None
+        self._awaiting_verdict.pop(attempt, None)
 
     def _requeued(self, attempt: Attempt) -> None:
         token, restart = attempt.entry.token, attempt.restart
@@ -223,10 +277,13 @@ class Tracker:
             self._poller.given_up.add(entry.name)
 
     def _forget(self, attempt: Attempt) -> None:
-        entry, theirs = attempt.entry, self._live[attempt.journal]
-        del theirs[entry.token]
+        self._drop(attempt)
+        attempt.journal.closed(attempt.entry.token)
+        attempt.spool.discard(attempt.entry.token, attempt.entry.slurm_id, attempt.restart)
+
+    def _drop(self, attempt: Attempt) -> None:
+        theirs = self._live[attempt.journal]
+        del theirs[attempt.entry.token]
         if not theirs:
             del self._live[attempt.journal]
-        self._awaiting_verdict.discard(attempt)
-        attempt.journal.closed(entry.token)
-        attempt.spool.discard(entry.token, entry.slurm_id, attempt.restart)
+        self._awaiting_verdict.pop(attempt, None)

@@ -1,0 +1,92 @@
+"""Running SLURM's commands, with shell scripts in their place."""
+
+import os
+import threading
+
+import pytest
+
+from snakemake_executor_plugin_oomaware.model import Identity, Request
+from snakemake_executor_plugin_oomaware.runs import Entry
+from snakemake_executor_plugin_oomaware.slurm.client import Slurm
+from snakemake_executor_plugin_oomaware.slurm.commands import (
+    Abandoned,
+    CommandError,
+    Commands,
+    without_enclosing_job,
+)
+from snakemake_executor_plugin_oomaware.tracking.canceller import Canceller
+
+
+@pytest.fixture
+def slurm():
+    return Slurm(Commands(per_second=1000), "/", ["companion"])
+
+
+@pytest.fixture
+def fake(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+
+    def install(name, script):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+
+    return install
+
+
+def test_a_command_that_hangs_is_given_up_with_its_children():
+    with pytest.raises(CommandError, match="no answer") as raised:
+        Commands().run(["sh", "-c", "sleep 600 & wait"], timeout=0.1)
+
+    assert raised.value.timed_out
+    assert not isinstance(raised.value, Abandoned)
+
+
+def test_a_query_is_abandoned_when_the_run_ends_but_scancel_is_not(tmp_path, fake):
+    fake("scancel", "sleep 0.3; echo done")
+    commands, started = Commands(), tmp_path / "started"
+    os.mkfifo(started)
+    threading.Thread(target=lambda: (started.read_text(), commands.hurry(600))).start()
+
+    with pytest.raises(Abandoned):
+        commands.run(["sh", "-c", f"echo > {started}; sleep 600"])
+    assert commands.run(["scancel"]) == "done\n"
+
+
+def test_the_users_filters_never_reach_a_query(monkeypatch):
+    for name in ("SQUEUE_STATES", "SACCT_FORMAT", "SCANCEL_INTERACTIVE", "SLURM_TIME_FORMAT"):
+        monkeypatch.setenv(name, "meddling")
+
+    assert "meddling" not in Commands().run(["env"])
+
+
+def test_an_enclosing_jobs_variables_are_dropped_but_not_the_way_to_the_cluster():
+    kept = {"SLURM_CONF": "/x", "SBATCH_ACCOUNT": "lab", "PATH": "/bin"}
+    job = {"SLURM_JOB_ID": "1", "SLURM_MEM_PER_CPU": "9", "SRUN_CPUS_PER_TASK": "1"}
+
+    assert without_enclosing_job(kept | job) == kept
+
+
+def test_a_banner_does_not_turn_too_late_into_a_failure(slurm, fake):
+    late = "echo 'Note: errors go to 555'; echo 'Job is no longer pending execution for job 2'"
+    fake("scontrol", f"({late}) >&2; exit 1")
+    slurm.raise_memory(["2"], None, Request(mem_mb=500))
+
+    fake("scontrol", f"({late}; echo 'Access/permission denied for job 3') >&2; exit 1")
+    with pytest.raises(CommandError, match="denied"):
+        slurm.raise_memory(["2", "3"], None, Request(mem_mb=500))
+
+
+def test_what_could_not_be_cancelled_comes_as_commands_that_would_work(slurm, fake):
+    canceller = Canceller(slurm)
+    canceller.add("8", None)
+    canceller.add("9_1", "north")
+    canceller.add_entry(Entry("1", Identity("work"), 1, Request(), name="work.abc.1"))
+
+    fake("scancel", "echo 'Welcome' >&2; exit 1")
+    assert canceller.flush() == [
+        "scancel 8",
+        "scancel --clusters=north 9_1",
+        "scancel --me --name=work.abc.1",
+    ]
+    fake("scancel", "true")
+    assert canceller.flush() == []

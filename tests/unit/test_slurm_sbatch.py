@@ -1,0 +1,82 @@
+"""sbatch's replies and refusals."""
+
+import pytest
+
+from snakemake_executor_plugin_oomaware.slurm.sbatch import Accepted, Trouble, classify, parse_reply
+from tests.unit.captured import captured, each_version
+
+FAILED = "sbatch: error: Batch job submission failed: "
+BANNER = "Connection refused? Report the error to the help desk, room 12\n"
+
+
+@each_version
+@pytest.mark.parametrize("banner", ["", BANNER])
+def test_captured_refusals(version, banner):
+    calls = (call.partition("\n") for call in captured(version, "sbatch").split("$ sbatch ")[1:])
+    said = {flag: stderr for flag, _, stderr in calls if FAILED in stderr}
+    passing = {
+        "--mem=100": Trouble.TOO_MANY,
+        "--mem=200": Trouble.PASSING,
+        "--array=0-5000": Trouble.BAD_ARRAY,
+    }
+
+    refusals = {flag: classify(banner + stderr + banner) for flag, stderr in said.items()}
+
+    assert len(said) >= 8
+    assert {flag: refusal.trouble for flag, refusal in refusals.items()} == {
+        **dict.fromkeys(said, Trouble.PERMANENT),
+        **passing,
+    }
+    assert refusals["--partition=nope"].words == (
+        "invalid partition specified: nope; "
+        "Batch job submission failed: Invalid partition name specified"
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "trouble"),
+    [
+        ("Slurm backup controller in standby mode", Trouble.PASSING),
+        ("Resource temporarily unavailable", Trouble.PASSING),
+        ("Unable to create job record, try again", Trouble.PASSING),
+        ("MaxJobCount limit reached", Trouble.PASSING),
+        ("Requested nodes are busy", Trouble.PASSING),
+        ("Rate limit exceeded, please retry momentarily", Trouble.PASSING),
+        ("Required partition not available (inactive or drain)", Trouble.PASSING),
+        ("Socket timed out on send/recv operation", Trouble.UNCERTAIN),
+        ("Zero Bytes were transmitted or received", Trouble.UNCERTAIN),
+        ("Unable to contact slurm controller (receive failure)", Trouble.UNCERTAIN),
+        ("Unable to contact slurm controller (send failure)", Trouble.UNCERTAIN),
+        ("Memory required by task is not available", Trouble.PERMANENT),
+        ("Invalid generic resource (gres) specification", Trouble.PERMANENT),
+    ],
+)
+def test_refusals_read_from_source_count_whatever_sbatch_met_before(text, trouble):
+    earlier = "sbatch: error: Slurm temporarily unable to accept job: Connection refused\n"
+
+    assert classify(earlier + FAILED + text).trouble is trouble
+
+
+def test_a_wrappers_own_refusal_is_quoted_whole():
+    refusal = classify("Your project has no hours left.\nAsk for more.")
+
+    assert refusal.trouble is Trouble.PERMANENT
+    assert refusal.words == "Your project has no hours left.; Ask for more."
+
+
+@pytest.mark.parametrize(
+    ("stdout", "accepted"),
+    [
+        ("12\n", Accepted("12")),
+        ("12;north-1\n", Accepted("12", "north-1")),
+        ("Used 90 of 100 hours\n12\r\nCall 555\n", Accepted("12")),
+        ("Submitted batch job 12 on cluster north\n", Accepted("12", "north")),
+    ],
+)
+def test_replies(stdout, accepted):
+    assert parse_reply(stdout) == accepted
+
+
+@pytest.mark.parametrize("stdout", ["", "Welcome\n", "2026\n12\n"])
+def test_a_reply_without_exactly_one_id_is_not_guessed_at(stdout):
+    assert parse_reply(stdout).trouble is Trouble.UNCERTAIN
