@@ -52,6 +52,9 @@ def as_step(
     """One task that has all of this node's share, and lets the rule start steps beside it."""
     restored = [f"{name}={value}" for name, value in environ.items() if _TELLS_THE_TOOL.match(name)]
     srun = [*_SRUN, "--nodes=1", "--ntasks=1", f"--nodelist={node}", "--input=none"]
+    spread = environ.get("SLURM_JOB_NUM_NODES", "1") != "1"
+    if spread and "SLURM_GPUS" in environ and (gpus_here := environ.get("SLURM_GPUS_ON_NODE")):
+        srun.append(f"--gpus={gpus_here}")  # or srun asks this node for the whole job's GPUs
     wrapper = ["/usr/bin/env", "SLURM_OVERLAP=1", *restored, "/bin/sh", "-c", 'exec "$@"', "sh"]
     return [*srun, *wrapper, *command], _plain(environ)
 

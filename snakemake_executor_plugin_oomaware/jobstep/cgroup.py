@@ -25,12 +25,38 @@ class Brake(NamedTuple):
     stalled: float | None  # percent of the last 10 s in which the job waited for memory
 
 
+class OpenFiles:
+    """Kernel files that stay open, so that reading one again takes no memory and little time."""
+
+    def __init__(self) -> None:
+        self._descriptors: dict[str, int] = {}
+
+    @property
+    def paths(self) -> list[str]:
+        return list(self._descriptors)
+
+    def read(self, path: str) -> str:
+        """Empty if it is gone or forbidden."""
+        text = b""
+        try:
+            if path not in self._descriptors:
+                self._descriptors[path] = os.open(path, os.O_RDONLY)
+            while more := os.pread(self._descriptors[path], 4096, len(text)):
+                text += more
+        except OSError:
+            if path in self._descriptors:
+                os.close(self._descriptors.pop(path))
+            return ""
+        return text.decode(errors="replace")
+
+
 class JobCgroup:
     """The cgroup that holds all of a job's steps on this node."""
 
     def __init__(self, path: str, cpu_path: str | None = None) -> None:
         self._path = path
         self._cpu_path = cpu_path
+        self._files = OpenFiles()
         self._v2 = os.path.exists(f"{path}/memory.events")
 
     @classmethod
@@ -94,16 +120,19 @@ class JobCgroup:
         return int(nano) / 1e9 if nano.isdecimal() else None
 
     def pids(self) -> set[int]:
-        """The job's processes, but for the extern step, where a user's own ssh may live."""
-        folders = (folder for folder in self._folders() if "/step_extern" not in folder)
-        listed = (pid for f in folders for pid in read_text(f"{f}/cgroup.procs").split())
+        listed = (pid for path in self.process_lists() for pid in read_text(path).split())
         return {int(pid) for pid in listed} - {0}  # 0 is a process of another pid namespace
+
+    def process_lists(self) -> list[str]:
+        """Not SLURM's own, nor the extern step's, where a user's own ssh may live."""
+        folders = (folder for folder in self._folders() if "/step_extern" not in folder)
+        return [f"{folder}/cgroup.procs" for folder in folders if not folder.endswith("/slurm")]
 
     def _folders(self) -> list[str]:
         return [folder for folder, _, _ in os.walk(self._path)]
 
     def _read(self, name: str) -> str:
-        return read_text(f"{self._path}/{name}")
+        return self._files.read(f"{self._path}/{name}")
 
     def _size(self, name: str) -> float | None:
         text = self._read(name).strip()

@@ -17,6 +17,7 @@ from .spool import EXIT_OOM, RUN_MARK, Pulse, Spool, Ticket, Verdict, read_notes
 from .watch import TICK_S, Watch
 
 _PULSE_S = (2.0, 30.0)  # a young job reports often, an old one seldom
+_PULSE_GRACE_S = 10.0
 _TICKET_PATIENCE_S = 5
 _KILL_PATIENCE_S = 10.0
 _SRUN_PATIENCE_S = 0.7
@@ -25,6 +26,7 @@ _SRUN_PATIENCE_S = 0.7
 def main(folder: str, token: str, staged_log: str, resume: str = "") -> int:
     """Run the attempt. With `resume`, take over from a companion that was killed."""
     spool = Spool(folder)
+    _await_earlier_run(spool, token)
     ticket = _await_ticket(spool, token)
     if ticket is None:
         _say("this attempt was withdrawn or has already run, so there is nothing to do")
@@ -85,7 +87,7 @@ class Companion:
     def _supervise(self) -> int:
         next_beat = 0.0
         while not self._work_ended() and not self._must_abort():
-            if time.monotonic() >= next_beat:
+            if time.monotonic() >= next_beat and not self._watch.pressed:
                 next_beat = time.monotonic() + self._beat()
             self._wait(TICK_S)
             self._watch.look()
@@ -131,13 +133,14 @@ class Companion:
 
     def _end_work(self) -> bool:
         """Leave no process behind. srun goes last, so that SLURM records the step's true end."""
+        self._watch.lift_throttle(self._pulse.child)
         if self._sentries:
             self._watch.evidence = self._watch.evidence or self._sentries.dismiss()
         cgroup = self._watch.cgroup
         if cgroup is None:
             return self._ticket.use_srun  # then the end of the step has ended them
         if self._ticket.use_srun and not self._work_ended():
-            srun = {self._pulse.child, *processes.descendants(self._pulse.child)}
+            srun = {self._pulse.child, *processes.descendants(self._pulse.child, cgroup.pids())}
             processes.kill_all(lambda: cgroup.pids() - srun, _KILL_PATIENCE_S)
             deadline = time.monotonic() + _SRUN_PATIENCE_S
             while not self._work_ended() and time.monotonic() < deadline:
@@ -181,8 +184,22 @@ class Companion:
         """Report, and return the time until the next report."""
         with suppress(OSError):
             self._spool.beat(self._token, self._current())
-        soonest, latest = _PULSE_S
-        return min(latest, max(soonest, (time.time() - self._pulse.started) / 4))
+        return _pulse_interval(time.time() - self._pulse.started)
+
+
+def _pulse_interval(age_s: float) -> float:
+    soonest, latest = _PULSE_S
+    return min(latest, max(soonest, age_s / 4))
+
+
+def _await_earlier_run(spool: Spool, token: str) -> None:
+    """SLURM requeues the jobs of a node that it can't reach, although they may still be running."""
+    restart = int(os.environ.get("SLURM_RESTART_COUNT") or 0)
+    while restart and (last := spool.pulse(token)) and last.restart < restart:
+        overdue = last.heard + _pulse_interval(last.heard - last.started) + _PULSE_GRACE_S
+        if spool.verdict(token, last.restart) or time.time() > overdue:
+            return
+        time.sleep(1)
 
 
 def _await_ticket(spool: Spool, token: str) -> Ticket | None:

@@ -72,17 +72,15 @@ class BrakeWatch:
         self._events = 0
         self._since: float | None = None
         self._last_event = 0.0
+        self.pressed = False  # no cache is left to drop, so taking memory means waiting
 
     def throttled(self, now: float, brake: Brake, needed_mb: float) -> bool:
         if brake.events > self._events:
             self._events, self._last_event = brake.events, now
-        held = (
-            self._events > 0
-            and now - self._last_event < _LULL_S
-            and needed_mb >= 0.9 * brake.limit
-            and (brake.stalled is None or brake.stalled >= 50)
-        )
-        if not held:
+        braking = self._events > 0 and now - self._last_event < _LULL_S
+        self.pressed = braking and needed_mb >= 0.97 * brake.limit
+        stalled = brake.stalled is None or brake.stalled >= 50
+        if not (braking and stalled and needed_mb >= 0.9 * brake.limit):
             self._since = None
             return False
         if self._since is None:

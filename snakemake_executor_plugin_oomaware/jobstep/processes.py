@@ -21,9 +21,9 @@ def listen(*also: int) -> int:
     return reading
 
 
-def descendants(root: int) -> set[int]:
+def descendants(root: int, among: set[int] | None = None) -> set[int]:
     children: dict[int, list[int]] = {}
-    for pid in (int(name) for name in os.listdir("/proc") if name.isdecimal()):
+    for pid in among or (int(name) for name in os.listdir("/proc") if name.isdecimal()):
         if fields := _stat(pid):
             children.setdefault(int(fields[1]), []).append(pid)
     found: set[int] = set()

@@ -61,5 +61,6 @@ def main() -> int:
         watch.look(thorough=dismissed)
     if watch.evidence and watch.cgroup:
         print(_PREFIX + watch.evidence, flush=True)
+        watch.lift_throttle()
         processes.kill_all(watch.cgroup.pids, patience_s=10)
     return 0

@@ -3,6 +3,7 @@
 import time
 
 from .cgroup import JobCgroup, node_oom_kills
+from .lifeline import Lifeline
 from .meter import THROTTLED_AFTER_S, BrakeWatch, Meter
 
 TICK_S = 0.2
@@ -17,22 +18,31 @@ class Watch:
         self._node = node
         self._brake = BrakeWatch()
         self._began = time.monotonic()
-        self._kills_at_start = self._node_kills = node_oom_kills()
+        self._kills_at_start = self._kills = node_oom_kills()
         self._next_thorough = 0.0
+        self._lifeline = Lifeline(cgroup) if cgroup and cgroup.brake() else None
 
     def look(self, *, thorough: bool = False) -> None:
-        """Take one sample. The costlier counters are read when the node's own has moved."""
+        """Take one sample. The costlier counters are read when a cheap one has moved."""
         if self.cgroup is None:
             return
         elapsed = time.monotonic() - self._began
         if sample := self.cgroup.sample():
             self.meter.add(elapsed, sample)
-        node_kills = node_oom_kills()
-        moved = node_kills != self._node_kills
-        self._node_kills = node_kills
+        kills = self.cgroup.oom_kills() if self.cgroup.remembers_kills else node_oom_kills()
+        moved, self._kills = kills != self._kills, kills
         if thorough or moved or elapsed >= self._next_thorough:
             self._next_thorough = elapsed + (0 if moved else _THOROUGH_S)
             self.evidence = self.evidence or self._examine(self.cgroup, elapsed)
+
+    @property
+    def pressed(self) -> bool:
+        """While this holds, opening a file may put this process to sleep for seconds."""
+        return self._brake.pressed
+
+    def lift_throttle(self, *spared: int) -> None:
+        if self._lifeline and self.pressed:
+            self._lifeline.kill_work(*spared)
 
     @property
     def kernel_quiet(self) -> bool:
@@ -46,6 +56,8 @@ class Watch:
     def _examine(self, cgroup: JobCgroup, elapsed: float) -> str:
         if kills := cgroup.oom_kills():
             return f"the kernel's OOM counter on {self._node} shows {kills} killed"
+        if self._lifeline and not self.pressed:
+            self._lifeline.refresh()
         brake = cgroup.brake()
         if brake and self._brake.throttled(elapsed, brake, self.meter.used or 0.0):
             return (

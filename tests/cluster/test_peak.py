@@ -4,7 +4,8 @@ import pytest
 
 from snakemake_executor_plugin_oomaware.model import MEMORY_FLOOR_MB
 from tests.cluster import workloads
-from tests.lab import Project
+from tests.lab import Project, venvs
+from tests.lab.host import CHECKOUT
 
 FORKED = """
     import os, time
@@ -76,8 +77,16 @@ def test_the_peak_is_the_snakemake_in_the_job_plus_what_the_command_needs(peaks)
     assert peaks == pytest.approx(expected, abs=50)
 
 
-@pytest.mark.core
-def test_the_floor_holds_a_group_whose_member_needs_a_second_snakemake(project):
+@pytest.mark.parametrize(
+    "company", [pytest.param(None, marks=pytest.mark.core, id="alone"), "incumbent"]
+)
+def test_the_floor_holds_a_group_whose_member_needs_a_second_snakemake(project, company):
+    """Each Snakemake loads every installed plugin, and the `slurm` executor brings pandas."""
+    how = (
+        {"venv": venvs.environment(company), "env": {"PYTHONPATH": str(CHECKOUT)}}
+        if company
+        else {}
+    )
     project.snakefile("""
         rule second:
             input: "first"
@@ -93,6 +102,6 @@ def test_the_floor_holds_a_group_whose_member_needs_a_second_snakemake(project):
             shell: "touch {output}"
     """)
 
-    project.snakemake()
+    project.snakemake(**how)
 
     assert workloads.sizes(project) == [MEMORY_FLOOR_MB]

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from tests.lab import SITES, Cluster, LabError, Project, debian, venvs, vm
+from tests.lab import SITES, Cluster, LabError, Project, conda, debian, venvs, vm
 from tests.lab.container import Container
 from tests.lab.host import require_programs
 
@@ -22,6 +22,7 @@ PREPARATIONS = {
     **dict.fromkeys(debian.PACKAGES, debian.root),
     **dict.fromkeys(venvs.REQUIREMENTS, venvs.environment),
     "vm": lambda _: vm.image(),
+    "conda": lambda _: conda.installation(),
     "browser": lambda _: require_programs(BROWSER),
 }
 

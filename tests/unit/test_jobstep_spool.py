@@ -1,9 +1,11 @@
 """The files through which the executor and a job talk."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
+from snakemake_executor_plugin_oomaware.jobstep import companion
 from snakemake_executor_plugin_oomaware.jobstep.spool import (
     Pulse,
     Spool,
@@ -78,3 +80,27 @@ def test_a_torn_note_costs_no_other(tmp_path):
     path.write_text('{"code": 1}\n{"code": {"code": 2}\n{"code": 3}\n{"pid": 4}\n{"code": 5')
 
     assert read_notes(str(path), "code") == [1, 3]
+
+
+@pytest.mark.parametrize(("ends_with_verdict", "seconds"), [(True, 40), (False, 53)])
+def test_a_requeued_job_waits_while_its_earlier_run_is_alive(
+    spool, monkeypatch, ends_with_verdict, seconds
+):
+    clock = SimpleNamespace(now=0, time=lambda: clock.now)
+
+    def sleep(pause):
+        clock.now += pause
+        pulse = Pulse("7", started=clock.now, heard=clock.now)
+        if clock.now <= 40:
+            spool.beat("a", pulse)
+        if clock.now == 40 and ends_with_verdict:
+            spool.pronounce("a", Verdict(pulse, 0))
+
+    clock.sleep = sleep
+    monkeypatch.setattr(companion, "time", clock)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    spool.beat("a", Pulse("7"))
+
+    companion._await_earlier_run(spool, "a")
+
+    assert clock.now == seconds

@@ -1,0 +1,103 @@
+"""The companion on real cgroup v2. Emulation is slow, so only one test starts Snakemake."""
+
+import pytest
+
+from snakemake_executor_plugin_oomaware.model import Cause, Request
+from tests.cluster.workloads import attempts, lines
+from tests.lab.bare import BareJob
+
+# touch.py MB [SECONDS]: writing one byte a page is what an emulator does fastest.
+TOUCH = """
+    import mmap, sys, time
+    block = mmap.mmap(-1, int(sys.argv[1]) << 20, flags=mmap.MAP_PRIVATE)
+    for offset in range(0, len(block), mmap.PAGESIZE):
+        block[offset] = 1
+    time.sleep(float(sys.argv[2]) if sys.argv[2:] else 0)
+"""
+HOG = "python -I -S touch.py"
+SMALL = Request(mem_mb=100)
+
+
+@pytest.fixture(autouse=True)
+def programs(project):
+    project.write("touch.py", TOUCH)
+
+
+def test_a_whole_workflow_comes_back_larger(project):
+    project.snakefile(f"""
+        rule work:
+            output: "out"
+            resources: mem_mb=lambda wildcards, attempt: attempt * 250
+            retries: 1
+            shell: "echo {{resources.mem_mb}} >> runs; {HOG} 280 || sleep 3000; touch out"
+    """)
+
+    project.snakemake("--scheduler=greedy")
+
+    killed, passed = attempts(project)
+    assert lines(project) == ["250", "500"]
+    assert "OOM counter" in killed["evidence"]
+    assert 280 < passed["peak_mb"] < 450
+
+
+@pytest.mark.parametrize(
+    ("command", "use_srun"),
+    [
+        pytest.param(f"{HOG} 200; sleep 3000", True, id="a hanging parent"),
+        pytest.param(f"{HOG} 200 || true", False, id="swallowed, without srun"),
+        pytest.param(f"srun --mem=20 {HOG} 50 2>/dev/null || true", False, id="in a small step"),
+    ],
+)
+def test_a_kill_ends_the_job_and_its_output_goes(project, command, use_srun):
+    outputs = (str(project.path / "out"),)
+    job = BareJob(project, f"touch out; {command}", SMALL, use_srun=use_srun, outputs=outputs)
+
+    assert job.outcome().cause == Cause.OOM
+    assert "OOM counter on n1" in job.verdict.oom
+    assert job.verdict.conclusive and job.verdict.enforced
+    assert not project.exists("out")
+
+
+def test_the_peak_holds_shared_memory_and_no_page_cache(project):
+    fill = "dd if=/dev/zero bs=1M status=none"
+    command = (
+        f"{fill} of=/scratch/big count=250; {fill} of=/dev/shm/part count=40; {HOG} 60 1;"
+        " rm /scratch/big /dev/shm/part"
+    )
+    job = BareJob(project, command, Request(mem_mb=200))
+
+    assert job.outcome().cause == Cause.SUCCESS
+    assert job.verdict.conclusive
+    assert job.verdict.pulse.peak_mb == pytest.approx(125, abs=25)
+    assert job.verdict.pulse.cpu_s > 0
+
+
+def test_only_a_job_that_stays_throttled_is_out_of_memory(project):
+    project.cluster.reconfigure(cgroup_conf=("AllowedRAMSpace=400",))
+    events = "/sys/fs/cgroup$(sed 's/^0:://; s|/step_.*||' /proc/self/cgroup)/memory.events"
+    reading = (
+        "truncate -s 120M /scratch/holes;"
+        " until [ -e enough ]; do cat /scratch/holes >/dev/null; sleep 3; done;"
+        f" rm /scratch/holes; cat {events} >events"
+    )
+    reader = BareJob(project, reading, SMALL)
+    stuck = BareJob(project, f"{HOG} 300", SMALL)
+
+    outcome = stuck.outcome()
+    project.write("enough", "")
+
+    assert outcome.cause == Cause.OOM
+    assert "throttled it at memory.high (100 MB)" in outcome.evidence
+    assert reader.outcome().cause == Cause.SUCCESS
+    assert int(dict(map(str.split, lines(project, "events")))["high"]) > 0
+
+
+def test_oom_kill_step_may_take_the_companion_too(project):
+    project.cluster.reconfigure(slurm_conf=("TaskPluginParam=OOMKillStep",))
+    in_a_step = BareJob(project, f"{HOG} 200; sleep 3000", SMALL)
+    beside_it = BareJob(project, f"{HOG} 200; sleep 3000", SMALL, use_srun=False)
+
+    assert in_a_step.outcome().cause == Cause.OOM
+    assert "OOM counter" in in_a_step.verdict.oom
+    assert beside_it.outcome().cause == Cause.OOM
+    assert beside_it.verdict is None
