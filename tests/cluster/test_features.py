@@ -262,7 +262,7 @@ def test_the_python_api_and_every_spelling_of_memory(project):
 def test_groups_and_overrides_from_the_command_line_reach_the_job(project):
     project.snakefile("""
         rule all:
-            input: expand("{i}.txt", i="abc")
+            input: "a.txt", "b.txt", "c.txt"
         rule work:
             output: "{i}.txt"
             resources: mem_mb=100

@@ -140,7 +140,8 @@ def test_what_is_deliberately_better(project):
     project.snakefile(rules(table) + group)
     project.log_calls()
 
-    output = submit_held(project, len(table) + 1, *table, "join", "--oomaware-qos=short")
+    settings = ("--oomaware-qos=short", "--oomaware-array-jobs=quoted,qouted")
+    output = submit_held(project, len(table) + 1, *table, "join", *settings)
 
     jobs = by_rule(project)
     assert (jobs["own_qos"].raw["QOS"], jobs["quoted"].raw["QOS"]) == ("long", "short")
@@ -152,6 +153,7 @@ def test_what_is_deliberately_better(project):
     assert jobs["per_gpu"].raw["MemPerTres"] == "gres/gpu:1024"
     assert (jobs["deep+join+wide"].cpus, jobs["deep+join+wide"].mem_mb) == (5, 4 * 100 + 700)
     assert not any("--account" in " ".join(call) for call in project.calls("sbatch"))
+    assert re.findall(r"names (\w+), which is not a rule", output) == ["qouted"]
     assert sorted(re.findall(r"resource (\w+) is not passed to SLURM. Use (\w+)", output)) == [
         ("mem_gb", "mem_mb"),
         ("partition", "slurm_partition"),

@@ -107,7 +107,7 @@ def test_a_bad_resource_is_named_with_its_rule_and_an_example(name, value):
         ({"mem_gb": 4}, "mem_gb is not passed to SLURM. Use mem_mb"),
         ({"time": "1:00:00"}, "Use runtime"),
         ({"mem_mb": 3000, "mem_mb_per_cpu": 100}, "Rule align has both"),
-        # As Snakemake 9.9 gives them, beside its default mem_mb:
+        # As Snakemake 9.9 gives them beside its default mem_mb (read from its source):
         ({"mem_mb": 1000, "mem_mib": 4096}, "mem_mib is not passed"),
         ({"mem_mb": 1000, "mem_mib": 954, "mem": 4000}, "mem is not passed"),
     ],
