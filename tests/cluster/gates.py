@@ -44,8 +44,8 @@ def open_gate(project, name=None):
 
 def id_of(process, name):
     """The SLURM id of the latest job with this wildcard value."""
-    process.wait_for_output(f"/{name}/")
-    ours = [x for x in process.output.splitlines() if SUBMITTED in x and f"/{name}/" in x]
+    process.wait_for_output(f"/rule_work/{name}/")
+    ours = [x for x in process.output.splitlines() if SUBMITTED in x and f"/rule_work/{name}/" in x]
     return ours[-1].partition(SUBMITTED)[2].split()[0]
 
 

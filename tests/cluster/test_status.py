@@ -16,7 +16,6 @@ def by_rule(project):
     return {attempt["rule"]: attempt["outcome"] for attempt in attempts(project)}
 
 
-@pytest.mark.core
 @pytest.mark.site(Site(accounting=False, slurm_conf=("MinJobAge=2",)))
 def test_no_accounting_and_a_controller_that_forgets_at_once(project):
     project.snakefile("""
@@ -117,15 +116,20 @@ def test_a_job_that_would_pend_for_ever_fails_with_the_reason(project):
 
 
 @pytest.mark.site(Site(accounting=False), fresh=True)
-def test_a_job_that_outlives_its_nodes_failure_gets_no_second_copy(project):
+@pytest.mark.parametrize("requeue", ["no-requeue", "requeue"])
+def test_a_job_that_outlives_its_nodes_failure_gets_no_second_copy(project, requeue):
+    """Without srun, which would hear of the failure and end the job."""
     gated(project)
-    run = project.start("out/a", "--oomaware-no-requeue", *QUICK)
+    run = project.start("out/a", f"--oomaware-{requeue}", "--oomaware-no-srun", *QUICK)
     await_runs(project, 1)
     [node] = project.jobs()[0].nodes
 
     project.cluster.stop(node)
     project.cluster.admin("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=silent")
-    run.wait_for_output("the job still reports")
+    if requeue == "requeue":
+        wait_until(lambda: project.jobs()[0].nodes not in ((), (node,)), 240, "the second start")
+    else:
+        run.wait_for_output("the job still reports")
     open_gate(project)
 
     run.wait(ok=True)

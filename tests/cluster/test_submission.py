@@ -66,7 +66,6 @@ def test_passing_refusals_are_waited_out_and_a_permanent_one_fails_its_job_alone
     assert len(project.jobs()) == 1
 
 
-@pytest.mark.core
 def test_jobs_whose_reply_was_lost_are_found_and_not_submitted_twice(project):
     gated(project)
     project.wrap(
