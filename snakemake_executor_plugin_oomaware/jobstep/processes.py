@@ -9,6 +9,7 @@ from contextlib import suppress
 from .cgroup import read_text
 
 PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_PARENT, _GROUP, _BORN = 1, 2, 19  # fields of /proc/PID/stat, counted from after the name
 
 
 def listen(*also: int) -> int:
@@ -21,11 +22,24 @@ def listen(*also: int) -> int:
     return reading
 
 
+def offspring() -> set[int]:
+    """This process's descendants, and the orphans that they left in its process group."""
+    own = _stat(os.getpid())
+    younger = {
+        pid
+        for pid in _all()
+        if (fields := _stat(pid))
+        and fields[_GROUP] == own[_GROUP]
+        and int(fields[_BORN]) > int(own[_BORN])
+    }
+    return younger | descendants(os.getpid())
+
+
 def descendants(root: int, among: set[int] | None = None) -> set[int]:
     children: dict[int, list[int]] = {}
-    for pid in among or (int(name) for name in os.listdir("/proc") if name.isdecimal()):
+    for pid in among or _all():
         if fields := _stat(pid):
-            children.setdefault(int(fields[1]), []).append(pid)
+            children.setdefault(int(fields[_PARENT]), []).append(pid)
     found: set[int] = set()
     waiting = [root]
     while waiting:
@@ -74,6 +88,10 @@ def _is_work(pid: int) -> bool:
         return False
     status = _fields(f"/proc/{pid}/status", "Name", "Uid")
     return len(status) == 2 and status[0] != "slurmstepd" and status[1] == str(os.getuid())
+
+
+def _all() -> set[int]:
+    return {int(name) for name in os.listdir("/proc") if name.isdecimal()}
 
 
 def _stat(pid: int) -> list[str]:

@@ -24,7 +24,7 @@ class Relay:
     def __init__(self, notes: str) -> None:
         self._notes = notes
         self._tree_peak_mb = 0.0
-        self._terminated: set[int] = set()  # the processes that were sent SIGTERM
+        self._terminated = False
         self._measures = JobCgroup.find() is None
 
     def start(self) -> None:
@@ -35,8 +35,10 @@ class Relay:
     def finish(self, *, succeeded: bool) -> None:
         """SIGTERM ends a rule's shell at once, so wait for a tool that is still saving its work."""
         deadline = time.monotonic() + _FAREWELL_S
-        while any(map(processes.alive, self._terminated)) and time.monotonic() < deadline:
-            time.sleep(0.05)
+        while self._terminated and time.monotonic() < deadline:
+            if not any(map(processes.alive, processes.offspring())):
+                break
+            time.sleep(0.1)
         own = resource.getrusage(resource.RUSAGE_SELF)
         children = resource.getrusage(resource.RUSAGE_CHILDREN)
         peak_mb = processes.needed_mb(os.getpid())
@@ -62,11 +64,11 @@ class Relay:
                         _warn(number)
 
     def _terminate(self) -> None:
+        self._terminated = True
         add_note(self._notes, terminated=True)  # the companion may not have been sent it
-        everyone = processes.descendants(os.getpid())
+        everyone = processes.offspring()  # where SLURM signals all, the shell may be gone already
         if not everyone:  # the rule is a `run:` block in this process, or has yet to start
             os._exit(128 + signal.SIGTERM)
-        self._terminated = self._terminated | everyone
         for pid in everyone:
             processes.send(pid, signal.SIGTERM)
 

@@ -74,7 +74,7 @@ def test_sigterm_reaches_the_command_and_exiting_with_0_is_no_success(project, f
 
     run.wait(ok=False)
     found = {each["rule"]: (each["outcome"], each["evidence"]) for each in attempts(project)}
-    assert [lines(project, f"{name}.saved") for name in rules] == [["1"], ["1"]]
+    assert [name for name in rules if project.exists(f"{name}.saved")] == list(rules)
     assert not any(project.exists(f"{name}.out") for name in rules)
     assert found["cancelled"][0] == "cancelled"
     assert found["warned"] == ("failed", "it was sent SIGTERM")

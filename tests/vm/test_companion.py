@@ -1,9 +1,12 @@
 """The companion on real cgroup v2. Emulation is slow, so only one test starts Snakemake."""
 
+import json
+
 import pytest
 
+from snakemake_executor_plugin_oomaware import cli
 from snakemake_executor_plugin_oomaware.model import Cause, Request
-from tests.cluster.workloads import attempts, lines
+from tests.cluster.workloads import lines
 from tests.lab.bare import BareJob
 
 # touch.py MB [SECONDS]: writing one byte a page is what an emulator does fastest.
@@ -23,7 +26,7 @@ def programs(project):
     project.write("touch.py", TOUCH)
 
 
-def test_a_whole_workflow_comes_back_larger(project):
+def test_a_whole_workflow_comes_back_larger(project, capsys):
     project.snakefile(f"""
         rule work:
             output: "out"
@@ -32,9 +35,12 @@ def test_a_whole_workflow_comes_back_larger(project):
             shell: "echo {{resources.mem_mb}} >> runs; {HOG} 280 || sleep 3000; touch out"
     """)
 
-    project.snakemake("--scheduler=greedy")
+    result = project.snakemake("--scheduler=greedy")
 
-    killed, passed = attempts(project)
+    cli.main(["report", "--json", "-d", str(project.path)])  # out here, where it is quick
+    attempts = json.loads(capsys.readouterr().out)["attempts"]
+    assert [each["outcome"] for each in attempts] == ["oom", "success"], (attempts, result.output)
+    killed, passed = attempts
     assert lines(project) == ["250", "500"]
     assert "OOM counter" in killed["evidence"]
     assert 280 < passed["peak_mb"] < 450
