@@ -10,6 +10,7 @@ from contextlib import closing
 from pathlib import Path
 from statistics import median
 
+from snakemake_executor_plugin_oomaware.units import counted
 from tests.lab import Project, wait_until
 
 WINDOW_S = 60
@@ -98,7 +99,10 @@ def start_inside_a_job(cluster, repeats):
             wall, cpu, peak = (
                 median(each[key] for each in attempts) for key in ("wall_s", "cpu_s", "peak_mb")
             )
-            yield f"An empty job, {rules} rules", f"{wall:.2f} s, {cpu:.2f} CPU-s, {peak:.0f} MB"
+            yield (
+                f"An empty job among {counted(rules, 'rule')}",
+                f"{wall:.2f} s, {cpu:.2f} CPU-s, {peak:.0f} MB",
+            )
 
 
 def peak_mb(project, *command):

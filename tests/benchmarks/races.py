@@ -30,8 +30,8 @@ GREEDY = """
 # The least that any executor with one Snakemake in each job could do.
 BARE = f"""
     for n in $(seq {LINKS}); do
-        sbatch --mem=1000 --wrap "snakemake -c1 --nolock --scheduler greedy $n.txt; touch $n.done"
-        until [ -e $n.done ]; do sleep 0.02; done
+        sbatch --mem=1000 --wrap "snakemake -c1 --nolock --scheduler greedy $n.txt"
+        until [ -e $n.txt ]; do sleep 0.02; done
     done
 """
 OURS, EAGER, DEFAULTS = "oomaware", "`slurm`, polling every second", "`slurm` at its defaults"
