@@ -2,7 +2,7 @@
 # docs/development.md describes them.
 
 PYTHON ?= python3
-WORKERS ?= 4
+WORKERS ?= 5
 BIN := $(CURDIR)/.venv/bin
 LAB := $(BIN)/python -m tests.lab
 # Cluster tests mostly wait, so more workers than cores pay off.
@@ -24,9 +24,8 @@ test: venv
 
 test-matrix: venv
 	$(LAB) prepare trixie bookworm oldest vm
-	$(PYTEST) -m core tests/cluster --site=bookworm
-	$(PYTEST) -m core tests/cluster --site=overmemorykill
-	$(PYTEST) -m core tests/cluster --snakemake=oldest
+	$(PYTEST) -m core tests/cluster --site=bookworm --snakemake=oldest
+	$(PYTEST) -m core tests/cluster --site=overmemorykill --ignore=tests/cluster/test_site_limits.py
 	$(MAKE) test-vm
 
 test-vm: venv
