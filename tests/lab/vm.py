@@ -13,13 +13,14 @@ from tests.lab.machine import Machine
 # In the order in which they depend on each other.
 MODULES = "crc16 crc32c_generic mbcache jbd2 ext4 virtio_blk netfs 9pnet 9pnet_virtio 9p"
 
+# The share is not cached: 9p would hold writes back for 30 s, and write appended lines twice.
 INIT = f"""#!/busybox sh
 for module in {MODULES}; do /busybox insmod /$module.ko; done
 /busybox mkdir -p /dev /disk
 /busybox mount -t devtmpfs devtmpfs /dev
 /busybox mount -t ext4 /dev/vda /disk
 /busybox mkdir -p /disk$SHARE
-/busybox mount -t 9p -o trans=virtio,cache=mmap,msize=512000 share /disk$SHARE
+/busybox mount -t 9p -o trans=virtio,cache=none,msize=512000 share /disk$SHARE
 exec /busybox switch_root /disk /bin/bash $SHARE/vm_guest.sh
 """
 
