@@ -8,7 +8,7 @@ from pathlib import Path
 from .. import runs
 from ..errors import UsageError
 from ..model import Cause, Identity, Record
-from ..reporting.jobs import Job, jobs_of
+from ..reporting.jobs import Job, jobs_of, was_refused
 from ..reporting.text import CAUSE_NAMES, duration, figure, megabytes, shorten
 from ..units import counted
 from . import project, terminal
@@ -17,6 +17,7 @@ from .terminal import Styled
 
 _TAIL_BYTES = 1 << 16
 _LONGEST_LINE = 1000
+_OTHER_VOICES = ("oomaware:", "slurmstepd", "srun:")
 
 
 def register(subparsers: Subparsers) -> None:
@@ -123,7 +124,7 @@ def _facts(record: Record) -> dict[str, str]:
     bound = "" if record.outcome is Cause.SUCCESS else "at least "
     return {
         "evidence": record.evidence,
-        "granted": _listed(
+        "asked" if was_refused(record) else "granted": _listed(
             grant + (f" on each of {record.nodes} nodes" if record.nodes > 1 else ""),
             counted(record.cpus, "CPU"),
             record.runtime and f"{record.runtime} min",
@@ -162,21 +163,35 @@ def _print_log(job: Job, directory: Path, count: int) -> None:
     if not record:
         return
     terminal.say()
-    lines = _tail(directory / record.log, count)
+    lines = _tail(directory / record.log)
+    if lines is None and record.outcome is Cause.SUCCESS:
+        terminal.say("  The log of a good job is kept only with --oomaware-keep-successful-logs.")
+        return
     if lines is None:
         terminal.say(f"  The log of attempt {record.attempt} is gone or unreadable: {record.log}")
         return
     terminal.say(f"  The log of attempt {record.attempt} ends ({record.log}):")
-    for line in lines:
+    for line in _ending(lines, count):
         terminal.say(Styled("    | ", "dim"), shorten(line.expandtabs(), _LONGEST_LINE))
 
 
-def _tail(path: Path, count: int) -> list[str] | None:
+def _ending(lines: list[str], count: int) -> list[str]:
+    """Snakemake's report of a failed command is long enough to hide what the command said."""
+    for at in reversed(range(len(lines) - 1)):
+        if lines[at] == "RuleException:" and lines[at + 1].startswith("CalledProcessError"):
+            others = [line for line in lines[at:] if line.startswith(_OTHER_VOICES)][-count:]
+            left_out = len(lines) - at - len(others)
+            gap = f"[Snakemake's error report: {counted(left_out, 'line')} left out]"
+            return [*lines[:at][-count:], gap, *others]
+    return lines[-count:]
+
+
+def _tail(path: Path) -> list[str] | None:
     try:
         if not path.is_file():
             return None
         with path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
-            return file.read(_TAIL_BYTES).decode(errors="replace").splitlines()[-count:]
+            return file.read(_TAIL_BYTES).decode(errors="replace").splitlines()
     except OSError:
         return None

@@ -2,16 +2,15 @@
 
 import argparse
 import difflib
-import itertools
 import os
 import re
-import stat
 from importlib import metadata
 from pathlib import Path
 
 from ..errors import UsageError
 from . import terminal
 from .arguments import Exit, Subparsers, add_command
+from .backups import overwrite
 from .terminal import Style, Styled
 
 _PROFILE_FILE = re.compile(r"(?:config|profile)(?:\.v(\d+)\+)?\.yaml")
@@ -45,7 +44,8 @@ def run(args: argparse.Namespace) -> int:
     if migration.text == saved.text:
         terminal.note(f"{path} needs no change.")
     elif args.write:
-        backup = _overwrite(path, saved.encode(migration.text))
+        # Some versions of Snakemake take any file that starts with `config.yaml` for the profile.
+        backup = overwrite(path, saved.encode(migration.text), label="slurm")
         terminal.note(f"Wrote {path}. The original is in {backup}.")
     else:
         terminal.note("Nothing was written. Add --write to apply this.")
@@ -89,25 +89,3 @@ def _show_diff(path: Path, before: str, after: str) -> None:
     for line in difflib.unified_diff(old, new, str(path), str(path), lineterm=""):
         style = _DIFF_STYLES.get(line[0])
         terminal.say(Styled(line, style) if style else line)
-
-
-def _overwrite(path: Path, data: bytes) -> Path:
-    """Write in place, which keeps links, owner and mode. Return the backup."""
-    with path.open("r+b") as file:
-        backup = _back_up(path, file.read())
-        file.seek(0)
-        file.write(data)
-        file.truncate()
-    return backup
-
-
-def _back_up(path: Path, data: bytes) -> Path:
-    # Some versions of Snakemake take any file that starts with `config.yaml` for the profile.
-    names = (f"slurm{'' if n == 1 else f'-{n}'}.{path.name}.bak" for n in itertools.count(1))
-    backup = next(free for free in map(path.with_name, names) if not os.path.lexists(free))
-    mode = stat.S_IMODE(path.stat().st_mode)
-    with open(backup, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    return backup

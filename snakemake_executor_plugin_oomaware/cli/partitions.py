@@ -7,6 +7,7 @@ from ..errors import UsageError
 from ..site import Site
 from . import terminal
 from .arguments import Exit, Subparsers, add_command
+from .backups import overwrite
 
 
 def register(subparsers: Subparsers) -> None:
@@ -41,12 +42,23 @@ def run(args: argparse.Namespace) -> int:
         terminal.note("SLURM lists no partition that is open to you.")
         return Exit.NO
     if args.output:
-        args.output.write_text(listing(sites), encoding="utf-8")
-        terminal.note(f"Wrote {args.output}.")
+        _write(args.output, listing(sites).encode())
     else:
         print(listing(sites), end="")
     terminal.note("Jobs may go to any partition in the file: remove those you don't want to use.")
     return Exit.OK
+
+
+def _write(path: Path, data: bytes) -> None:
+    try:
+        if path.is_file() and path.read_bytes() not in (data, b""):
+            kept = f" The earlier file is in {overwrite(path, data, label='old')}."
+        else:
+            path.write_bytes(data)
+            kept = ""
+    except OSError as error:
+        raise UsageError(f"Can't write {path}: {error.strerror}.") from error
+    terminal.note(f"Wrote {path}.{kept}")
 
 
 def _survey(cluster: str | None) -> Site:

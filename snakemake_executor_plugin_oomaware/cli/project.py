@@ -1,7 +1,6 @@
 """Find the runs and the history that a command is about."""
 
 import argparse
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,6 @@ from typing import Self
 
 from .. import history, runs
 from ..errors import UsageError
-from ..history import files, forgetting, index, lines
 from ..model import Record
 from . import terminal
 from .arguments import Exit
@@ -86,13 +84,7 @@ class Project:
 
     def remembered(self) -> list[Record]:
         """This project's records, without those that `oomaware forget` has set aside."""
-        paths, ours = files.record_files(self.history), set(self.run_ids())
-        offsets = defaultdict(list)
-        for places in forgetting.remembered(self.history, paths).values():
-            for place in places:
-                offsets[paths[place // index.FILE_SPAN]].append(place % index.FILE_SPAN)
-        kept = (line for path in paths for line in files.read_lines_at(path, sorted(offsets[path])))
-        return [record for record in map(lines.decode, kept) if record and record.run_id in ours]
+        return list(history.read_remembered(self.history, self.run_ids()))
 
     def say_no_history(self) -> Exit:
         if runs.live_jobs(self.state):

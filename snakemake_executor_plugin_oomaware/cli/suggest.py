@@ -34,6 +34,6 @@ def run(args: argparse.Namespace) -> int:
         return here.say_no_history()
     run_ids = list(dict.fromkeys(record.run_id for record in records))
     terminal.say(f"# Suggested by oomaware from {run_names(run_ids)}.")
-    terminal.say("# No `attempt` is needed: the oomaware executor grows whatever runs out.")
+    terminal.say("# No `attempt` is needed: given `retries`, the executor grows what runs out.")
     print(profile_block(suggest(records)))
     return Exit.OK

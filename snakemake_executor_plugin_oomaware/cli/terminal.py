@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -30,7 +31,9 @@ def say(*parts: str | Styled) -> None:
 
 
 def note(message: str) -> None:
-    """Print one line to stderr."""
+    """Print one line to stderr, after what stdout has so far, in case both go to one file."""
+    with suppress(OSError):  # the last flush, in `main`, deals with that
+        sys.stdout.flush()
     print(harmless(message), file=sys.stderr)
 
 

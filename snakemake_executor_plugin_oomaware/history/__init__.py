@@ -2,6 +2,7 @@
 
 from .files import read_records, run_ids
 from .forgetting import forget
+from .recall import read_remembered
 from .store import History
 
-__all__ = ["History", "forget", "read_records", "run_ids"]
+__all__ = ["History", "forget", "read_records", "read_remembered", "run_ids"]

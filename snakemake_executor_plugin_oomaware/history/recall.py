@@ -6,7 +6,7 @@ out neither a rare rule nor its own rare kills, however far back they lie.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 
 from ..model import Cause, Record
@@ -38,6 +38,13 @@ def recall(folder: Path, budget: int = RECORD_BUDGET) -> Iterator[tuple[Record, 
             whole_since[version] = max(whole_since[version], places[-share])
     for place, record in _read(paths, sorted(chosen)):
         yield record, place >= whole_since[record.job.rule, record.job.code]
+
+
+def read_remembered(folder: Path, run_ids: Iterable[str]) -> Iterator[Record]:
+    """All records of these runs that are not forgotten, oldest first."""
+    paths, wanted = record_files(folder), set(run_ids)
+    places = sorted(chain.from_iterable(remembered(folder, paths).values()))
+    return (record for _, record in _read(paths, places) if record.run_id in wanted)
 
 
 def _worth_reading(kinds: Mapping[Kind, Places]) -> dict[Kind, Places]:

@@ -15,7 +15,6 @@ FORMAT_VERSION = 1
 
 
 def attempt_fields(record: Record) -> dict[str, object]:
-    efficiency = cpu_efficiency([record])
     return {
         "rule": record.job.rule,
         "wildcards": dict(record.job.wildcards),
@@ -23,17 +22,17 @@ def attempt_fields(record: Record) -> dict[str, object]:
         "outcome": record.outcome.value,
         "mem_mb": record.mem_mb,
         "asked_mb": record.asked_mb,
-        "peak_mb": record.peak_mb,
+        "peak_mb": _rounded(record.peak_mb, 1),
         "input_mb": record.job.input_mb,
         "runtime_min": record.runtime,
         "cpus": record.cpus,
         "nodes": record.nodes,
-        "queue_s": record.queue_s,
-        "wall_s": record.wall_s,
-        "cpu_s": record.cpu_s,
-        "cpu_efficiency": None if efficiency is None else round(efficiency, 4),
-        "submitted": record.submitted,
-        "ended": record.ended,
+        "queue_s": _rounded(record.queue_s, 3),
+        "wall_s": _rounded(record.wall_s, 3),
+        "cpu_s": _rounded(record.cpu_s, 3),
+        "cpu_efficiency": _rounded(cpu_efficiency([record]), 4),
+        "submitted": _rounded(record.submitted, 3),
+        "ended": _rounded(record.ended, 3),
         "run_id": record.run_id,
         "slurm_id": record.slurm_id,
         "partition": record.partition,
@@ -43,6 +42,10 @@ def attempt_fields(record: Record) -> dict[str, object]:
         "log": record.log,
         "outputs": list(record.outputs),
     }
+
+
+def _rounded(value: float | None, digits: int) -> float | None:
+    return None if value is None else round(value, digits)
 
 
 def as_json(records: Sequence[Record], run_ids: Sequence[str]) -> str:

@@ -27,6 +27,11 @@ class Job:
         return self.attempts[:-1] if self.success else self.attempts
 
 
+def was_refused(record: Record) -> bool:
+    """SLURM never took the job, so its sizes are only a request."""
+    return not record.slurm_id and record.wall_s is None
+
+
 def in_order(records: Iterable[Record]) -> list[Record]:
     """By submission. History has them in the order in which they ended."""
     return sorted(records, key=lambda record: record.submitted)

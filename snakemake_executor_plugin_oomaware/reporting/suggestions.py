@@ -91,9 +91,14 @@ def _was_missized(job: Job) -> bool:
     """It ran out, went over a limit that is not enforced, or did not get the Snakefile's size."""
     return any(
         record.outcome is Cause.OOM
-        or (record.mem_mb and (record.mem_mb != record.asked_mb or _overran(record)))
+        or (record.mem_mb and (_was_resized(record) or _overran(record)))
         for record in job.attempts
     )
+
+
+def _was_resized(record: Record) -> bool:
+    """A job that asks for nothing gets the site's default, unless there is a reason."""
+    return record.mem_mb != record.asked_mb if record.asked_mb else bool(record.reason)
 
 
 def _overran(record: Record) -> bool:
@@ -136,6 +141,7 @@ def _guesses(jobs: Sequence[Job]) -> Iterator[str]:
             f"A guess: {counted(unfinished, 'job')} ran out and never finished, so this allows "
             f"{sizing.GUESS_FACTOR} times what was too little."
         )
+        yield "Check it against your ceilings: a first request is never held to them."
 
 
 def _saving(spent: float, expected: float) -> str:

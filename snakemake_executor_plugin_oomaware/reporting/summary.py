@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ..model import Cause, Record
-from .jobs import by_rule, jobs_of
+from .jobs import by_rule, jobs_of, was_refused
 from .text import figure, percent, span
 
 _MB_SECONDS_PER_GB_HOUR = 1000 * 3600
@@ -50,7 +50,7 @@ def cpu_efficiency(records: Iterable[Record]) -> float | None:
 def summarize(records: Sequence[Record]) -> Summary:
     ends = Counter(record.outcome for record in records)
     successes = [record for record in records if record.outcome is Cause.SUCCESS]
-    grants = [record.mem_mb for record in records if record.mem_mb]
+    grants = [record.mem_mb for record in records if record.mem_mb and not was_refused(record)]
     peaks = [record.peak_mb for record in successes if record.peak_mb is not None]
     return Summary(
         jobs=len(jobs_of(records)),

@@ -48,7 +48,8 @@ def figure(value: float | None) -> str:
         return MISSING
     if not value or value >= 100:
         return f"{value:,.0f}"
-    return f"{value:.{max(1, 1 - math.floor(math.log10(abs(value))))}f}"
+    magnitude = math.floor(math.log10(abs(float(f"{value:.2g}"))))  # 0.00999 counts as 0.01
+    return f"{value:.{max(1, 1 - magnitude)}f}"
 
 
 def percent(fraction: float | None) -> str:

@@ -149,3 +149,23 @@ def test_forgotten_attempts_leave_suggestions_but_stay_in_reports(tmp_path, ooma
     assert "Nothing is remembered of rule 'align'" in oomaware("forget", "align", code=1)
     assert "Forgot 1 attempt " in oomaware("forget")
     assert "forgotten" in oomaware("suggest", code=1)
+
+
+def test_explain_shows_what_the_command_said_before_snakemakes_report(tmp_path, oomaware):
+    store(tmp_path, [attempt(outcome=Cause.FAILED, log="1.log")])
+    report = "RuleException:\nCalledProcessError in file\n" + "    shell text\n" * 30
+    (tmp_path / "1.log").write_text(f"no such reference\n{report}srun: error: exit code 1\n")
+    out = oomaware("explain", "align")
+    assert "no such reference" in out and "32 lines left out" in out and "srun: error" in out
+    assert "shell text" not in out
+
+
+def test_explain_says_why_a_good_job_has_no_log(tmp_path, oomaware):
+    store(tmp_path, [attempt(log="1.log")])
+    assert "--oomaware-keep-successful-logs" in oomaware("explain", "align")
+
+
+def test_a_refused_request_is_no_grant(tmp_path, oomaware):
+    store(tmp_path, [attempt(outcome=Cause.FAILED, wall_s=None)])
+    assert "granted" not in oomaware("explain", "align")
+    assert json.loads(oomaware("report", "--json"))["total"]["max_mem_mb"] is None

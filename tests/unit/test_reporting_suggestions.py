@@ -69,6 +69,11 @@ def test_a_size_that_history_had_to_raise_is_written_down():
     assert resources(attempt(asked_mb=500, peak_mb=900)) == {"mem_mb": 1000}
 
 
+def test_a_site_default_that_fits_is_left_alone_unless_it_was_raised():
+    assert resources(attempt(asked_mb=None, peak_mb=900)) is None
+    assert resources(attempt(asked_mb=None, peak_mb=900, reason="history")) == {"mem_mb": 1000}
+
+
 def test_a_peak_above_a_limit_that_is_not_enforced_raises_the_request():
     assert resources(attempt(peak_mb=2000)) == {"mem_mb": 2300}
 

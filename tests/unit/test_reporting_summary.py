@@ -41,7 +41,14 @@ def test_an_attempt_after_a_success_is_a_new_job():
 
 @pytest.mark.parametrize(
     ("value", "shown"),
-    [(None, "-"), (0, "0"), (0.00123, "0.0012"), (12.34, "12.3"), (1234.6, "1,235")],
+    [
+        (None, "-"),
+        (0, "0"),
+        (0.00123, "0.0012"),
+        (0.00999, "0.010"),
+        (12.34, "12.3"),
+        (1234.6, "1,235"),
+    ],
 )
 def test_figures_keep_the_digits_that_matter(value, shown):
     assert text.figure(value) == shown
