@@ -60,6 +60,8 @@ def migrate(text: str, path: Path) -> Migration:
     notes = [note for block in blocks for note in _key_notes(block)]
     if "slurm" in executors and not any(name.endswith("-array-jobs") for name, _ in pairs):
         notes.append(_ARRAYS_NOTE)
+    if "slurm" in executors and not any(name in ("retries", "restart-times") for name, _ in pairs):
+        notes.append("A job comes back larger only if it has retries: add `retries: 3`.")
     if not {"slurm", "oomaware"} & set(executors):
         notes.append("The profile does not name the executor: pass `--executor oomaware`.")
     return Migration(result, tuple(notes))

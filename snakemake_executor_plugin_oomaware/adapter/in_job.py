@@ -69,7 +69,8 @@ def _forbid_retries() -> None:
 def _show_grants(ticket: Ticket) -> None:
     from snakemake.rules import Rule
 
-    granted_mb = allocation.describe(os.environ, ticket).request_mb
+    pulse = allocation.describe(os.environ, ticket)
+    granted_mb, node_mb = pulse.request_mb, pulse.mem_mb
     grants = {
         _key(each["rule"], each["wildcards"]): scaled(
             each["grant"], granted_mb or 1, ticket.mem_mb or 1
@@ -81,6 +82,9 @@ def _show_grants(ticket: Ticket) -> None:
     def expand_resources(rule: Any, wildcards: Any, *args: Any, **kwargs: Any) -> Any:
         resources = as_written(rule, wildcards, *args, **kwargs)
         grant = grants.get(_key(rule.name, wildcards))
+        own = resources.get("mem_mb")  # a member's may have been unknown at submission
+        if grant and "mem_mb" not in grant and node_mb and isinstance(own, int) and own > node_mb:
+            grant = {**grant, "mem_mb": node_mb}
         return with_grant(resources, grant) if grant else resources
 
     Rule.expand_resources = expand_resources

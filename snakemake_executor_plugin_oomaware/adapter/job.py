@@ -39,6 +39,11 @@ class JobView:
         return int(self.job.restart_times or 0)
 
     @property
+    def updates_in_place(self) -> bool:
+        outputs = (path for member in self.members for path in member.output)
+        return any(is_flagged(path, "update") for path in outputs)
+
+    @property
     def attempt(self) -> int:
         return int(self.job.attempt)
 

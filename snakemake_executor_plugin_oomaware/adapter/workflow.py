@@ -83,16 +83,18 @@ class WorkflowView:
 
     def ticket(self, view: JobView, attempt: int, request: Request, **fields: Any) -> Ticket:
         grants = view.grants(attempt, request)
-        threads = [resources["_cores"] for resources in view.resources(attempt)]
+        # The Snakemake in the job has neither our `--cores` nor our `--resources` to cap these.
+        capped = ["_cores", *(name for name in self.limits if not name.startswith("mem"))]
+        seen = [{n: each[n] for n in capped if n in each} for each in view.resources(attempt)]
         launch = {
             "argv": [*self._general_arguments, *self._job_arguments(view, attempt, request)],
             "targets": [
                 {
                     "rule": job.rule.name,
                     "wildcards": job.wildcards_dict,
-                    "grant": {**grant, "_cores": n},
+                    "grant": {**own, **grant},
                 }
-                for job, grant, n in zip(view.members, grants, threads, strict=True)
+                for job, grant, own in zip(view.members, grants, seen, strict=True)
             ],
             "wait_for": list(
                 map(str, view.job.get_wait_for_files() if self.shares_outputs else ())

@@ -11,7 +11,7 @@ _SHAPES_A_STEP = re.compile(
     r"|MEM_|CPU_BIND|HINT|THREADS|DISTRIBUTION|EXACT|EXCLUSIVE|LABELIO|STD\w+MODE|EXIT_)"
 )
 # Of those, the ones that tools read to size themselves are put back inside the step.
-_TELLS_THE_TOOL = re.compile(r"SLURM_(CPUS_PER_TASK|MEM_PER_\w+|GPUS)$")
+_TELLS_THE_TOOL = re.compile(r"SLURM_(CPUS_PER_TASK|MEM_PER_\w+|GPUS|JOB_NUM_NODES)$")
 
 
 def describe(environ: Mapping[str, str], ticket: Ticket) -> Pulse:

@@ -196,6 +196,7 @@ class Placer:
         fitting.sort(key=lambda name: bool(self._site.partitions[name].restrictions))
         if fitting:
             text += f"; partition {' or '.join(fitting[:_MOST_SUGGESTED])} would fit"
+            text += " (see slurm_partition and --oomaware-fallback-partitions)"
         return text
 
     def _file_chooses(self, request: Request) -> bool:

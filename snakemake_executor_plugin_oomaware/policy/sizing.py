@@ -22,6 +22,10 @@ class Sizable(Protocol):
     @property
     def retries(self) -> int: ...
 
+    @property
+    def updates_in_place(self) -> bool:
+        """Only Snakemake can undo its half-done work, so it must hear of each failure."""
+
     def ask(self, attempt: int) -> Ask: ...
 
     def try_ask(self, attempt: int) -> Ask | None:
@@ -110,13 +114,14 @@ class Sizer:
         """What follows a failure. A Plan with the same `attempt` uses no retry."""
         if cause == Cause.CANCELLED:
             return Stop("A cancelled job is not submitted again.")
-        if cause in (Cause.PREEMPTED, Cause.NODE_FAIL):
+        interrupted = cause in (Cause.PREEMPTED, Cause.NODE_FAIL)
+        if interrupted and not job.updates_in_place:
             if plan.interruptions >= MAX_INTERRUPTIONS:
                 return Stop(f"It has been resubmitted {MAX_INTERRUPTIONS} times for such causes.")
             return replace(plan, interruptions=plan.interruptions + 1)
         if plan.lowered:
             return self._take_back(job, plan, cause)
-        if cause not in self.rules.retry_on:
+        if not interrupted and cause not in self.rules.retry_on:
             return Stop(f"It is not retried, as --oomaware-retry-on does not list {cause}.")
         if plan.attempt > job.retries:
             return Stop(_no_retries(job.retries, cause))
@@ -217,22 +222,25 @@ class Sizer:
         if not self._learns(ask):
             return None
         asked = _floored(ask.request).node_mem_mb
-        return self.learner.first(job.identity, asked, lower=self._lowers(ask))
+        return self.learner.first(job.identity, asked, lower=self._lowers(job, ask))
 
     def _retry_advice(self, job: Sizable, ask: Ask, failed: int, planned: int) -> Advice | None:
         if not self._learns(ask) or planned <= failed:
             return None
         asked = _floored(ask.request).node_mem_mb
-        return self.learner.retry(job.identity, asked, failed, planned, lower=self._lowers(ask))
+        return self.learner.retry(
+            job.identity, asked, failed, planned, lower=self._lowers(job, ask)
+        )
 
     def _learns(self, ask: Ask) -> bool:
         """Per-CPU memory says little about a node's need while SLURM may spread the tasks."""
         comparable = ask.request.mem_per == "node" or not ask.request.may_span_nodes
         return self.rules.learn != "off" and comparable
 
-    def _lowers(self, ask: Ask) -> bool:
+    def _lowers(self, job: Sizable, ask: Ask) -> bool:
         """Peaks are measured on one node, and mean nothing for a rule that lives with kills."""
-        return self.rules.learn == "fit" and not (ask.request.may_span_nodes or ask.guard.ignore)
+        unsafe = ask.request.may_span_nodes or ask.guard.ignore or job.updates_in_place
+        return self.rules.learn == "fit" and not unsafe
 
     def _mem_ceiling(self, job: Sizable, ask: Ask) -> Ceiling | None:
         own = Ceiling(ask.guard.max_mem_mb, "oom_max_mem_mb") if ask.guard.max_mem_mb else None
@@ -295,7 +303,8 @@ def _no_retries(retries: int, cause: Cause) -> str:
     if retries:
         return f"That was its last attempt; raise `retries` (now {retries}) to allow more."
     with_more = {Cause.OOM: " with more memory", Cause.TIMEOUT: " with more time"}.get(cause, "")
-    return f"To have it tried again{with_more}, set `retries: 3` in the rule, or pass --retries 3."
+    how = "set `retries: 3` in the rule or, if the rule sets none, pass --retries 3"
+    return f"To have it tried again{with_more}, {how}."
 
 
 def _join(*reasons: str) -> str:

@@ -29,6 +29,7 @@ class Narrator:
         self._logger, self._quiet = logger, quiet
         self._said: set[object] = set()
         self._done = 0
+        self._failed = 0
         self._oom_retries = 0
         self._shortages: dict[tuple[str, Cause], _Shortage] = {}
         self._main_reason = ""
@@ -84,12 +85,17 @@ class Narrator:
             ):
                 self._shortages[key].finished_with.append(amount or 0)
 
+    def gave_up(self) -> None:
+        self._failed += 1
+
     def retrying_after_oom(self) -> None:
         self._oom_retries += 1
 
     def progress(self, *, running: int, pending: int) -> None:
         reason = f" (mostly {self._main_reason})" if pending and self._main_reason else ""
         line = f"SLURM jobs: {self._done} done, {running} running, {pending} pending{reason}"
+        if self._failed:
+            line += f", {self._failed} failed"
         if self._oom_retries:
             line += f", {counted(self._oom_retries, 'OOM retry', 'OOM retries')}"
         if line != self._last_progress and not self._quiet:

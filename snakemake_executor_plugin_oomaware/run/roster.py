@@ -92,6 +92,8 @@ def _attempt_for(task: Task, parts: Parts) -> Attempt:
     use_srun = not (config.settings.no_srun or request.mpi or ignore_oom)
     if not (use_srun or request.mpi):
         request = replace(request, extra=signal_batch_step(request.extra))
+    if view.updates_in_place:
+        request = replace(request, extra=(*request.extra, "--no-requeue"))
     log_dir = parts.logs.folder(view.identity, view.group)
     entry = Entry(
         token="",

@@ -72,6 +72,7 @@ class Session:
             task.good_log, task.retry = None, step if isinstance(step, Plan) else None
         if task.retry is None:
             self._tasks.pop(job).view.forbid_retry()
+            self._narrator.gave_up()
 
     def close(self, *, interrupted: bool) -> None:
         with _deaf_to_ctrl_c(self._narrator):

@@ -28,7 +28,9 @@ class Inheritance:
         self._by_output: dict[str, list[Attempt]] = {}
         for attempt in self._untaken:
             for output in attempt.entry.definitions:
-                self._by_output.setdefault(output, []).append(attempt)
+                # No lock covers a job without output, so its run may be alive.
+                if output in attempt.entry.outputs or attempt.journal.run_id in self._over:
+                    self._by_output.setdefault(output, []).append(attempt)
 
     def __bool__(self) -> bool:
         return bool(self._by_output)

@@ -76,10 +76,12 @@ def audit(project, jobs):
     assert not wrong, f"wrong outputs: {wrong}"
     assert not project.exists("twice"), f"ran twice at once: {project.read('twice')}"
     attempts = workloads.attempts(project, "--all")
-    endings = Counter(each["slurm_id"] for each in attempts if each["outcome"] != "preempted")
+    last_words = [each for each in attempts if "requeue" not in each["evidence"].lower()]
+    endings = Counter(each["slurm_id"] for each in last_words)
     seen = {job.id for job in project.settled_jobs()}
     assert seen <= endings.keys(), f"not accounted for: {seen - endings.keys()}"
-    assert max(endings.values()) == 1, f"more than one outcome: {endings.most_common(3)}"
+    doubled = [each for each in last_words if endings[each["slurm_id"]] > 1]
+    assert not doubled, f"more than one outcome: {doubled}"
     successes = Counter(each["wildcards"]["n"] for each in attempts if each["outcome"] == "success")
     assert sorted(successes.values()) == [1] * jobs, "a job succeeded twice, or never"
     return Counter(each["outcome"] for each in attempts)

@@ -301,3 +301,30 @@ def test_a_plain_failure_keeps_the_memory_that_was_found_necessary(project):
     project.snakemake("--oomaware-growth=1.5")
 
     assert lines(project) == ["400", "600", "600"]
+
+
+def test_a_rule_sees_no_more_than_its_job_was_given(project):
+    project.snakefile("""
+        rule capped:
+            output: "capped"
+            resources: streams=8, oom_exit_codes=42, mem_mb=300
+            shell:
+                "echo {resources.streams} {resources.mem_mb} $SLURM_JOB_NUM_NODES >> runs; exit 42"
+        rule early:
+            output: "early"
+            group: "g"
+            resources: mem_mb=300
+            shell: "touch {output}"
+        rule late:
+            input: "early"
+            output: "late"
+            group: "g"
+            resources: mem_mb=lambda wildcards, input: 450 + int(input.size_mb)
+            shell: "echo {resources.mem_mb} > {output}"
+    """)
+    limits = ["--resources", "streams=2", "mem_mb=500"]
+
+    project.snakemake("capped", "late", "-k", "--retries=3", *limits, ok=False)
+
+    assert lines(project) == ["2 300 1", "2 500 1"]
+    assert lines(project, "late") == ["300"]

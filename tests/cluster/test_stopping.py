@@ -218,3 +218,18 @@ def test_a_job_that_has_changed_is_cancelled_before_its_successor_starts(project
     old, new = project.settled_jobs()
     assert (old.state, new.state) == ("CANCELLED", "COMPLETED")
     assert lines(project, "out/a") == WHOLE
+
+
+def test_a_second_run_leaves_a_live_runs_job_without_output_alone(project):
+    project.snakefile("""
+        rule upload:
+            params: to=config["to"]
+            shell: "touch {params.to}; until [ -e here -a -e there ]; do sleep 0.2; done"
+    """)
+    first = project.start("--config", "to=here")
+    wait_until(lambda: project.exists("here"))
+
+    project.snakemake("--config", "to=there")
+
+    first.wait(ok=True)
+    assert [job.state for job in project.settled_jobs()] == ["COMPLETED"] * 2

@@ -20,6 +20,7 @@ SITE = Site(
     },
     default_partition="small",
 )
+BIG_WOULD_FIT = "partition big would fit (see slurm_partition and --oomaware-fallback-partitions)"
 SMALL_IS_FULL = "partition small allows at most 4000 MB per node (MaxMemPerNode)"
 
 
@@ -34,14 +35,14 @@ def with_file(*entries, site=SITE):
 @pytest.mark.parametrize(("asked", "previous"), [(5000, 2500), (7500, 4000)])
 def test_a_retry_stops_at_the_limit(asked, previous):
     assert Placer(SITE).place(Request(asked), Request(previous)) == Placement(
-        Request(4000), note=f"{SMALL_IS_FULL}; partition big would fit"
+        Request(4000), note=f"{SMALL_IS_FULL}; {BIG_WOULD_FIT}"
     )
 
 
 @pytest.mark.parametrize(("enforce", "refuses"), [("NO", False), ("ANY", True), ("ALL", True)])
 def test_a_first_request_is_never_lowered(enforce, refuses):
     assert Placer(configured(EnforcePartLimits=enforce)).place(Request(5000)) == Placement(
-        Request(5000), obstacle=f"{SMALL_IS_FULL}; partition big would fit", slurm_refuses=refuses
+        Request(5000), obstacle=f"{SMALL_IS_FULL}; {BIG_WOULD_FIT}", slurm_refuses=refuses
     )
 
 

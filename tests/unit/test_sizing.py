@@ -40,6 +40,7 @@ class Job:
     threads: object = 1
     retries: int = 9
     per: str = "node"
+    updates_in_place: bool = False
     guard: Guard = field(default_factory=Guard)
     identity: Identity = field(default_factory=lambda: Identity("work"))
 
@@ -162,6 +163,16 @@ def test_interruptions_are_free_but_bounded():
         MAX_INTERRUPTIONS + 1
     )
     assert isinstance(stop, Stop)
+
+
+def test_a_job_that_updates_a_file_always_goes_back_through_snakemake():
+    job = Job(mem=8000, updates_in_place=True)
+    learner = Learner()
+    learner.observe(Record("run", job.identity, 1, Cause.SUCCESS, "", 8000, 8000, peak_mb=100))
+
+    plans = follow(job, [Cause.PREEMPTED], sizer(learner, learn="fit"))
+
+    assert [(plan.attempt, plan.request.mem_mb) for plan in plans] == [(1, 8000), (2, 8000)]
 
 
 def taught(*ends):
