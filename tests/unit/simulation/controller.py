@@ -103,6 +103,7 @@ class Controller:
             entry = runs.Entry(
                 *("", Identity("work"), self._tries[output], Request()),
                 definitions=definitions,
+                outputs=(output,),
                 log_dir=str(self._state),
             )
             ticket = Ticket([output, self._wanted[output]], "", {})
