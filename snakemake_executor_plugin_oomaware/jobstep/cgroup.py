@@ -86,7 +86,9 @@ class JobCgroup:
         return self._size("memory.max" if self._v2 else "memory.limit_in_bytes")
 
     def sample(self) -> Sample | None:
-        stat = "\n" + self._read("memory.stat")
+        # First, or page cache that came in between the two readings would look like a spike.
+        high_water = self._size("memory.peak" if self._v2 else "memory.max_usage_in_bytes")
+        stat = self._read("memory.stat")
         names = (
             ("anon", "shmem", "file", "file_mapped")
             if self._v2
@@ -97,10 +99,8 @@ class JobCgroup:
             return None
         if self._v2:
             kernel = (counter(stat, "slab_reclaimable") or 0) / MB
-            high_water = self._size("memory.peak")
         else:
             kernel = self._size("memory.kmem.usage_in_bytes") or 0
-            high_water = self._size("memory.max_usage_in_bytes")
         return Sample(anon + shared, files - shared + kernel, max(0, mapped - shared), high_water)
 
     def brake(self) -> Brake | None:

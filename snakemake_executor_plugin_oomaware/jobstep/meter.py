@@ -15,6 +15,7 @@ class Meter:
         self.used: float | None = None
         self.peak: float | None = None
         self._last: Sample | None = None
+        self._spike = 0.0  # counts once the next sample shows that no file was being deleted
         self._most_mapped = 0.0
         self._room = 0.0  # the most that a spike can have taken, beside the cache of its time
         self._curve: list[tuple[float, float]] = []
@@ -22,7 +23,10 @@ class Meter:
 
     def add(self, elapsed: float, sample: Sample) -> None:
         last, self._last = self._last or sample, sample
-        highest = max(sample.needed, _spike_between(last, sample))
+        if sample.cache < last.cache - _CACHE_NOISE_MB:  # a deleted file may have had any size
+            highest, self._spike = sample.needed, 0.0
+        else:
+            highest, self._spike = max(sample.needed, self._spike), _spike_between(last, sample)
         self._room = max(self._room, (sample.high_water or 0.0) - min(last.cache, sample.cache))
         self.used = sample.needed
         self.peak = max(self.peak or 0.0, highest)
@@ -60,8 +64,6 @@ def _spike_between(last: Sample, sample: Sample) -> float:
     """If the kernel's peak has moved, what it held besides page cache; else 0."""
     if not (last.high_water and sample.high_water and sample.high_water > last.high_water):
         return 0.0
-    if sample.cache < last.cache - _CACHE_NOISE_MB:
-        return 0.0  # a file was deleted, and may have grown to any size before that
     return sample.high_water - max(last.cache, sample.cache)
 
 

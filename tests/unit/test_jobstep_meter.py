@@ -22,11 +22,15 @@ def metered(*readings):
         pytest.param([(50, 10, 0, 60), (50, 10, 0, 460)], 450, id="a spike between samples"),
         pytest.param([(50, 10, 0, 60), (50, 600, 0, 650)], 50, id="growing cache"),
         pytest.param([(50, 300, 0, 350), (50, 0, 0, 550)], 50, id="a file grew and was deleted"),
+        pytest.param(
+            [(50, 300, 0, 350), (50, 310, 0, 550), (50, 0, 0, 550)], 50, id="a sample during that"
+        ),
         pytest.param([(50, 0, 0, None), (90, 0, 0, None), (60, 0, 0, None)], 90, id="old kernel"),
     ],
 )
 def test_the_peak_of_samples(readings, peak):
-    assert metered(*readings).peak == peak
+    """As in a job, whose last look follows the end of its work."""
+    assert metered(*readings, readings[-1]).peak == peak
 
 
 @pytest.mark.parametrize(
