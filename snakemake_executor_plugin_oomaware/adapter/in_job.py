@@ -5,6 +5,7 @@ tell two members of one rule apart, and `--target-jobs` splits wildcards at comm
 their quotes. So this module starts Snakemake itself, and overrides those few things.
 """
 
+import gc
 import os
 import subprocess
 import sys
@@ -32,6 +33,8 @@ def main(ticket_path: str, notes: str, member: str | None = None) -> int:
 
 
 def _run(ticket: Ticket, ticket_path: str, notes: str, member: int | None) -> bool:
+    gc.disable()  # imports leave next to no garbage, and looking for it is an eighth of the start
+    _skip_idle_plugins()
     from snakemake import cli
     from snakemake.exceptions import print_exception
     from snakemake_interface_executor_plugins.utils import TargetSpec
@@ -47,6 +50,8 @@ def _run(ticket: Ticket, ticket_path: str, notes: str, member: int | None) -> bo
         targets = [targets[member]]
     try:
         parser, args = cli.parse_args(argv)
+        gc.freeze()
+        gc.enable()
         args.target_jobs = [TargetSpec(each["rule"], each["wildcards"]) for each in targets]
         args.allowed_rules = {each["rule"] for each in targets}
         if member is None:
@@ -58,6 +63,18 @@ def _run(ticket: Ticket, ticket_path: str, notes: str, member: int | None) -> bo
     except Exception as error:
         print_exception(error)
         return False
+
+
+def _skip_idle_plugins() -> None:
+    """A job neither submits nor reports, and the plugins for that bring numpy, PIL or pandas.
+
+    Snakemake's built-in executors stay. It looks for the others as soon as it is imported.
+    """
+    from snakemake_interface_executor_plugins.registry import ExecutorPluginRegistry
+    from snakemake_interface_report_plugins.registry import ReportPluginRegistry
+
+    ExecutorPluginRegistry.module_prefix = "no such package"  # type: ignore[assignment]
+    ReportPluginRegistry.collect_plugins = lambda registry: setattr(registry, "plugins", {})
 
 
 def _forbid_retries() -> None:

@@ -77,16 +77,8 @@ def test_the_peak_is_the_snakemake_in_the_job_plus_what_the_command_needs(peaks)
     assert peaks == pytest.approx(expected, abs=50)
 
 
-@pytest.mark.parametrize(
-    "company", [pytest.param(None, marks=pytest.mark.core, id="alone"), "incumbent"]
-)
-def test_the_floor_holds_a_group_whose_member_needs_a_second_snakemake(project, company):
-    """Each Snakemake loads every installed plugin, and the `slurm` executor brings pandas."""
-    how = (
-        {"venv": venvs.environment(company), "env": {"PYTHONPATH": str(CHECKOUT)}}
-        if company
-        else {}
-    )
+@pytest.mark.core
+def test_the_floor_holds_a_group_whose_member_needs_a_second_snakemake(project):
     project.snakefile("""
         rule second:
             input: "first"
@@ -102,6 +94,24 @@ def test_the_floor_holds_a_group_whose_member_needs_a_second_snakemake(project, 
             shell: "touch {output}"
     """)
 
-    project.snakemake(**how)
+    project.snakemake()
 
     assert workloads.sizes(project) == [MEMORY_FLOOR_MB]
+
+
+def test_a_job_loads_no_plugin_that_it_has_no_use_for(project):
+    project.snakefile("""
+        import gc, sys
+        rule work:
+            output: report("out")
+            run:
+                assert gc.isenabled()
+                with open(output[0], "w") as file:
+                    print(*sys.modules, sep="\\n", file=file)
+    """)
+
+    project.snakemake(venv=venvs.environment("incumbent"), env={"PYTHONPATH": str(CHECKOUT)})
+
+    loaded = set(workloads.lines(project, "out"))
+    assert "snakemake.executors.local" in loaded
+    assert not loaded & {"snakemake_executor_plugin_slurm", "snakemake.report", "numpy"}
