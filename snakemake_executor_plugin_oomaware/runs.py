@@ -97,7 +97,10 @@ def live_jobs(state: Path) -> list[LiveJob]:
             if entry.cancelled or (entry.token, pulse.restart if pulse else 0) in ended:
                 continue
             job = LiveJob(
-                *(journal.run_id, entry.job, entry.attempt, entry.slurm_id),
+                run_id=journal.run_id,
+                job=entry.job,
+                attempt=entry.attempt,
+                slurm_id=entry.slurm_id,
                 mem_mb=(pulse and pulse.mem_mb) or entry.request.node_mem_mb,
                 submitted=entry.submitted,
             )

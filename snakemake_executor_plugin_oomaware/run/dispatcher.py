@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..model import Cause, Outcome, Record, Status
 from ..policy.sizing import Grant, Plan, Stop
-from ..tracking.attempt import Attempt, Ending
+from ..tracking.attempt import Attempt, Ending, unstarted
 from ..tracking.inheritance import Inheritance
 from ..tracking.submitter import Manners, Submitter
 from ..tracking.tracker import Tracker
@@ -34,30 +34,29 @@ class Dispatcher:
         self._arrivals = Arrivals(parts.workflow.latency_wait)
         self._roster = Roster(parts, self._submitter, self._tracker)
         self._owners = self._roster.owners
-        self._unstarted: list[Task] = []
+        self._to_start: list[Task] = []
         self._blocked: list[Task] = []  # by an earlier run's job
         self.last_news = time.monotonic()
         if inheritance:
             self._heir.watch(parts.workflow.wanted_outputs())
 
     def add(self, tasks: Iterable[Task]) -> None:
-        self._unstarted += tasks
+        self._to_start += tasks
 
     def step(self) -> bool:
         """Do what is due. True if there is more to do right now."""
         self._tracker.step()
         for task in self._arrivals.step():
             self._host.job_succeeded(task.view.job)
-        tasks, self._unstarted = self._unstarted, []
+        tasks, self._to_start = self._to_start, []
         for task in tasks:
             self._start(task)
         self._roster.resize_waiting()
-        return self._submitter.step() or bool(self._unstarted)
+        return self._submitter.step() or bool(self._to_start)
 
     def report_progress(self) -> None:
         ours = [attempt for attempt in self._tracker.attempts() if attempt in self._owners]
-        unclaimed = {journal: journal.spool.unclaimed() for journal in {a.journal for a in ours}}
-        pending = sum(a.entry.token in unclaimed[a.journal] for a in ours)
+        pending = len(unstarted(ours))
         self._narrator.progress(running=len(ours) - pending, pending=pending + len(self._submitter))
 
     def abandon(self, *, interrupted: bool) -> None:
@@ -115,7 +114,7 @@ class Dispatcher:
         if task and record and outcome:
             self._conclude(task, ending, record, outcome)
         elif task:
-            self._unstarted.append(task)
+            self._to_start.append(task)
         elif record:
             self._parts.logs.keep(record.log)
 
@@ -131,7 +130,7 @@ class Dispatcher:
             self._adopt(task, old)
 
     def _unblock(self) -> None:
-        self._unstarted += self._blocked
+        self._to_start += self._blocked
         self._blocked = []
 
     def _adopt(self, task: Task, old: Attempt) -> None:
@@ -184,7 +183,7 @@ class Dispatcher:
         if isinstance(step, Plan) and step.attempt == last.attempt:
             self._narrator.alert(message)
             task.plan = step
-            self._unstarted.append(task)
+            self._to_start.append(task)
         else:
             task.retry = step if isinstance(step, Plan) else None
             self._host.job_failed(task.view.job, message, record.slurm_id, record.log)

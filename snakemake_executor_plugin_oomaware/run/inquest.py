@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from ..model import Cause, Outcome, Record
+from ..jobstep.spool import Pulse, Verdict
+from ..model import Cause, Outcome, Record, Status
 from ..policy.diagnosis import Evidence, diagnose
 from ..policy.tool_errors import Signs, reconsider
 from ..slurm.messages import parse_messages
@@ -38,7 +39,9 @@ def outcome_of(ending: Ending, clues: RuleClues) -> Outcome:
     messages = parse_messages(text, {entry.slurm_id, raw_id})
     outcome = diagnose(
         Evidence(
-            *(verdict, status, messages),
+            verdict=verdict,
+            status=status,
+            messages=messages,
             requeued=ending.requeued,
             aborted=attempt.aborted,
             ignore_oom=entry.ignore_oom,
@@ -52,44 +55,60 @@ def outcome_of(ending: Ending, clues: RuleClues) -> Outcome:
 
 
 def record_of(ending: Ending, outcome: Outcome) -> Record:
-    entry, pulse, status = ending.attempt.entry, ending.pulse, ending.status
-    request = entry.request
-    granted = (pulse and pulse.mem_mb) or (status and status.mem_mb) or request.node_mem_mb
-    wall_s = status.elapsed_s if status else None
-    if pulse and (ending.verdict or not wall_s):
-        wall_s = pulse.heard - pulse.started
-    return Record(
+    """The job's own word counts first, then SLURM's, then what we asked for."""
+    entry, request = ending.attempt.entry, ending.attempt.entry.request
+    status = ending.status or Status(entry.slurm_id, state="")
+    record = Record(
         run_id=ending.attempt.journal.run_id,
         job=entry.job,
         attempt=entry.attempt,
         outcome=outcome.cause,
         evidence=outcome.evidence,
         asked_mb=entry.asked_mb,
-        mem_mb=granted,
+        mem_mb=status.mem_mb or request.node_mem_mb,
         reason=entry.reason,
-        runtime=request.runtime or (status.runtime if status else None),
-        cpus=pulse.cpus if pulse else request.node_cpus,
-        nodes=pulse.nodes if pulse else request.nodes or 1,
-        # Without a Verdict the last Pulse is some time before the end, and so proves too little.
-        peak_mb=pulse.peak_mb
-        if pulse and (ending.verdict or outcome.cause != Cause.SUCCESS)
-        else None,
-        cpu_s=pulse.cpu_s if pulse else None,
-        wall_s=wall_s,
-        queue_s=max(0.0, pulse.started - entry.submitted) if pulse else None,
+        runtime=request.runtime or status.runtime,
+        cpus=request.node_cpus,
+        nodes=request.nodes or 1,
+        wall_s=status.elapsed_s,
         submitted=entry.submitted,
-        ended=pulse.heard if pulse and ending.verdict else time.time(),
+        ended=time.time(),
         slurm_id=entry.slurm_id,
-        node=(pulse and pulse.node) or (status and status.nodes) or "",
-        partition=(pulse and pulse.partition)
-        or (status and status.partition)
-        or request.partition
-        or "",
+        node=status.nodes,
+        partition=status.partition or request.partition or "",
         log=entry.log,
         outputs=entry.outputs[:_MOST_OUTPUTS],
-        curve=tuple((at, mb) for at, mb in ending.verdict.curve)
-        if ending.verdict and outcome.cause == Cause.OOM
-        else (),
+    )
+    if ending.pulse:
+        record = _with_pulse(record, ending.pulse)
+    return _with_verdict(record, ending.verdict) if ending.verdict else record
+
+
+def _with_pulse(record: Record, pulse: Pulse) -> Record:
+    """A Pulse is from some time before the end, so its peak does not show what a success needed."""
+    return replace(
+        record,
+        mem_mb=pulse.mem_mb or record.mem_mb,
+        cpus=pulse.cpus,
+        nodes=pulse.nodes,
+        peak_mb=None if record.outcome == Cause.SUCCESS else pulse.peak_mb,
+        cpu_s=pulse.cpu_s,
+        wall_s=record.wall_s or pulse.heard - pulse.started,
+        queue_s=max(0.0, pulse.started - record.submitted),
+        node=pulse.node or record.node,
+        partition=pulse.partition or record.partition,
+    )
+
+
+def _with_verdict(record: Record, verdict: Verdict) -> Record:
+    last = verdict.pulse
+    curve = verdict.curve if record.outcome == Cause.OOM else ()
+    return replace(
+        record,
+        peak_mb=last.peak_mb,
+        wall_s=last.heard - last.started,
+        ended=last.heard,
+        curve=tuple((at, mb) for at, mb in curve),
     )
 
 

@@ -72,18 +72,17 @@ class Narrator:
     def ended(self, record: Record) -> None:
         if record.outcome == Cause.SUCCESS:
             self._done += 1
+        job = str(record.job)
         for cause, amount in ((Cause.OOM, record.mem_mb), (Cause.TIMEOUT, record.runtime)):
-            key, job = (record.job.rule, cause), str(record.job)
+            key = (record.job.rule, cause)
+            earlier = self._shortages.get(key)
             if record.outcome == cause:
                 shortage = self._shortages.setdefault(key, _Shortage())
                 shortage.times += 1
                 shortage.largest = max(shortage.largest, amount or 0)
                 shortage.jobs.add(job)
-            elif (
-                record.outcome == Cause.SUCCESS
-                and job in self._shortages.get(key, _Shortage()).jobs
-            ):
-                self._shortages[key].finished_with.append(amount or 0)
+            elif record.outcome == Cause.SUCCESS and earlier and job in earlier.jobs:
+                earlier.finished_with.append(amount or 0)
 
     def gave_up(self) -> None:
         self._failed += 1

@@ -8,7 +8,7 @@ from ..model import Request
 from ..runs import Entry
 from ..slurm.commands import CommandError
 from ..slurm.extra import signal_batch_step
-from ..tracking.attempt import Attempt
+from ..tracking.attempt import Attempt, unstarted
 from ..tracking.submitter import Submitter
 from ..tracking.tracker import Tracker
 from .parts import Parts
@@ -52,9 +52,7 @@ class Roster:
         self._next_resize = time.monotonic() + _RESIZE_EVERY_S
 
     def _pending(self, rules: set[str]) -> list[Attempt]:
-        ours = [a for a in self.owners if a.entry.slurm_id and a.entry.job.rule in rules]
-        unclaimed = {journal: journal.spool.unclaimed() for journal in {a.journal for a in ours}}
-        return [attempt for attempt in ours if attempt.entry.token in unclaimed[attempt.journal]]
+        return unstarted([a for a in self.owners if a.entry.slurm_id and a.entry.job.rule in rules])
 
     def _reconsider(self, task: Task) -> bool:
         larger = self._parts.planner.reconsider(task)

@@ -1,7 +1,7 @@
 """One submission of one job, and what becomes of it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,6 +41,12 @@ class Attempt:
         folder = Path(own).parent
         ids = (path.name.split(".")[1] for path in folder.glob(f"{token}.*.*"))
         return next((id_ for id_ in ids if os.path.exists(self.spool.claim_path(token, id_))), "")
+
+
+def unstarted(attempts: Collection[Attempt]) -> list[Attempt]:
+    """Those whose Ticket is still unclaimed, from one listing for each run."""
+    tickets = {journal: journal.spool.unclaimed() for journal in {a.journal for a in attempts}}
+    return [attempt for attempt in attempts if attempt.entry.token in tickets[attempt.journal]]
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from ..model import Status
 from ..slurm.client import Slurm
 from ..slurm.commands import Abandoned, CommandError
 from ..slurm.status import ENDED
-from .attempt import Attempt, Backoff
+from .attempt import Attempt, Backoff, unstarted
 from .moves import Timing
 
 
@@ -93,11 +93,9 @@ class Poller:
             recorded = self._recorded(cluster, absent, clock)
             poll.accounting_down |= self._accounting_outage.failing
             arrays = {slurm_id.partition("_")[0] for slurm_id in (*by_id, *recorded)}
-            unclaimed = {
-                journal: journal.spool.unclaimed() for journal in {a.journal for a in absent}
-            }
+            waiting = set(unstarted(absent))
             for attempt in absent:
-                started = attempt.entry.token not in unclaimed[attempt.journal]
+                started = attempt not in waiting
                 poll.statuses[attempt] = _explain_absence(attempt, recorded, arrays, started)
 
     def _recorded(
