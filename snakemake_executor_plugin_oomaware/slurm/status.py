@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime
+from functools import lru_cache
 
 from ..model import Status
 
@@ -137,6 +138,8 @@ def _expand_ids(text: str) -> Iterator[str]:
                 yield f"{match[1]}_{index}"
 
 
+# Thousands of rows share a few values, so each is read once.
+@lru_cache
 def _exit_code(text: str) -> int | None:
     """`CODE:SIGNAL`, or the raw wait status that older releases of squeue print."""
     if match := re.fullmatch(r"(\d+):(\d+)", text):
@@ -148,6 +151,7 @@ def _exit_code(text: str) -> int | None:
     return None if signal else code
 
 
+@lru_cache
 def _node_memory(tres: str) -> int | None:
     memory = re.search(r"\bmem=([\d.]+)([KMGTP]?)", tres)
     if not memory:
@@ -157,6 +161,7 @@ def _node_memory(tres: str) -> int | None:
     return round(total / max(1, int(nodes[1]) if nodes else 1))
 
 
+@lru_cache
 def _seconds(text: str) -> int | None:
     """`[[D-]H:]M:S`."""
     match = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", text)
