@@ -99,6 +99,26 @@ def against_the_incumbent(cluster, repeats):
     yield "Our time per job above that", f"{(middle(chain, OURS, 's') - bare) / LINKS:.2f} s"
 
 
+def where_the_allocation_goes(cluster, repeats):
+    """The greedy rule's GB-seconds, split at the moment when its command begins."""
+    shares = []
+    for _ in range(repeats):
+        with closing(Project(cluster)) as project:
+            project.snakefile(GREEDY % "date +%s.%N >> began; python hog.py 1250")
+            workloads.install(project)
+            project.snakemake()
+            before = after = 0.0
+            began = map(float, workloads.lines(project, "began"))
+            for attempt, moment in zip(workloads.attempts(project), began, strict=True):
+                command_s, gb = attempt["ended"] - moment, attempt["mem_mb"] / 1000
+                before += gb * (attempt["wall_s"] - command_s)
+                after += gb * command_s
+            shares.append((before, after))
+    before, after = (median(column) for column in zip(*shares, strict=True))
+    yield "That rule: starting srun and Snakemake", f"{before:.1f} GB-s"
+    yield "That rule: its command, and ending the job", f"{after:.1f} GB-s"
+
+
 def kill_to_sbatch(cluster, repeats):
     """The job first idles, so that the executor has backed off as far as it ever does."""
     delays = []
