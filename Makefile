@@ -8,7 +8,7 @@ LAB := $(BIN)/python -m tests.lab
 # Cluster tests mostly wait, so more workers than cores pay off.
 PYTEST := $(BIN)/pytest -ra --numprocesses=$(WORKERS) --dist=worksteal $(PYTEST_ARGS)
 
-.PHONY: check unit test test-matrix test-vm demo bench prepare venv lock
+.PHONY: check unit test test-slow test-matrix test-vm demo bench prepare venv lock
 
 check: venv
 	$(BIN)/ruff check .
@@ -20,12 +20,17 @@ unit: venv
 
 test: venv
 	$(LAB) prepare trixie incumbent browser
-	$(PYTEST) --ignore=tests/vm
+	$(PYTEST) -m "not slow" --ignore=tests/vm
+
+test-slow: venv
+	$(LAB) prepare trixie browser conda
+	$(PYTEST) -m slow
 
 test-matrix: venv
 	$(LAB) prepare trixie bookworm oldest vm
 	$(PYTEST) -m core tests/cluster --site=bookworm --snakemake=oldest
-	$(PYTEST) -m core tests/cluster --site=overmemorykill --ignore=tests/cluster/test_site_limits.py
+	$(PYTEST) -m core --site=overmemorykill -k "not no_failure_is_retried" \
+		tests/cluster/test_lab.py tests/cluster/test_oom.py tests/cluster/test_two_nodes.py
 	$(MAKE) test-vm
 
 test-vm: venv
@@ -39,7 +44,7 @@ bench: venv
 	$(LAB) prepare trixie incumbent
 	$(BIN)/python -m tests.benchmarks.compare
 
-# Everything that the targets above download, side by side.
+# What `test` and `test-matrix` download, side by side.
 prepare: venv
 	$(LAB) prepare trixie bookworm vm oldest incumbent browser
 

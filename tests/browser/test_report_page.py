@@ -91,6 +91,7 @@ def test_the_timeline_has_the_colours_of_its_legend(browser, show):
     assert [fills.count(colour) for colour in legend] == [4, 1, 1]
 
 
+@pytest.mark.slow
 def test_fifty_thousand_jobs_make_a_small_page(browser, show):
     page = show(night_of(50_000))
     assert texts(browser, ".tile b")[0] == "50,000"

@@ -1,14 +1,13 @@
 """Snakemake's own features work through the executor."""
 
 import csv
-import os
 import stat
 
 import pytest
 
 from tests.cluster import workloads
 from tests.cluster.workloads import lines, sizes
-from tests.lab import LabError, conda
+from tests.lab import conda
 
 
 def test_checkpoints(project):
@@ -161,11 +160,9 @@ def test_directory_overrules_workdir_and_paths_may_hold_spaces(project):
     assert job.partition == "big"
 
 
+@pytest.mark.slow
 def test_conda_environments(project):
-    try:
-        base = conda.installation()
-    except LabError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+    base = conda.installation()
     project.write("env.yaml", "{channels: [nodefaults], dependencies: [], variables: {MARK: own}}")
     project.snakefile(f"""
         rule existing:

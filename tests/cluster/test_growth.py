@@ -45,7 +45,7 @@ def test_constant_memory_doubles_however_it_is_written_and_the_job_sees_it(proje
             output: "text"
             resources: mem="400MB", runtime=5
             params: heap=lambda wildcards, resources: f"-Xmx{resources.mem_mb - 100}m"
-            shell: "echo {params.heap} >> heaps; python hog.py 750 3; touch {output}"
+            shell: "echo {params.heap} >> heaps; python hog.py 850 3; touch {output}"
         rule per_cpu:
             output: "per_cpu"
             threads: 2

@@ -38,7 +38,7 @@ def from_git(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("url", [from_a_wheel, from_git])
+@pytest.mark.parametrize("url", [pytest.param(from_a_wheel, marks=pytest.mark.slow), from_git])
 def test_installed_afresh_it_retries_an_oom_and_writes_the_page(project, tmp_path, url):
     venv = project.home / "venv"
     wanted = f"{PACKAGE}[report] @ {url(clone(tmp_path / 'source'))}"

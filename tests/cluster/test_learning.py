@@ -28,6 +28,7 @@ def siblings(project, count, resources, command="python hog.py 500"):
     """)
 
 
+@pytest.mark.slow
 def test_twelve_alike_jobs_pay_for_the_lesson_once(project):
     siblings(project, 12, "mem_mb=lambda wildcards, attempt: attempt * 500")
 
@@ -46,7 +47,7 @@ def test_twelve_alike_jobs_pay_for_the_lesson_once(project):
 
 
 @pytest.mark.site(ONE_CPU)
-@pytest.mark.parametrize("in_place", [True, False])
+@pytest.mark.parametrize("in_place", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_pending_siblings_are_raised_before_they_fail(project, in_place):
     if not in_place:
         project.wrap(

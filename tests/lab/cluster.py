@@ -85,6 +85,7 @@ class Cluster:
             "USER": name,
             "LOGNAME": name,
             "LANG": "C.UTF-8",
+            "OPENBLAS_NUM_THREADS": "1",  # or numpy's idle threads spin in each Snakemake start
             **(env or {}),
         }
         settings = [f"{key}={value}" for key, value in variables.items() if value is not None]

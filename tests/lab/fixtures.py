@@ -13,6 +13,7 @@ MARKERS = (
     "cluster: runs on a real SLURM cluster (all of tests/cluster)",
     "vm: runs on SLURM with cgroup v2, in qemu (all of tests/vm)",
     "core: also run on the other sites and on the oldest Snakemake, by `make test-matrix`",
+    "slow: left to `make test-slow`, to keep CI within its time",
     "site(site=None, fresh=False): run on this Site; with fresh=True, on a cluster of its own",
 )
 
