@@ -118,8 +118,11 @@ def test_a_job_that_would_pend_for_ever_fails_with_the_reason(project):
 @pytest.mark.site(Site(accounting=False), fresh=True)
 @pytest.mark.parametrize("requeue", ["no-requeue", "requeue"])
 def test_a_job_that_outlives_its_nodes_failure_gets_no_second_copy(project, requeue):
-    """Without srun, which would hear of the failure and end the job."""
-    gated(project)
+    """Without srun, which would hear of the failure and end the job.
+
+    With `oom_ignore`, as on cgroup v1 a kill in any other test would leave its success unproven.
+    """
+    gated(project, "oom_ignore=1")
     run = project.start("out/a", f"--oomaware-{requeue}", "--oomaware-no-srun", *QUICK)
     await_runs(project, 1)
     [node] = project.jobs()[0].nodes
