@@ -14,6 +14,7 @@ check: venv
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 unit: venv
 	$(BIN)/pytest tests/unit $(PYTEST_ARGS)

@@ -14,7 +14,7 @@ from .errors import UsageError
 from .settings import ExecutorSettings
 
 if TYPE_CHECKING:
-    from .run.session import Session
+    from .engine.session import Session
 
 _LOADED = time.time()  # before Snakemake looked at any file
 
@@ -25,7 +25,7 @@ class Executor(RealExecutor):
     _session: "Session"
 
     def __post_init__(self) -> None:
-        from .run.session import Session
+        from .engine.session import Session
 
         settings = self.executor_settings or ExecutorSettings()
         try:

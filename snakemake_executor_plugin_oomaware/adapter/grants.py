@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ..model import Request
+from ..model.request import Request
 
-Grant = Mapping[str, int | str]
+RuleResources = Mapping[str, int | str]
 
 
-def grant_for(member: Request, asked: Request, granted: Request) -> Grant:
+def grant_for(member: Request, asked: Request, granted: Request) -> RuleResources:
     """The resources of one member, in step with what its whole job was granted."""
     memory = _share(member.node_mem_mb, asked.node_mem_mb, granted.node_mem_mb)
     grant = {
@@ -22,7 +22,7 @@ def grant_for(member: Request, asked: Request, granted: Request) -> Grant:
     return {name: value for name, value in grant.items() if value}
 
 
-def scaled(grant: Grant, granted_mb: int, asked_mb: int) -> Grant:
+def scaled(grant: RuleResources, granted_mb: int, asked_mb: int) -> RuleResources:
     """For a job whose memory was raised while it was pending."""
     return {
         name: int(value) * granted_mb // asked_mb if name.startswith("mem_mb") else value
@@ -30,7 +30,7 @@ def scaled(grant: Grant, granted_mb: int, asked_mb: int) -> Grant:
     }
 
 
-def with_grant(resources: Any, grant: Grant) -> Any:
+def with_grant(resources: Any, grant: RuleResources) -> Any:
     """A copy of Snakemake's named list of resources, with every spelling of memory in step."""
     values = dict(resources.items())
     mem_mb = grant.get("mem_mb")

@@ -6,14 +6,14 @@ from typing import Any
 
 from snakemake.resources import GroupResources
 
-from ..policy.resources import Ask, Guard, Resources, read_levers, read_request
-from ..policy.tool_errors import Signs
+from ..model.job import Declared, OomMatchers, OomOptions, Resources
+from ..policy.resources import read_other_resources, read_request
 
 # Snakemake would add these up if they happened to be numbers.
 _NAMES = {"slurm_account", "slurm_partition", "qos", "constraint", "gpu_model"}
 
 
-def add_up(group: Any, asks: Mapping[Any, Ask], rule: str) -> Ask:
+def add_up(group: Any, asks: Mapping[Any, Declared], rule: str) -> Declared:
     """Snakemake knows which members run side by side, so it adds up stand-ins for them."""
     levels = [
         [
@@ -23,27 +23,29 @@ def add_up(group: Any, asks: Mapping[Any, Ask], rule: str) -> Ask:
         for level in group.toposorted
     ]
     total = GroupResources.basic_layered(levels, group.global_resources, run_local=False)
-    guard = _guard(list(asks.values()), total.get("mem_mb"))
-    return Ask(read_request(total, rule), guard, read_levers(total))
+    oom = _guard(list(asks.values()), total.get("mem_mb"))
+    return Declared(read_request(total, rule), oom, read_other_resources(total))
 
 
-def _addable(ask: Ask) -> Resources:
+def _addable(ask: Declared) -> Resources:
     """With memory per node: the sum of two amounts per CPU would mean nothing."""
-    own = {name: str(value) if name in _NAMES else value for name, value in ask.levers.items()}
+    own = {
+        name: str(value) if name in _NAMES else value for name, value in ask.other_resources.items()
+    }
     amounts = {"mem_mb": ask.request.node_mem_mb, "runtime": ask.request.runtime}
     return own | {name: amount for name, amount in amounts.items() if amount}
 
 
-def _guard(asks: Sequence[Ask], total_mb: int | None) -> Guard:
+def _guard(asks: Sequence[Declared], total_mb: int | None) -> OomOptions:
     """Members grow in step, so the group is at its ceiling when the first of them is."""
     whole = total_mb or 1
     ceilings = [
-        ask.guard.max_mem_mb * whole // (ask.request.node_mem_mb or whole)
+        ask.oom.max_mem_mb * whole // (ask.request.node_mem_mb or whole)
         for ask in asks
-        if ask.guard.max_mem_mb
+        if ask.oom.max_mem_mb
     ]
-    return Guard(
-        ignore=all(ask.guard.ignore for ask in asks),
+    return OomOptions(
+        ignore=all(ask.oom.ignore for ask in asks),
         max_mem_mb=min(ceilings, default=None),
-        signs=sum((ask.guard.signs for ask in asks), Signs()),
+        matchers=sum((ask.oom.matchers for ask in asks), OomMatchers()),
     )

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from ..model import Identity
+from ..model.attempts import Identity
 from . import digests
 
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from snakemake.io import is_flagged
 
-from ..model import Request
-from ..policy.resources import Ask, Resources, read_ask
+from ..model.job import FAR_ATTEMPT, Declared, JobSpec, Resources
+from ..model.request import Request
+from ..policy.resources import read_declared
 from . import digests, groups
 from .grants import grant_for, with_grant
 from .identity import identify, look_at
@@ -23,7 +25,7 @@ class JobView:
         self.group: str | None = job.name if job.is_group() else None
         self._complete = complete
         self._resources = {job.attempt: [current_resources(member) for member in self.members]}
-        self._asks: dict[int, Ask] = {}
+        self._asks: dict[int, Declared] = {}
         self.unneeded_temp = [str(path) for path in job.dag.get_unneeded_temp_files(job)]
         self.inputs, input_mb = look_at(job.input)
         self.identity = identify(job, self.members, input_mb)
@@ -33,6 +35,32 @@ class JobView:
             for digest in [digests.definition(member, None if self.group else resources)]
             for key in keys_of(member)
         }
+
+    @cached_property
+    def spec(self) -> JobSpec:
+        far = max(FAR_ATTEMPT, self.retries)
+        attempts = {*range(1, self.retries + 2), self.attempt, far, far + 1}
+        return JobSpec(
+            identity=self.identity,
+            declared={attempt: self._declared(attempt) for attempt in sorted(attempts)},
+            number=self.job.jobid,
+            attempt=self.attempt,
+            retries=self.retries,
+            group=self.group,
+            definitions=self.definitions,
+            inputs=self.inputs,
+            outputs=tuple(self.outputs),
+            awaited_outputs=tuple(p for p in self.lasting_outputs() if p not in self.unneeded_temp),
+            updates_in_place=self.updates_in_place,
+            logs=tuple(self.logs),
+            commands=tuple(self.commands()),
+        )
+
+    def _declared(self, attempt: int) -> Declared | str:
+        try:
+            return self.ask(attempt)
+        except Exception as error:  # the Snakefile's own code, for an attempt that may never come
+            return str(error)
 
     @property
     def retries(self) -> int:
@@ -60,7 +88,7 @@ class JobView:
             self._resources[attempt] = [resources_at(member, attempt) for member in self.members]
         return self._resources[attempt]
 
-    def ask(self, attempt: int) -> Ask:
+    def ask(self, attempt: int) -> Declared:
         if attempt not in self._asks:
             each = self._member_asks(attempt)
             ask = (
@@ -69,7 +97,7 @@ class JobView:
             self._asks[attempt] = replace(ask, request=self._complete(ask.request))
         return self._asks[attempt]
 
-    def try_ask(self, attempt: int) -> Ask | None:
+    def try_ask(self, attempt: int) -> Declared | None:
         try:
             return self.ask(attempt)
         except Exception:  # the Snakefile's own code, called for an attempt that may never come
@@ -113,9 +141,9 @@ class JobView:
             if not path.is_storage and not any(is_flagged(path, flag) for flag in but)
         ]
 
-    def _member_asks(self, attempt: int) -> dict[Any, Ask]:
+    def _member_asks(self, attempt: int) -> dict[Any, Declared]:
         return {
-            member: read_ask(now, member.rule.name, first)
+            member: read_declared(now, member.rule.name, first)
             for member, now, first in zip(
                 self.members, self.resources(attempt), self.resources(1), strict=True
             )

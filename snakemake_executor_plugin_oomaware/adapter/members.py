@@ -4,7 +4,7 @@ from typing import Any
 
 from snakemake.common.tbdstring import TBDString
 
-from ..policy.resources import Resources
+from ..model.job import Resources
 
 
 def current_resources(member: Any) -> Resources:

@@ -15,8 +15,8 @@ from snakemake_interface_executor_plugins.utils import format_cli_value
 
 from .. import jobstep
 from ..jobstep.spool import Ticket
-from ..model import Request
-from ..policy.resources import Resources
+from ..model.job import Resources
+from ..model.request import Request
 from ..settings import common_settings
 from .job import JobView
 from .members import keys_of, resources_at
@@ -141,7 +141,7 @@ class WorkflowView:
         if not view.group:
             return [*arguments, "--force-use-threads"]
         # The group's size assumes that its members take turns to stay within `--resources`.
-        total = {**view.ask(attempt).levers, "mem_mb": request.node_mem_mb}
+        total = {**view.ask(attempt).other_resources, "mem_mb": request.node_mem_mb}
         turns = [f"{name}={total[name]}" for name in self.limits if total.get(name)]
         resources = ["--resources", *turns] if turns else []
         return [*arguments, *resources, f"--local-groupid={view.job.jobid}"]

@@ -5,11 +5,11 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from .. import runs
 from ..errors import UsageError
-from ..model import Cause, Identity, Record
+from ..model.attempts import AttemptRecord, Cause, Identity
 from ..reporting.jobs import Job, jobs_of, was_refused
 from ..reporting.text import CAUSE_NAMES, duration, figure, megabytes, shorten
+from ..store import runs
 from ..units import counted
 from . import project, terminal
 from .arguments import Exit, Subparsers, add_command
@@ -75,11 +75,11 @@ def _find(here: project.Project, run_ids: Sequence[str], wanted: str) -> list[Jo
     return []
 
 
-def _matcher(wanted: str, directory: Path) -> Callable[[Record], bool]:
+def _matcher(wanted: str, directory: Path) -> Callable[[AttemptRecord], bool]:
     """A file may be named from the working directory or from the current one."""
     files = {os.path.abspath(os.path.join(directory, wanted)), os.path.abspath(wanted)}
 
-    def matches(record: Record) -> bool:
+    def matches(record: AttemptRecord) -> bool:
         outputs = (os.path.abspath(os.path.join(directory, path)) for path in record.outputs)
         return _is_named(wanted, record.job, record.slurm_id) or not files.isdisjoint(outputs)
 
@@ -119,7 +119,7 @@ def _print_job(job: Job) -> None:
                 terminal.say(f"    {label + ':':10}{text}")
 
 
-def _facts(record: Record) -> dict[str, str]:
+def _facts(record: AttemptRecord) -> dict[str, str]:
     grant = megabytes(record.mem_mb) if record.mem_mb else "the site's default memory"
     bound = "" if record.outcome is Cause.SUCCESS else "at least "
     return {
@@ -144,7 +144,7 @@ def _facts(record: Record) -> dict[str, str]:
     }
 
 
-def _why(record: Record) -> str:
+def _why(record: AttemptRecord) -> str:
     if record.asked_mb is None:
         return record.reason or "the workflow names no size"
     if record.asked_mb == record.mem_mb:

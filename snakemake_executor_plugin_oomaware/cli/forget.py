@@ -2,8 +2,8 @@
 
 import argparse
 
-from .. import history
 from ..errors import UsageError
+from ..store import history
 from ..units import counted
 from . import project, terminal
 from .arguments import Exit, Subparsers, add_command

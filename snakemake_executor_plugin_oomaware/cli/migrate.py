@@ -32,8 +32,8 @@ def register(subparsers: Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..migration import migrate
-    from ..yaml_text import read_text
+    from ..config.migration import migrate
+    from ..config.yaml_text import read_text
 
     path = _locate(args.profile)
     saved = read_text(path)

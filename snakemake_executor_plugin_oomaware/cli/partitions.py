@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from ..errors import UsageError
-from ..site import Site
+from ..model.cluster import Cluster
 from . import terminal
 from .arguments import Exit, Subparsers, add_command
 from .backups import overwrite
@@ -31,7 +31,7 @@ def register(subparsers: Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..partition_listing import listing
+    from ..config.partition_listing import listing
 
     clusters: list[str | None] = args.clusters.replace(",", " ").split() or [None]
     sites = {cluster: _survey(cluster) for cluster in clusters}
@@ -61,7 +61,7 @@ def _write(path: Path, data: bytes) -> None:
     terminal.note(f"Wrote {path}.{kept}")
 
 
-def _survey(cluster: str | None) -> Site:
+def _survey(cluster: str | None) -> Cluster:
     from ..slurm.commands import CommandError, Commands
     from ..slurm.survey import survey
 

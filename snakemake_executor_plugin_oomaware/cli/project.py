@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from .. import history, runs
 from ..errors import UsageError
-from ..model import Record
+from ..model.attempts import AttemptRecord
+from ..store import history, runs
 from . import terminal
 from .arguments import Exit
 
@@ -74,15 +74,15 @@ class Project:
         remedy = f"The latest are: {latest}." if latest else HOW_TO_START
         raise UsageError(f"{problem} '{wanted}'. {remedy}")
 
-    def records(self, run_ids: Iterable[str]) -> list[Record]:
+    def records(self, run_ids: Iterable[str]) -> list[AttemptRecord]:
         return [r for run_id in run_ids for r in history.read_records(self.history, run_id)]
 
-    def latest_records(self) -> list[Record]:
+    def latest_records(self) -> list[AttemptRecord]:
         """Those of the latest run that has any."""
         each_run = (self.records([run_id]) for run_id in reversed(self.run_ids()))
         return next(filter(None, each_run), [])
 
-    def remembered(self) -> list[Record]:
+    def remembered(self) -> list[AttemptRecord]:
         """This project's records, without those that `oomaware forget` has set aside."""
         return list(history.read_remembered(self.history, self.run_ids()))
 

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ..errors import UsageError
-from ..model import Record
+from ..model.attempts import AttemptRecord
 from ..reporting import export
 from ..reporting.jobs import in_order
 from ..reporting.summary import Summary, summarize, summarize_rules, table_row
@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     return Exit.OK
 
 
-def _write_page(path: Path, records: Sequence[Record], run_ids: Sequence[str]) -> None:
+def _write_page(path: Path, records: Sequence[AttemptRecord], run_ids: Sequence[str]) -> None:
     if not find_spec("matplotlib"):
         raise UsageError(
             "--html needs matplotlib. Install this package's `report` extra, or run "
@@ -76,7 +76,7 @@ def _write_page(path: Path, records: Sequence[Record], run_ids: Sequence[str]) -
     terminal.note(f"Wrote {path}.")
 
 
-def _print_table(records: Sequence[Record], run_ids: Sequence[str]) -> None:
+def _print_table(records: Sequence[AttemptRecord], run_ids: Sequence[str]) -> None:
     total, rules = summarize(records), summarize_rules(records)
     terminal.say(
         Styled(f"Report on {run_names(run_ids)}", "bold"),

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from .. import runs
-from ..model import LiveJob
+from ..model.attempts import LiveJob
 from ..reporting.text import MISSING, duration, megabytes, moment, percent, shorten
+from ..store import runs
 from . import project, terminal
 from .arguments import Exit, Subparsers, add_command
 from .terminal import Styled

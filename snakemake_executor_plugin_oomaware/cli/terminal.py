@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from ..reporting.text import harmless
+from ..reporting.text import escape_controls
 
 Style = Literal["bold", "dim", "red", "green", "yellow"]
 _SGR = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33}
@@ -34,7 +34,7 @@ def note(message: str) -> None:
     """Print one line to stderr, after what stdout has so far, in case both go to one file."""
     with suppress(OSError):  # the last flush, in `main`, deals with that
         sys.stdout.flush()
-    print(harmless(message), file=sys.stderr)
+    print(escape_controls(message), file=sys.stderr)
 
 
 def table(
@@ -57,7 +57,7 @@ def clear() -> None:
 
 def _render(part: str | Styled) -> str:
     if isinstance(part, str):
-        return harmless(part)
+        return escape_controls(part)
     if os.environ.get("NO_COLOR") or not is_interactive():
-        return harmless(part.text)
-    return f"\x1b[{_SGR[part.style]}m{harmless(part.text)}\x1b[0m"
+        return escape_controls(part.text)
+    return f"\x1b[{_SGR[part.style]}m{escape_controls(part.text)}\x1b[0m"

@@ -17,7 +17,7 @@ class Sample(NamedTuple):
     high_water: float | None  # the kernel's peak of all of it together
 
 
-class Brake(NamedTuple):
+class MemoryHigh(NamedTuple):
     """The state of v2's `memory.high`, at which a job is slowed down instead of killed."""
 
     limit: float
@@ -103,14 +103,14 @@ class JobCgroup:
             kernel = self._size("memory.kmem.usage_in_bytes") or 0
         return Sample(anon + shared, files - shared + kernel, max(0, mapped - shared), high_water)
 
-    def brake(self) -> Brake | None:
+    def brake(self) -> MemoryHigh | None:
         """None unless the site lets a job pass `memory.high` (AllowedRAMSpace above 100)."""
         high = self._size("memory.high") if self._v2 else None
         if high is None or high == self.limit_mb():
             return None
         stalled = re.search(r"avg10=([\d.]+)", self._read("memory.pressure"))
         events = counter(self._read("memory.events"), "high") or 0
-        return Brake(high, events, float(stalled[1]) if stalled else None)
+        return MemoryHigh(high, events, float(stalled[1]) if stalled else None)
 
     def cpu_seconds(self) -> float | None:
         if self._v2:

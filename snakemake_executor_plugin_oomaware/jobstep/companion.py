@@ -101,7 +101,7 @@ class Companion:
         if verdict.conclusive:
             self._spool.release(self._token, self._pulse.slurm_id)
         try:
-            self._spool.pronounce(self._token, verdict)
+            self._spool.write_verdict(self._token, verdict)
         except OSError as error:
             _say(f"could not write the verdict ({error}); SLURM's record will stand in")
         return verdict.exit_code or int(verdict.terminated)
@@ -183,7 +183,7 @@ class Companion:
     def _beat(self) -> float:
         """Report, and return the time until the next report."""
         with suppress(OSError):
-            self._spool.beat(self._token, self._current())
+            self._spool.write_pulse(self._token, self._current())
         return _pulse_interval(time.time() - self._pulse.started)
 
 

@@ -1,6 +1,6 @@
 """From readings to conclusions: the peak that a job needed, and whether it is stuck at a brake."""
 
-from .cgroup import Brake, Sample
+from .cgroup import MemoryHigh, Sample
 
 CURVE_POINTS = 120
 THROTTLED_AFTER_S = 20.0
@@ -67,7 +67,7 @@ def _spike_between(last: Sample, sample: Sample) -> float:
     return sample.high_water - max(last.cache, sample.cache)
 
 
-class BrakeWatch:
+class ThrottleWatch:
     """Recognises a job that `memory.high` holds for good. Page cache alone never counts."""
 
     def __init__(self) -> None:
@@ -76,7 +76,7 @@ class BrakeWatch:
         self._last_event = 0.0
         self.pressed = False  # no cache is left to drop, so taking memory means waiting
 
-    def throttled(self, now: float, brake: Brake, needed_mb: float) -> bool:
+    def throttled(self, now: float, brake: MemoryHigh, needed_mb: float) -> bool:
         if brake.events > self._events:
             self._events, self._last_event = brake.events, now
         braking = self._events > 0 and now - self._last_event < _LULL_S

@@ -106,13 +106,13 @@ class Spool:
     def notes_path(self, token: str) -> str:
         return self._path("running", f"{token}.notes")
 
-    def beat(self, token: str, pulse: Pulse) -> None:
+    def write_pulse(self, token: str, pulse: Pulse) -> None:
         write_json(self._path("running", f"{token}.pulse"), pulse._asdict())
 
     def pulse(self, token: str) -> Pulse | None:
         return _decode(Pulse, read_json(self._path("running", f"{token}.pulse")))
 
-    def pronounce(self, token: str, verdict: Verdict) -> None:
+    def write_verdict(self, token: str, verdict: Verdict) -> None:
         fields = {**verdict._asdict(), "pulse": verdict.pulse._asdict()}
         write_json(self._path("verdicts", f"{token}.{verdict.pulse.restart}"), fields)
 

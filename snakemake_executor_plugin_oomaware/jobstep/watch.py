@@ -3,8 +3,8 @@
 import time
 
 from .cgroup import JobCgroup, node_oom_kills
-from .lifeline import Lifeline
-from .meter import THROTTLED_AFTER_S, BrakeWatch, Meter
+from .memory_high import MemoryHighGuard
+from .meter import THROTTLED_AFTER_S, Meter, ThrottleWatch
 
 TICK_S = 0.2
 _THOROUGH_S = 2.0
@@ -16,11 +16,11 @@ class Watch:
         self.meter = Meter()
         self.evidence = ""
         self._node = node
-        self._brake = BrakeWatch()
+        self._brake = ThrottleWatch()
         self._began = time.monotonic()
         self._kills_at_start = self._kills = node_oom_kills()
         self._next_thorough = 0.0
-        self._lifeline = Lifeline(cgroup) if cgroup and cgroup.brake() else None
+        self._lifeline = MemoryHighGuard(cgroup) if cgroup and cgroup.brake() else None
 
     def look(self, *, thorough: bool = False) -> None:
         """Take one sample. The costlier counters are read when a cheap one has moved."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from ..jobstep.spool import EXIT_OOM, Verdict
-from ..model import Cause, Outcome, Status
+from ..model.attempts import Cause, Diagnosis, SlurmStatus
 from ..slurm.messages import Messages
 
 _CAUSE_OF_STATE = {
@@ -20,7 +20,7 @@ class Evidence:
     """All that is known of one run of one job. Any part may be missing."""
 
     verdict: Verdict | None = None
-    status: Status | None = None
+    status: SlurmStatus | None = None
     messages: Messages = field(default_factory=Messages)
     requeued: bool = False  # SLURM runs it again, and `status` is of that later run
     aborted: bool = False  # we cancelled it because SLURM reported a step's OOM
@@ -28,49 +28,49 @@ class Evidence:
     unstarted: bool = False  # the rule is known not to have run
 
 
-def diagnose(evidence: Evidence) -> Outcome:
+def diagnose(evidence: Evidence) -> Diagnosis:
     verdict, status, messages = evidence.verdict, evidence.status, evidence.messages
     if evidence.requeued:
         return _requeued(evidence)
     if verdict and verdict.oom and not verdict.terminated:
-        return Outcome(Cause.OOM, verdict.oom)
+        return Diagnosis(Cause.OOM, verdict.oom)
     if evidence.aborted:
-        return Outcome(Cause.OOM, (verdict and verdict.oom) or _STEP_OOM)
+        return Diagnosis(Cause.OOM, (verdict and verdict.oom) or _STEP_OOM)
     succeeded = _exited_cleanly(verdict, status) and not evidence.unstarted
     excused = succeeded and evidence.ignore_oom
     if messages.over_memory and not excused:
-        return Outcome(Cause.OOM, f"SLURM reports: {messages.over_memory}")
+        return Diagnosis(Cause.OOM, f"SLURM reports: {messages.over_memory}")
     stopped = _stopped(evidence)
     # A job that hangs after a kill reaches its time limit, but memory is what it lacked.
     if stopped and stopped.cause != Cause.TIMEOUT:
         return stopped
     if not excused and (oom := _oom_by_slurm(evidence)):
-        return Outcome(Cause.OOM, oom)
-    return stopped or (Outcome(Cause.SUCCESS) if succeeded else _failed(evidence))
+        return Diagnosis(Cause.OOM, oom)
+    return stopped or (Diagnosis(Cause.SUCCESS) if succeeded else _failed(evidence))
 
 
 _STEP_OOM = "SLURM reports a step in state OUT_OF_MEMORY"
 
 
-def _exited_cleanly(verdict: Verdict | None, status: Status | None) -> bool:
+def _exited_cleanly(verdict: Verdict | None, status: SlurmStatus | None) -> bool:
     """Our script exits 0 only after the rule did, so COMPLETED can stand in for a Verdict."""
     if verdict:
         return verdict.clean
     return status is not None and status.state == "COMPLETED" and status.exit_code == 0
 
 
-def _stopped(evidence: Evidence) -> Outcome | None:
+def _stopped(evidence: Evidence) -> Diagnosis | None:
     """An end that came from outside the job."""
     verdict, status, messages = evidence.verdict, evidence.status, evidence.messages
     if verdict and verdict.conclusive:
         return None
     if status and status.state in _CAUSE_OF_STATE:
         by_whom = f" {status.reason}" if status.reason.startswith("by ") else ""
-        return Outcome(_CAUSE_OF_STATE[status.state], f"SLURM reports {status.state}{by_whom}")
+        return Diagnosis(_CAUSE_OF_STATE[status.state], f"SLURM reports {status.state}{by_whom}")
     if status and status.preempted and verdict and verdict.terminated:
-        return Outcome(Cause.PREEMPTED, "it ended in the grace time that SLURM gave it")
+        return Diagnosis(Cause.PREEMPTED, "it ended in the grace time that SLURM gave it")
     if status is None and messages.ended_by:
-        return Outcome(messages.ended_by, f"SLURM reports: {messages.ending}")
+        return Diagnosis(messages.ended_by, f"SLURM reports: {messages.ending}")
     return None
 
 
@@ -89,24 +89,24 @@ def _oom_by_slurm(evidence: Evidence) -> str:
     return ""
 
 
-def _requeued(evidence: Evidence) -> Outcome:
+def _requeued(evidence: Evidence) -> Diagnosis:
     messages = evidence.messages
     if messages.ended_by in (Cause.PREEMPTED, Cause.NODE_FAIL):
-        return Outcome(messages.ended_by, f"SLURM reports: {messages.ending}")
+        return Diagnosis(messages.ended_by, f"SLURM reports: {messages.ending}")
     if evidence.verdict or messages.ending:
-        return Outcome(Cause.PREEMPTED, "SLURM requeued it")
-    return Outcome(Cause.NODE_FAIL, "SLURM requeued it, and its node said nothing")
+        return Diagnosis(Cause.PREEMPTED, "SLURM requeued it")
+    return Diagnosis(Cause.NODE_FAIL, "SLURM requeued it, and its node said nothing")
 
 
-def _failed(evidence: Evidence) -> Outcome:
+def _failed(evidence: Evidence) -> Diagnosis:
     verdict, status = evidence.verdict, evidence.status
     if verdict and verdict.rule_exit_codes:
-        return Outcome(Cause.FAILED, f"its command exited with {verdict.rule_exit_codes[0]}")
+        return Diagnosis(Cause.FAILED, f"its command exited with {verdict.rule_exit_codes[0]}")
     if verdict and verdict.terminated:
-        return Outcome(Cause.FAILED, "it was sent SIGTERM")
+        return Diagnosis(Cause.FAILED, "it was sent SIGTERM")
     if status:
         but = ", but the rule never started" if evidence.unstarted else ""
-        return Outcome(Cause.FAILED, f"SLURM reports {status.state}{but}")
+        return Diagnosis(Cause.FAILED, f"SLURM reports {status.state}{but}")
     if verdict:
-        return Outcome(Cause.FAILED, "the Snakemake in the job reported an error")
-    return Outcome(Cause.LOST, "SLURM no longer knows it, and it left no word")
+        return Diagnosis(Cause.FAILED, "the Snakemake in the job reported an error")
+    return Diagnosis(Cause.LOST, "SLURM no longer knows it, and it left no word")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from .resources import Resources
+from ..model.job import Resources
 
 MISTAKEN = {
     **dict.fromkeys(["mem_gb", "mem_gib", "memory", "mem_per_node", "slurm_mem"], "mem_mb"),

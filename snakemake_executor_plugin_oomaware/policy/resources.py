@@ -1,17 +1,17 @@
 """From a job's resources, as the Snakefile gives them, to what it asks for."""
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from ..errors import UsageError
-from ..model import Request
+from ..model.job import Declared, OomMatchers, OomOptions, Resources
+from ..model.request import Request
 from ..slurm.extra import split_extra, take
 from ..units import parse_minutes, parse_size
-from .tool_errors import Signs, parse_exit_codes, parse_patterns
+from .tool_errors import parse_exit_codes, parse_patterns
 
-Resources = Mapping[str, int | str]
 _T = TypeVar("_T")
 
 NAMES = (
@@ -22,33 +22,15 @@ NAMES = (
     *("oom_ignore", "oom_max_mem_mb", "oom_patterns", "oom_exit_codes"),
 )
 # A change in one of these can't help a job that is stuck at a ceiling.
-_NO_LEVER = re.compile(r"(mem|disk)(_mb|_mib|_mb_per_cpu)?|runtime|tmpdir|oom_\w+|_nodes")
+_SIZED = re.compile(r"(mem|disk)(_mb|_mib|_mb_per_cpu)?|runtime|tmpdir|oom_\w+|_nodes")
 _GRES = re.compile(r"[\w/.-]+(:[\w.=-]+){0,3}")
 
 
-@dataclass(frozen=True, slots=True)
-class Guard:
-    """A rule's own say in how its OOMs are treated."""
-
-    ignore: bool = False
-    max_mem_mb: int | None = None
-    signs: Signs = field(default_factory=Signs)
-
-
-@dataclass(frozen=True, slots=True)
-class Ask:
-    """What the Snakefile wants for one attempt."""
-
-    request: Request
-    guard: Guard = field(default_factory=Guard)
-    levers: Resources = field(default_factory=dict)  # threads, and resources of the rule's own
-
-
-def read_ask(resources: Resources, rule: str, first: Resources) -> Ask:
+def read_declared(resources: Resources, rule: str, first: Resources) -> Declared:
     """`first` are the same job's resources at its first attempt."""
     first_mem_mb = _Reader(first, rule).value("mem_mb", parse_size)
     request = read_request(resources, rule, first_mem_mb)
-    return Ask(request, read_guard(resources, rule), read_levers(resources))
+    return Declared(request, read_oom_options(resources, rule), read_other_resources(resources))
 
 
 def read_request(resources: Resources, rule: str, first_mem_mb: int | None = None) -> Request:
@@ -78,20 +60,20 @@ def read_request(resources: Resources, rule: str, first_mem_mb: int | None = Non
     return _with_extra(request, read)
 
 
-def read_guard(resources: Resources, rule: str) -> Guard:
+def read_oom_options(resources: Resources, rule: str) -> OomOptions:
     read = _Reader(resources, rule)
-    return Guard(
+    return OomOptions(
         ignore=bool(read.value("oom_ignore", _switch)),
         max_mem_mb=read.value("oom_max_mem_mb", parse_size) or None,
-        signs=Signs(
+        matchers=OomMatchers(
             read.value("oom_patterns", parse_patterns) or (),
             read.value("oom_exit_codes", parse_exit_codes) or frozenset(),
         ),
     )
 
 
-def read_levers(resources: Resources) -> Resources:
-    return {name: value for name, value in resources.items() if not _NO_LEVER.fullmatch(name)}
+def read_other_resources(resources: Resources) -> Resources:
+    return {name: value for name, value in resources.items() if not _SIZED.fullmatch(name)}
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from ..model import Cause, Outcome
+from ..model.attempts import Cause, Diagnosis
+from ..model.job import OomMatchers
 
 _LANGUAGES = {
     "java": r"java\.lang\.OutOfMemoryError|insufficient memory for the Java Runtime"
@@ -24,17 +25,6 @@ _GPU = re.compile(
     r"|OOM when allocating tensor.*GPU"
 )
 _LONGEST_LINE = 2000  # bounds the work of a user's regular expression
-
-
-@dataclass(frozen=True, slots=True)
-class Signs:
-    """What a rule has opted in to having taken for running out of memory."""
-
-    patterns: tuple[str, ...] = ()
-    exit_codes: frozenset[int] = frozenset()
-
-    def __add__(self, other: "Signs") -> "Signs":
-        return Signs(self.patterns + other.patterns, self.exit_codes | other.exit_codes)
 
 
 def parse_patterns(text: str) -> tuple[str, ...]:
@@ -59,20 +49,24 @@ def parse_exit_codes(text: str) -> frozenset[int]:
     return frozenset(map(int, codes))
 
 
-def reconsider(
-    outcome: Outcome, signs: Signs, exit_codes: Collection[int], logs: str, commands: Iterable[str]
-) -> Outcome:
+def refine(
+    outcome: Diagnosis,
+    matchers: OomMatchers,
+    exit_codes: Collection[int],
+    logs: str,
+    commands: Iterable[str],
+) -> Diagnosis:
     """Look for a more precise cause of a plain failure in what the tool itself said."""
     if outcome.cause != Cause.FAILED:
         return outcome
     lines = _without_echoes(logs, commands)
     if line := _find(_GPU.pattern, lines):
-        return Outcome(Cause.GPU_OOM, f"its log says {line!r}")
-    for pattern in signs.patterns:
+        return Diagnosis(Cause.GPU_OOM, f"its log says {line!r}")
+    for pattern in matchers.patterns:
         if line := _find(pattern, lines):
-            return Outcome(Cause.OOM, f"oom_patterns matches {line!r} in its log")
-    if codes := signs.exit_codes.intersection(exit_codes):
-        return Outcome(Cause.OOM, f"its command exited with {min(codes)}, one of oom_exit_codes")
+            return Diagnosis(Cause.OOM, f"oom_patterns matches {line!r} in its log")
+    if codes := matchers.exit_codes.intersection(exit_codes):
+        return Diagnosis(Cause.OOM, f"its command exited with {min(codes)}, one of oom_exit_codes")
     for name, pattern in PRESETS.items():
         if line := _find(pattern, lines):
             remedy = f'To have such a failure retried with more memory, set oom_patterns="{name}".'

@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..model import Cause, Identity, Record
+from ..model.attempts import AttemptRecord, Cause, Identity
 from ..units import counted
 from .export import attempt_fields, write_csv
 from .jobs import in_order
 from .summary import cpu_efficiency, summarize_rules
-from .text import harmless, percent
+from .text import escape_controls, percent
 
-_BLANK = Record("", Identity(""), 0, Cause.LOST)  # gives a run without attempts its header
+_BLANK = AttemptRecord("", Identity(""), 0, Cause.LOST)  # gives a run without attempts its header
 
 
 def write_efficiency_report(
-    records: Sequence[Record], folder: Path, run_id: str, threshold: float
+    records: Sequence[AttemptRecord], folder: Path, run_id: str, threshold: float
 ) -> tuple[Path, list[str]]:
     """Write one row for each attempt, or raise OSError.
 
@@ -28,16 +28,16 @@ def write_efficiency_report(
     return path, _warnings(records, threshold)
 
 
-def _warnings(records: Sequence[Record], threshold: float) -> list[str]:
+def _warnings(records: Sequence[AttemptRecord], threshold: float) -> list[str]:
     return [
-        f"{harmless(rule)} used {percent(summary.cpu_efficiency)} of its CPU time over "
+        f"{escape_controls(rule)} used {percent(summary.cpu_efficiency)} of its CPU time over "
         f"{counted(summary.succeeded, 'job')}, below the threshold of {percent(threshold)}."
         for rule, summary in summarize_rules(records).items()
         if summary.cpu_efficiency is not None and summary.cpu_efficiency < threshold
     ]
 
 
-def _row(index: int, record: Record) -> dict[str, object]:
+def _row(index: int, record: AttemptRecord) -> dict[str, object]:
     peak, grant = record.peak_mb, record.mem_mb
     inherited: dict[str, object] = {
         "": index,

@@ -6,15 +6,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import TextIO
 
-from ..model import Record
+from ..model.attempts import AttemptRecord
 from .jobs import in_order
 from .summary import cpu_efficiency, summarize, summarize_rules
-from .text import harmless
+from .text import escape_controls
 
 FORMAT_VERSION = 1
 
 
-def attempt_fields(record: Record) -> dict[str, object]:
+def attempt_fields(record: AttemptRecord) -> dict[str, object]:
     return {
         "rule": record.job.rule,
         "wildcards": dict(record.job.wildcards),
@@ -48,7 +48,7 @@ def _rounded(value: float | None, digits: int) -> float | None:
     return None if value is None else round(value, digits)
 
 
-def as_json(records: Sequence[Record], run_ids: Sequence[str]) -> str:
+def as_json(records: Sequence[AttemptRecord], run_ids: Sequence[str]) -> str:
     rules = summarize_rules(records)
     report = {
         "version": FORMAT_VERSION,
@@ -74,5 +74,5 @@ def _cell(value: object) -> object:
         value = ", ".join(value)
     if not isinstance(value, str):
         return value
-    text = harmless(value)
+    text = escape_controls(value)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -4,50 +4,50 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..model import Cause, Identity, Record
+from ..model.attempts import AttemptRecord, Cause, Identity
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
     """The attempts at one job, in order, up to its success if it had one."""
 
-    attempts: tuple[Record, ...]
+    attempts: tuple[AttemptRecord, ...]
 
     @property
     def identity(self) -> Identity:
         return self.attempts[-1].job
 
     @property
-    def success(self) -> Record | None:
+    def success(self) -> AttemptRecord | None:
         last = self.attempts[-1]
         return last if last.outcome is Cause.SUCCESS else None
 
     @property
-    def setbacks(self) -> tuple[Record, ...]:
+    def setbacks(self) -> tuple[AttemptRecord, ...]:
         return self.attempts[:-1] if self.success else self.attempts
 
 
-def was_refused(record: Record) -> bool:
+def was_refused(record: AttemptRecord) -> bool:
     """SLURM never took the job, so its sizes are only a request."""
     return not record.slurm_id and record.wall_s is None
 
 
-def in_order(records: Iterable[Record]) -> list[Record]:
+def in_order(records: Iterable[AttemptRecord]) -> list[AttemptRecord]:
     """By submission. History has them in the order in which they ended."""
     return sorted(records, key=lambda record: record.submitted)
 
 
-def by_rule(records: Iterable[Record]) -> dict[str, list[Record]]:
+def by_rule(records: Iterable[AttemptRecord]) -> dict[str, list[AttemptRecord]]:
     rules = defaultdict(list)
     for record in records:
         rules[record.job.rule].append(record)
     return dict(rules)
 
 
-def jobs_of(records: Iterable[Record]) -> list[Job]:
+def jobs_of(records: Iterable[AttemptRecord]) -> list[Job]:
     """Attempts with the same rule and wildcards are one job; after a success it is a new one."""
-    jobs: list[list[Record]] = []
-    unfinished: dict[object, list[Record]] = {}
+    jobs: list[list[AttemptRecord]] = []
+    unfinished: dict[object, list[AttemptRecord]] = {}
     for record in in_order(records):
         key = (record.job.rule, frozenset(record.job.wildcards.items()))
         if key not in unfinished:

@@ -6,7 +6,7 @@ from itertools import chain, zip_longest
 import jinja2
 from markupsafe import Markup
 
-from ..model import Cause, Record
+from ..model.attempts import AttemptRecord, Cause
 from ..units import counted
 from . import plots, text
 from .jobs import by_rule, in_order
@@ -19,7 +19,7 @@ _MOST_CURVES = 6
 _MOST_SETBACKS = 50
 
 
-def render(records: Sequence[Record], run_ids: Sequence[str]) -> str:
+def render(records: Sequence[AttemptRecord], run_ids: Sequence[str]) -> str:
     records = in_order(records)
     rules, attempts = summarize_rules(records), by_rule(records)
     setbacks = [record for record in records if record.outcome is not Cause.SUCCESS]
@@ -41,7 +41,9 @@ def render(records: Sequence[Record], run_ids: Sequence[str]) -> str:
 
 
 def _draw(
-    records: Sequence[Record], rules: Mapping[str, Summary], attempts: Mapping[str, list[Record]]
+    records: Sequence[AttemptRecord],
+    rules: Mapping[str, Summary],
+    attempts: Mapping[str, list[AttemptRecord]],
 ) -> dict[str, object]:
     """Matplotlib has escaped the text in the plots, so they pass as markup."""
     sized = [rule for rule, summary in rules.items() if summary.max_mem_mb or summary.max_peak_mb]
@@ -66,14 +68,14 @@ def _draw(
     }
 
 
-def _has_input_and_peak(record: Record) -> bool:
+def _has_input_and_peak(record: AttemptRecord) -> bool:
     size = {Cause.SUCCESS: record.peak_mb, Cause.OOM: record.mem_mb}.get(record.outcome)
     return record.job.input_mb is not None and bool(size)
 
 
-def _of_each_kind(records: Sequence[Record]) -> list[Record]:
+def _of_each_kind(records: Sequence[AttemptRecord]) -> list[AttemptRecord]:
     """Take turns among rules and causes, so that a common one does not crowd out a rare one."""
-    kinds: dict[tuple[str, Cause], list[Record]] = {}
+    kinds: dict[tuple[str, Cause], list[AttemptRecord]] = {}
     for record in records:
         kinds.setdefault((record.job.rule, record.outcome), []).append(record)
     turns = zip_longest(*(kind[:_MOST_SETBACKS] for kind in kinds.values()))
@@ -85,7 +87,9 @@ def _template() -> jinja2.Template:
         loader=jinja2.PackageLoader(__package__, "templates"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: value if isinstance(value, Markup) else text.harmless(str(value)),
+        finalize=lambda value: (
+            value if isinstance(value, Markup) else text.escape_controls(str(value))
+        ),
         trim_blocks=True,
         lstrip_blocks=True,
     )

@@ -12,9 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from ..model import Cause, Record
+from ..model.attempts import AttemptRecord, Cause
 from .summary import Summary
-from .text import harmless, shorten
+from .text import escape_controls, shorten
 
 # After Okabe and Ito, whose colours can be told apart with any kind of colour blindness.
 COLOURS = {
@@ -70,7 +70,9 @@ def style() -> Iterator[None]:
         yield
 
 
-def granted_against_peak(rules: Mapping[str, Summary], attempts: Mapping[str, list[Record]]) -> str:
+def granted_against_peak(
+    rules: Mapping[str, Summary], attempts: Mapping[str, list[AttemptRecord]]
+) -> str:
     """A row for each rule: its grants as a band, its peaks and kills as marks."""
     axes = _axes(_WIDE, 0.7 + 0.3 * len(rules))
     peaks: list[Point] = []
@@ -93,7 +95,7 @@ def granted_against_peak(rules: Mapping[str, Summary], attempts: Mapping[str, li
     return _svg(axes)
 
 
-def peak_against_input(records: Sequence[Record]) -> str:
+def peak_against_input(records: Sequence[AttemptRecord]) -> str:
     axes = _axes(*_SMALL)
     peaks = ((r.job.input_mb, r.peak_mb) for r in _ended(records, Cause.SUCCESS))
     kills = ((r.job.input_mb, r.mem_mb) for r in _ended(records, Cause.OOM))
@@ -102,7 +104,7 @@ def peak_against_input(records: Sequence[Record]) -> str:
     return _svg(axes)
 
 
-def timeline(records: Sequence[Record]) -> str:
+def timeline(records: Sequence[AttemptRecord]) -> str:
     """For attempts that ran: a bar for each or, if they are many, how many ran at a time."""
     starts = np.array([r.ended - (r.wall_s or 0) for r in records])
     ends = np.array([r.ended for r in records])
@@ -115,7 +117,7 @@ def timeline(records: Sequence[Record]) -> str:
     return _svg(axes)
 
 
-def memory_over_time(record: Record) -> str:
+def memory_over_time(record: AttemptRecord) -> str:
     axes = _axes(*_SMALL)
     pieces = np.array_split(np.array(record.curve), min(len(record.curve), _MOST_CURVE_POINTS))
     times, used = np.array([piece[piece[:, 1].argmax()] for piece in pieces]).T
@@ -131,7 +133,7 @@ def memory_over_time(record: Record) -> str:
     return _svg(axes)
 
 
-def _bars(records: Sequence[Record], starts: list[float], ends: list[float]) -> Axes:
+def _bars(records: Sequence[AttemptRecord], starts: list[float], ends: list[float]) -> Axes:
     """The attempts at one job share a row."""
     names = [str(record.job) for record in records]
     rows = list(dict.fromkeys(names))
@@ -152,7 +154,7 @@ def _bars(records: Sequence[Record], starts: list[float], ends: list[float]) -> 
     return axes
 
 
-def _stack(records: Sequence[Record], starts: list[float], ends: list[float]) -> Axes:
+def _stack(records: Sequence[AttemptRecord], starts: list[float], ends: list[float]) -> Axes:
     """Setbacks lie at the bottom, where even a thin layer can be read."""
     axes = _axes(_WIDE, 2.8)
     edges = np.linspace(0, max(ends), _TIME_SLICES + 1)
@@ -177,7 +179,7 @@ def _time_since(events: np.ndarray, moments: np.ndarray) -> np.ndarray:
     return np.asarray(earlier * moments - np.concatenate(([0], events.cumsum()))[earlier])
 
 
-def _ended(records: Iterable[Record], cause: Cause) -> Iterator[Record]:
+def _ended(records: Iterable[AttemptRecord], cause: Cause) -> Iterator[AttemptRecord]:
     return (record for record in records if record.outcome is cause)
 
 
@@ -216,7 +218,7 @@ def _mark(axes: Axes, peaks: Sequence[Point], kills: Sequence[Point]) -> None:
 
 
 def _name_rows(axes: Axes, names: Sequence[str]) -> None:
-    axes.set_yticks(range(len(names)), [shorten(harmless(name), 36) for name in names])
+    axes.set_yticks(range(len(names)), [shorten(escape_controls(name), 36) for name in names])
     axes.set_ylim(len(names) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
     axes.grid(axis="x")

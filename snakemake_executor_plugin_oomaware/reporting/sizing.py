@@ -5,7 +5,8 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..model import MEMORY_FLOOR_MB, Cause
+from ..model.attempts import Cause
+from ..model.request import MEMORY_FLOOR_MB
 from .jobs import Job
 from .summary import gb_hours
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 import yaml
 
-from ..model import Cause, Record
+from ..model.attempts import AttemptRecord, Cause
 from ..units import counted
 from . import sizing
 from .jobs import Job, by_rule, in_order, jobs_of
 from .summary import gb_hours
-from .text import figure, harmless, megabytes, percent, span
+from .text import escape_controls, figure, megabytes, percent, span
 
 _LEAST_SAVING = 0.05
 _OUTLIER_FACTOR = 3
@@ -29,7 +29,7 @@ class Suggestion:
     expected_gb_hours: float = 0.0
 
 
-def suggest(records: Sequence[Record]) -> list[Suggestion]:
+def suggest(records: Sequence[AttemptRecord]) -> list[Suggestion]:
     """One suggestion for each rule, from the attempts that ran its latest code."""
     suggestions = []
     for rule, attempts in sorted(by_rule(in_order(records)).items()):
@@ -44,13 +44,13 @@ def profile_block(suggestions: Sequence[Suggestion]) -> str:
     lines = ["set-resources:"] if changes else ["# Nothing to change."]
     for change in changes:
         entry = yaml.safe_dump({change.rule: change.resources}, width=1000)
-        lines += [f"  # {harmless(note)}" for note in change.notes]
+        lines += [f"  # {escape_controls(note)}" for note in change.notes]
         lines += [*textwrap.indent(entry, "  ").splitlines(), ""]
     if spent := sum(change.spent_gb_hours for change in changes):
         expected = sum(change.expected_gb_hours for change in changes)
         lines.append(f"# In all, for the same jobs: {_saving(spent, expected)}.")
     lines += [
-        harmless(f"# {kept.rule} is left as it is: {' '.join(kept.notes)}")
+        escape_controls(f"# {kept.rule} is left as it is: {' '.join(kept.notes)}")
         for kept in suggestions
         if not kept.resources
     ]
@@ -96,12 +96,12 @@ def _was_missized(job: Job) -> bool:
     )
 
 
-def _was_resized(record: Record) -> bool:
+def _was_resized(record: AttemptRecord) -> bool:
     """A job that asks for nothing gets the site's default, unless there is a reason."""
     return record.mem_mb != record.asked_mb if record.asked_mb else bool(record.reason)
 
 
-def _overran(record: Record) -> bool:
+def _overran(record: AttemptRecord) -> bool:
     return (record.peak_mb or 0) > (record.mem_mb or 0)
 
 

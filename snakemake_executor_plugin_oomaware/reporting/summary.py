@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..model import Cause, Record
+from ..model.attempts import AttemptRecord, Cause
 from .jobs import by_rule, jobs_of, was_refused
 from .text import figure, percent, span
 
@@ -32,12 +32,12 @@ class Summary:
     cpu_efficiency: float | None
 
 
-def gb_hours(record: Record, mem_mb: float | None) -> float:
+def gb_hours(record: AttemptRecord, mem_mb: float | None) -> float:
     """What holding `mem_mb` on each of an attempt's nodes costs, for as long as it ran."""
     return (mem_mb or 0) * record.nodes * (record.wall_s or 0) / _MB_SECONDS_PER_GB_HOUR
 
 
-def cpu_efficiency(records: Iterable[Record]) -> float | None:
+def cpu_efficiency(records: Iterable[AttemptRecord]) -> float | None:
     """CPU time used, as a fraction of the CPU time held, over the attempts that measured both."""
     used = held = 0.0
     for record in records:
@@ -47,7 +47,7 @@ def cpu_efficiency(records: Iterable[Record]) -> float | None:
     return used / held if held else None
 
 
-def summarize(records: Sequence[Record]) -> Summary:
+def summarize(records: Sequence[AttemptRecord]) -> Summary:
     ends = Counter(record.outcome for record in records)
     successes = [record for record in records if record.outcome is Cause.SUCCESS]
     grants = [record.mem_mb for record in records if record.mem_mb and not was_refused(record)]
@@ -70,7 +70,7 @@ def summarize(records: Sequence[Record]) -> Summary:
     )
 
 
-def summarize_rules(records: Iterable[Record]) -> dict[str, Summary]:
+def summarize_rules(records: Iterable[AttemptRecord]) -> dict[str, Summary]:
     """By rule, the costliest first."""
     summaries = {rule: summarize(its) for rule, its in by_rule(records).items()}
     return dict(sorted(summaries.items(), key=lambda item: (-item[1].gb_hours_granted, item[0])))

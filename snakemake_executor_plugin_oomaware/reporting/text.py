@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 
-from ..model import Cause
+from ..model.attempts import Cause
 
 MISSING = "-"
 CAUSE_NAMES = {
@@ -20,7 +20,7 @@ CAUSE_NAMES = {
 }
 
 
-def harmless(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Spell out whatever a terminal would obey or hide: escapes, line breaks, bidi marks."""
     if text.isprintable():
         return text

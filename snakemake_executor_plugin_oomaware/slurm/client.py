@@ -5,10 +5,12 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..model import Request, Status
+from ..model.attempts import SlurmStatus
+from ..model.request import Request
 from . import sbatch
 from .commands import CommandError, Commands, without_enclosing_job
 from .sbatch import Accepted, Refusal, Submission, Trouble
+from .script import script
 from .status import SACCT_FORMAT, SQUEUE_FORMAT, parse_sacct, parse_squeue
 
 SBATCH_TIMEOUT_S = 150.0  # sbatch retries a busy controller for 120 s by itself
@@ -35,7 +37,7 @@ class Slurm:
         try:
             stdout = self.commands.run(
                 argv,
-                stdin=sbatch.script(submission, self.companion, spool),
+                stdin=script(submission, self.companion, spool),
                 env={**without_enclosing_job(os.environ), **self.job_environment},
                 timeout=SBATCH_TIMEOUT_S,
             )
@@ -48,13 +50,15 @@ class Slurm:
             return Accepted(reply.slurm_id)  # --clusters would make each query need slurmdbd
         return reply
 
-    def queue(self, clusters: str | None) -> list[Status]:
+    def queue(self, clusters: str | None) -> list[SlurmStatus]:
         """All of the user's jobs that the controller remembers, in one cheap call."""
         filters = [f"--user={os.getuid()}", "--states=all", "--all", *on(clusters)]
         layout = ["--noheader", "--array", f"--Format={SQUEUE_FORMAT}"]
         return parse_squeue(self.commands.run(["squeue", *filters, *layout]))
 
-    def accounting(self, ids: Collection[str], cluster: str | None, since: float) -> list[Status]:
+    def accounting(
+        self, ids: Collection[str], cluster: str | None, since: float
+    ) -> list[SlurmStatus]:
         layout = ["--noheader", "--parsable2", f"--format={SACCT_FORMAT}"]
         found = []
         for some in _chunks(sorted({each.partition("_")[0] for each in ids})):

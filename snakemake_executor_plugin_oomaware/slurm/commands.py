@@ -92,7 +92,7 @@ class Commands:
             raise CommandError(argv[0], message, timed_out=killed, stdout=stdout)
         return stdout
 
-    def hurry(self, sbatch_grace: float) -> None:
+    def abort_queries(self, sbatch_grace: float) -> None:
         """From any thread: give up all queries, and an sbatch after a grace. scancel goes on."""
         self._cutoff = (time.monotonic(), sbatch_grace)
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from ..model import Cause
+from ..model.attempts import Cause
 
 _DUE_TO = {
     "TIME LIMIT": Cause.TIMEOUT,

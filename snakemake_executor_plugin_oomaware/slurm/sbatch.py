@@ -1,29 +1,12 @@
 """What we say to sbatch, and what its answers mean."""
 
 import re
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from ..model import Request
+from ..model.request import Request
 from .extra import take
-
-# The shell stays, to pass signals on and to start a second companion if the first is killed.
-_SCRIPT = """\
-#!/bin/sh
-set -- {tokens}
-shift {task}
-set -- {companion} companion {spool} "$1" {staged_log}
-"$@" &
-companion=$!
-for signal in TERM INT HUP USR1 USR2; do
-    trap "again=yes; kill -$signal $companion 2>/dev/null" $signal
-done
-while again=; wait $companion; status=$?; [ "$again" ]; do :; done
-[ $status -le 128 ] || exec "$@" resume
-exit $status
-"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +30,7 @@ class Accepted:
 
 class Trouble(Enum):
     UNCERTAIN = auto()  # the job may have been accepted
-    PASSING = auto()
+    TRANSIENT = auto()
     TOO_MANY = auto()  # a limit on submitted jobs
     BAD_ARRAY = auto()
     PERMANENT = auto()
@@ -63,7 +46,7 @@ _TROUBLES = {
     Trouble.UNCERTAIN: r"Socket timed out|Zero Bytes were|\((receive|send|shutdown) failure\)"
     r"|Message (receive|send) failure|Connection (reset|timed out)|Unexpected message received",
     Trouble.TOO_MANY: r"(QOS|Assoc)\w*Submit",
-    Trouble.PASSING: r"Unable to contact slurm controller|in standby mode|Rate limit exceeded"
+    Trouble.TRANSIENT: r"Unable to contact slurm controller|in standby mode|Rate limit exceeded"
     r"|Resource temporarily unavailable|Unable to create job record|MaxJobCount limit"
     r"|Requested nodes are busy|Required partition not available|Connection refused"
     r"|Communication connection failure|problem talking to the database"
@@ -104,17 +87,6 @@ def arguments(submission: Submission, workdir: str) -> list[str]:
         "exclude": ",".join(filter(None, [own_exclude, *submission.exclude])),
     }
     return ["--parsable", *(f"--{k}={value}" for k, value in options.items() if value), *extra]
-
-
-def script(submission: Submission, companion: Sequence[str], spool: str) -> str:
-    task = "$SLURM_ARRAY_TASK_ID" if len(submission.tokens) > 1 else "0"
-    return _SCRIPT.format(
-        tokens=" ".join(submission.tokens),
-        task=task,
-        companion=shlex.join(companion),
-        spool=shlex.quote(spool),
-        staged_log=f"{shlex.quote(submission.log)}.{task}" if submission.staged else "''",
-    )
 
 
 def parse_reply(stdout: str) -> Accepted | Refusal:

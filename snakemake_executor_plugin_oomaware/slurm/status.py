@@ -7,7 +7,7 @@ from dataclasses import replace
 from datetime import datetime
 from functools import lru_cache
 
-from ..model import Status
+from ..model.attempts import SlurmStatus
 
 # The name comes last, as only it can hold the separator.
 SQUEUE_FORMAT = ",".join(
@@ -45,13 +45,13 @@ _ID = re.compile(r"(\d+)(?:_(?:(\d+)|\[([\d,:-]+)(?:%\d+)?\]))?")
 _OOM_STATUS = ("0:125", "253")
 
 
-def is_held(status: Status) -> bool:
+def is_held(status: SlurmStatus) -> bool:
     return status.state in _HELD_STATES or (
         status.state == "PENDING" and bool(_HELD.search(status.reason))
     )
 
 
-def is_hopeless(status: Status) -> bool:
+def is_hopeless(status: SlurmStatus) -> bool:
     """Whether it pends for a reason that can never clear."""
     if status.state != "PENDING":
         return False
@@ -60,11 +60,11 @@ def is_hopeless(status: Status) -> bool:
     return bool(in_one or _NEVER_CLEARS.fullmatch(status.reason))
 
 
-def may_wait_long(status: Status) -> bool:
+def may_wait_long(status: SlurmStatus) -> bool:
     return status.state == "PENDING" and bool(_NEEDS_AN_ADMIN.match(status.reason))
 
 
-def parse_squeue(text: str) -> list[Status]:
+def parse_squeue(text: str) -> list[SlurmStatus]:
     """Banners and other lines that are not rows are skipped."""
     found = []
     for line in text.splitlines():
@@ -74,7 +74,7 @@ def parse_squeue(text: str) -> list[Status]:
         ids, raw_id, state, reason, exit_code, derived, restarts, preempted, *rest = cells
         nodes, tres, limit, used, partition, cluster, name = rest
         found += [
-            Status(
+            SlurmStatus(
                 slurm_id,
                 state,
                 reason="" if reason == "None" else reason,
@@ -96,9 +96,9 @@ def parse_squeue(text: str) -> list[Status]:
     return found
 
 
-def parse_sacct(text: str, submitted_after: float) -> list[Status]:
+def parse_sacct(text: str, submitted_after: float) -> list[SlurmStatus]:
     """One Status per job, with its steps folded in. Ids wrap, so older jobs are left out."""
-    jobs: dict[str, Status] = {}
+    jobs: dict[str, SlurmStatus] = {}
     for line in text.splitlines():
         cells = line.split("|")
         if len(cells) != SACCT_FORMAT.count(",") + 1:
@@ -111,7 +111,7 @@ def parse_sacct(text: str, submitted_after: float) -> list[Status]:
             continue
         state, _, by_whom = state.partition(" ")
         for slurm_id in _expand_ids(ids):
-            jobs[slurm_id] = Status(
+            jobs[slurm_id] = SlurmStatus(
                 slurm_id,
                 state.rstrip("+"),
                 reason=by_whom,

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from ..site import Site, first_defined
+from ..model.cluster import Cluster, first_defined
 from . import survey_accounting as accounting
 from . import survey_controller as controller
 from .commands import CommandError
@@ -19,11 +19,11 @@ class Runner(Protocol):
 
 def survey(
     commands: Runner, cluster: str | None = None, environ: Mapping[str, str] = os.environ
-) -> Site:
+) -> Cluster:
     """Make three calls, or five where accounting limits are enforced. May raise CommandError."""
     scontrol = ["scontrol", *([f"--clusters={cluster}"] if cluster else [])]
     config = controller.parse_config(commands.run([*scontrol, "show", "config"]))
-    site = Site(
+    site = Cluster(
         name=config.get("ClusterName", ""),
         version=config.get("SLURM_VERSION", ""),
         config=config,
@@ -53,7 +53,7 @@ def survey(
     return replace(site, max_submit=_max_submit(site))
 
 
-def _with_accounting(site: Site, commands: Runner) -> Site:
+def _with_accounting(site: Cluster, commands: Runner) -> Cluster:
     show = ["sacctmgr", "--noheader", "--parsable2", "show"]
     qos = accounting.parse_qos(commands.run([*show, "qos", accounting.QOS_FORMAT]))
     try:
@@ -65,7 +65,7 @@ def _with_accounting(site: Site, commands: Runner) -> Site:
     return replace(site, qos=qos, associations=associations, default_account=default_account)
 
 
-def _with_sbatch_defaults(site: Site, environ: Mapping[str, str]) -> Site:
+def _with_sbatch_defaults(site: Cluster, environ: Mapping[str, str]) -> Cluster:
     return replace(
         site,
         default_partition=environ.get("SBATCH_PARTITION") or site.default_partition,
@@ -74,7 +74,7 @@ def _with_sbatch_defaults(site: Site, environ: Mapping[str, str]) -> Site:
     )
 
 
-def _max_submit(site: Site) -> int | None:
+def _max_submit(site: Cluster) -> int | None:
     quota = first_defined(site.quotas(site.default_partition) or (), "MaxSubmit")
     # Sites set 0 on the default account to make users name another, whose limit may differ.
     return (quota.limits["MaxSubmit", ""] or None) if quota else None

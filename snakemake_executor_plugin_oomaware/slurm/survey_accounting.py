@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from ..site import Association, Quota
+from ..model.cluster import Association, Quota
 from .survey_controller import parse_time_limit
 
 _SHARED = ("MaxWall", "MaxTRES", "MaxTRESPerNode", "GrpTRES")

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from ..site import NodeKind, Partition, Site
+from ..model.cluster import Cluster, NodeKind, Partition
 from ..units import parse_seconds
 
 _SETTING = re.compile(r"^(\w+) += ?(.*)$", re.MULTILINE)
@@ -34,7 +34,7 @@ def parse_config(text: str) -> dict[str, str]:
 def max_array_tasks(config: Mapping[str, str]) -> int:
     size = _number(config.get("MaxArraySize"))
     if size is None:
-        size = Site().max_array_tasks
+        size = Cluster().max_array_tasks
     tasks = re.search(r"max_array_tasks=(\d+)", config.get("SchedulerParameters", ""), re.I)
     return min(size, int(tasks[1])) if tasks else size
 

@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..jobstep.spool import Pulse, Spool, Ticket, Verdict
-from ..model import Status
-from ..runs import Entry, Journal
+from ..model.attempts import SlurmStatus
+from ..store.runs import Journal, JournalEntry
 
 
 @dataclass(eq=False, slots=True)
 class Attempt:
-    entry: Entry
+    entry: JournalEntry
     journal: Journal
     ticket: Callable[[], Ticket] | None = None  # None if an earlier run submitted it
     arrayable: bool = False
 
     restart: int = 0  # how often SLURM has requeued it
     verdict: Verdict | None = None  # of that run
-    status: Status | None = None  # from the latest poll that succeeded; None if it was absent
+    status: SlurmStatus | None = None  # from the latest poll that succeeded; None if it was absent
     seen_alive: bool = False
     aborted: bool = False
     since: float | None = None  # when it was first found as it is now: ended, absent or hopeless
@@ -56,7 +56,7 @@ class Ending:
     attempt: Attempt
     verdict: Verdict | None = None
     pulse: Pulse | None = None
-    status: Status | None = None
+    status: SlurmStatus | None = None
     requeued: bool = False
     refusal: str = ""  # why SLURM would not take it, or could never start it
     unstarted: bool = False  # its Ticket was never claimed, whatever SLURM says of its id

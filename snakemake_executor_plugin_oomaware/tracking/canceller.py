@@ -2,9 +2,9 @@
 
 import shlex
 
-from ..runs import Entry
 from ..slurm.client import Slurm, on
 from ..slurm.commands import CommandError
+from ..store.runs import JournalEntry
 from .attempt import Backoff
 
 
@@ -18,7 +18,7 @@ class Canceller:
     def add(self, slurm_id: str, cluster: str | None) -> None:
         self._ids.setdefault(cluster, set()).add(slurm_id)
 
-    def add_entry(self, entry: Entry) -> None:
+    def add_entry(self, entry: JournalEntry) -> None:
         if entry.slurm_id:
             self.add(entry.slurm_id, entry.cluster)
         else:

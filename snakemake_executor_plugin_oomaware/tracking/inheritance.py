@@ -7,8 +7,8 @@ an output we want is an orphan, wherever its run was and whether or not that run
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from .. import runs
-from ..runs import Entry, Journal
+from ..store import runs
+from ..store.runs import Journal, JournalEntry
 from .attempt import Attempt
 
 
@@ -49,7 +49,7 @@ class Inheritance:
 
 
 def does_the_same(
-    entry: Entry, definitions: Mapping[str, str], inputs: Mapping[str, float]
+    entry: JournalEntry, definitions: Mapping[str, str], inputs: Mapping[str, float]
 ) -> bool:
     """Whether the old attempt does all that the new job would. It may be a group that does more."""
     outside = (mtime for path, mtime in inputs.items() if path not in entry.definitions)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from ..model import Status
+from ..model.attempts import SlurmStatus
 from ..slurm.status import ENDED, is_hopeless
 from .attempt import Attempt
 
@@ -32,7 +32,7 @@ class Move(Enum):
     END = auto()
 
 
-def condition(status: Status | None) -> str:
+def condition(status: SlurmStatus | None) -> str:
     """`Attempt.since` counts from the last change of this."""
     if status is None:
         return "absent"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
-from ..model import Status
+from ..model.attempts import SlurmStatus
 from ..slurm.client import Slurm
 from ..slurm.commands import Abandoned, CommandError
 from ..slurm.status import ENDED
@@ -16,8 +16,8 @@ from .moves import Timing
 class Poll:
     """Attempts on a cluster that did not answer are left out. None means absent."""
 
-    statuses: dict[Attempt, Status | None] = field(default_factory=dict)
-    strays: list[tuple[str | None, Status]] = field(default_factory=list)
+    statuses: dict[Attempt, SlurmStatus | None] = field(default_factory=dict)
+    strays: list[tuple[str | None, SlurmStatus]] = field(default_factory=list)
     accounting_down: bool = False
 
 
@@ -100,7 +100,7 @@ class Poller:
 
     def _recorded(
         self, cluster: str | None, absent: list[Attempt], clock: Callable[[], float]
-    ) -> dict[str, Status]:
+    ) -> dict[str, SlurmStatus]:
         if not self._use_accounting or clock() < self._accounting_outage.until:
             return {}
         ids = [attempt.entry.slurm_id for attempt in absent]
@@ -118,8 +118,8 @@ class Poller:
 
 
 def _explain_absence(
-    attempt: Attempt, recorded: dict[str, Status], arrays: set[str], started: bool
-) -> Status | None:
+    attempt: Attempt, recorded: dict[str, SlurmStatus], arrays: set[str], started: bool
+) -> SlurmStatus | None:
     slurm_id = attempt.entry.slurm_id
     if row := recorded.get(slurm_id):
         # The database lags, so of a job that the controller has dropped only an end is news.
@@ -127,5 +127,5 @@ def _explain_absence(
     array, _, task = slurm_id.partition("_")
     if task and array in arrays and not started:
         # A task that is cancelled before it starts may leave no record, only a gap in its array.
-        return Status(slurm_id, "CANCELLED")
+        return SlurmStatus(slurm_id, "CANCELLED")
     return None

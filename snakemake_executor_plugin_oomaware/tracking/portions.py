@@ -32,7 +32,7 @@ class Portions:
 
     def shrink(self, kind: Hashable, size: int, trouble: Trouble) -> bool:
         """Learn from a refusal. True if a smaller portion is worth trying at once."""
-        if trouble is Trouble.PASSING:
+        if trouble is Trouble.TRANSIENT:
             return False
         if trouble is Trouble.TOO_MANY:
             self._room = max(1, size // 2)

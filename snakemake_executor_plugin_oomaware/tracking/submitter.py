@@ -7,10 +7,11 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from ..model import Identity, Request
-from ..runs import Journal
+from ..model.attempts import Identity
+from ..model.request import Request
 from ..slurm.client import Slurm
 from ..slurm.sbatch import Accepted, Refusal, Submission, Trouble
+from ..store.runs import Journal
 from .attempt import Attempt, Backoff, Ending
 from .portions import Portions
 from .tracker import Listener, Tracker
@@ -136,7 +137,7 @@ class Submitter:
         alike = batch + self._queues.pop(kind, [])
         if self._portions.shrink(kind, len(batch), refusal.trouble):
             self._queues[kind] = alike
-        elif refusal.trouble in (Trouble.TOO_MANY, Trouble.PASSING):
+        elif refusal.trouble in (Trouble.TOO_MANY, Trouble.TRANSIENT):
             self._queues[kind] = alike  # at the back, as a limit may be one partition's alone
             self._backoff.failed(self._clock())
             self._listener.warn(f"Waiting to submit more jobs, as sbatch says: {refusal.words}")

@@ -10,10 +10,10 @@ from dataclasses import replace
 from typing import Protocol
 
 from ..jobstep.spool import Pulse
-from ..model import Status
-from ..runs import Journal
+from ..model.attempts import SlurmStatus
 from ..slurm.client import Slurm
 from ..slurm.status import ENDED
+from ..store.runs import Journal
 from .attempt import Attempt, Ending
 from .canceller import Canceller
 from .moves import Move, Timing, after_poll, condition, verdict_overdue
@@ -28,7 +28,7 @@ class Listener(Protocol):
 
     def ended(self, ending: Ending) -> None: ...
 
-    def polled(self, statuses: Iterable[Status]) -> None: ...
+    def polled(self, statuses: Iterable[SlurmStatus]) -> None: ...
 
     def warn(self, message: str) -> None: ...
 
@@ -143,7 +143,7 @@ class Tracker:
             self._poller.hasten(now, news=False)
         self._listener.polled(filter(None, poll.statuses.values()))
 
-    def _observe(self, attempt: Attempt, status: Status | None, now: float) -> bool:
+    def _observe(self, attempt: Attempt, status: SlurmStatus | None, now: float) -> bool:
         """False if the job's own word has overtaken this status."""
         if status and not attempt.entry.slurm_id:
             self._identify(attempt, status.slurm_id, attempt.entry.cluster and status.cluster)
@@ -188,7 +188,7 @@ class Tracker:
         elif move is Move.GIVE_UP_PENDING and status:
             self._give_up_pending(attempt, status)
 
-    def _give_up_pending(self, attempt: Attempt, status: Status) -> None:
+    def _give_up_pending(self, attempt: Attempt, status: SlurmStatus) -> None:
         if not self.recall(attempt):
             claimant = attempt.claimant()
             if claimant == status.slurm_id and not attempt.restart:

@@ -14,9 +14,10 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from snakemake_executor_plugin_oomaware.history import History
-from snakemake_executor_plugin_oomaware.history.lines import encode
-from snakemake_executor_plugin_oomaware.model import Cause, Identity, Record
+from snakemake_executor_plugin_oomaware.model.attempts import AttemptRecord, Cause, Identity
+from snakemake_executor_plugin_oomaware.policy.sizing.learn import Learner
+from snakemake_executor_plugin_oomaware.store.history import History
+from snakemake_executor_plugin_oomaware.store.history.lines import encode
 
 RULES = 50
 SIZINGS = 10_000
@@ -26,7 +27,7 @@ RARE = Identity("rare", {"sample": "old"}, "5d41402abc4b")
 def template(number: int, rng: random.Random) -> bytes:
     """A line as long as a real one, with @ for the sample's name."""
     rule, killed = f"rule_{number % RULES}", rng.random() < 0.1
-    record = Record(
+    record = AttemptRecord(
         run_id="20260101-000000-9f3a1c",
         job=Identity(rule, {"sample": "@"}, "5d41402abc4b", round(rng.uniform(900, 1100), 1)),
         attempt=1,
@@ -56,7 +57,9 @@ def fill(folder: Path, attempts: int, files: int) -> None:
     for part in range(files):
         with (folder / f"20260101-{part:06d}-9f3a1c.jsonl").open("wb") as file:
             if part == 0:
-                file.write(encode(Record("first", RARE, 1, Cause.OOM, asked_mb=500, mem_mb=500)))
+                file.write(
+                    encode(AttemptRecord("first", RARE, 1, Cause.OOM, asked_mb=500, mem_mb=500))
+                )
             for number in range(part * attempts // files, (part + 1) * attempts // files):
                 file.write(templates[number % len(templates)].replace(b"@", b"S%d" % number))
 
@@ -64,7 +67,9 @@ def fill(folder: Path, attempts: int, files: int) -> None:
 def measure(folder: Path) -> dict[str, float]:
     before_kb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     start, cpu_start = time.perf_counter(), time.process_time()
-    learner = History(folder, "20270101-000000-000000", print).lessons()
+    learner = Learner()
+    for record, typical in History(folder, "20270101-000000-000000", print).recall():
+        learner.observe(record, typical=typical)
     seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
     grown_kb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before_kb
     jobs = [Identity("rule_0", {"sample": f"N{n}"}, RARE.code, 1000) for n in range(SIZINGS)]

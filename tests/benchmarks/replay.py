@@ -18,8 +18,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
-from snakemake_executor_plugin_oomaware.model import Cause, Identity, Record
-from snakemake_executor_plugin_oomaware.policy.learn import Learner
+from snakemake_executor_plugin_oomaware.model.attempts import AttemptRecord, Cause, Identity
+from snakemake_executor_plugin_oomaware.policy.sizing.learn import Learner
 
 COLD_MB = 1024
 FLOOR_MB = 128  # the traces' peaks hold no Snakemake, so the product's own floor does not apply
@@ -95,7 +95,9 @@ def replay(jobs: list[Job], learner: Learner, width: int, fail_frac: float) -> S
             started += 1
         now, number, size, attempt = heapq.heappop(running)
         job = jobs[number]
-        record = Record("", job.identity, attempt, Cause.OOM, asked_mb=job.asked_mb, mem_mb=size)
+        record = AttemptRecord(
+            "", job.identity, attempt, Cause.OOM, asked_mb=job.asked_mb, mem_mb=size
+        )
         if job.peak_mb <= size:
             learner.observe(replace(record, outcome=Cause.SUCCESS, peak_mb=job.peak_mb))
         else:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from snakemake_executor_plugin_oomaware.model import MEMORY_FLOOR_MB
+from snakemake_executor_plugin_oomaware.model.request import MEMORY_FLOOR_MB
 from tests.cluster import workloads
 from tests.lab import Project, venvs
 from tests.lab.host import CHECKOUT

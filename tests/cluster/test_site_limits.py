@@ -6,10 +6,10 @@ from unittest import mock
 
 import pytest
 
-from snakemake_executor_plugin_oomaware import partition_file
-from snakemake_executor_plugin_oomaware.model import Request
-from snakemake_executor_plugin_oomaware.policy.placement import Placer
-from snakemake_executor_plugin_oomaware.site import Site
+from snakemake_executor_plugin_oomaware.config import partition_file
+from snakemake_executor_plugin_oomaware.model.cluster import Cluster
+from snakemake_executor_plugin_oomaware.model.request import Request
+from snakemake_executor_plugin_oomaware.policy.placement.placer import Placer
 from snakemake_executor_plugin_oomaware.slurm.commands import CommandError
 from snakemake_executor_plugin_oomaware.slurm.survey import survey
 from tests import lab
@@ -122,7 +122,7 @@ def slurm(request, clusters) -> Iterator[Slurm]:
 
 
 @pytest.fixture(scope="module")
-def site(slurm: Slurm) -> Site:
+def site(slurm: Slurm) -> Cluster:
     with mock.patch("pwd.getpwuid", return_value=mock.Mock(pw_name="labuser")):
         return survey(slurm, environ={})
 

@@ -5,10 +5,12 @@ from pathlib import Path
 
 from snakemake_executor_plugin_oomaware import jobstep
 from snakemake_executor_plugin_oomaware.jobstep.spool import Spool, Ticket, Verdict
-from snakemake_executor_plugin_oomaware.model import Outcome, Request, Status
+from snakemake_executor_plugin_oomaware.model.attempts import Diagnosis, SlurmStatus
+from snakemake_executor_plugin_oomaware.model.request import Request
 from snakemake_executor_plugin_oomaware.policy.diagnosis import Evidence, diagnose
 from snakemake_executor_plugin_oomaware.slurm import sbatch
 from snakemake_executor_plugin_oomaware.slurm.messages import parse_messages
+from snakemake_executor_plugin_oomaware.slurm.script import script
 from tests.lab.debian import UID
 from tests.lab.host import wait_until
 from tests.lab.jobs import Job
@@ -35,7 +37,7 @@ class BareJob:
         reply = project.run(
             "sbatch",
             *sbatch.arguments(submission, str(project.path)),
-            stdin=sbatch.script(submission, companion, str(folder)),
+            stdin=script(submission, companion, str(folder)),
         )
         self.id = reply.stdout.strip()
         self._log = project.path / f"{self.id}.log"
@@ -54,8 +56,8 @@ class BareJob:
         )
         return next(job for job in self._project.jobs() if job.id == self.id)
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> Diagnosis:
         """Wait, and judge the job as the executor would without accounting."""
-        status = Status(self.id, self.wait().state)
+        status = SlurmStatus(self.id, self.wait().state)
         messages = parse_messages(self._log.read_text(), {self.id})
         return diagnose(Evidence(verdict=self.verdict, status=status, messages=messages))

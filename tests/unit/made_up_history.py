@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from snakemake_executor_plugin_oomaware import runs
-from snakemake_executor_plugin_oomaware.history import History
-from snakemake_executor_plugin_oomaware.model import Cause, Identity, Record
+from snakemake_executor_plugin_oomaware.model.attempts import AttemptRecord, Cause, Identity
+from snakemake_executor_plugin_oomaware.store import runs
+from snakemake_executor_plugin_oomaware.store.history import History
 
 RUN = "20260310-210000-5f3a9c"
 START = 1773176400.0
@@ -29,10 +29,10 @@ def attempt(rule="align", sample="a", outcome=Cause.SUCCESS, input_mb=None, code
     job = Identity(rule, {"sample": sample}, code, input_mb)
     usual = {"run_id": RUN, "attempt": 1, "asked_mb": 1000, "mem_mb": 1000, "wall_s": 3600.0}
     times = {"submitted": START, "ended": START + 3600}
-    return Record(job=job, outcome=outcome, **(usual | times | fields))
+    return AttemptRecord(job=job, outcome=outcome, **(usual | times | fields))
 
 
-def store(directory: Path, records: Iterable[Record], history: Path | None = None) -> None:
+def store(directory: Path, records: Iterable[AttemptRecord], history: Path | None = None) -> None:
     """Leave what ended runs in `directory` would have left."""
     state = runs.state_dir(directory)
     history = history or state / "history"
@@ -44,7 +44,7 @@ def store(directory: Path, records: Iterable[Record], history: Path | None = Non
         writers[record.run_id].append(record)
 
 
-def night_of(jobs: int) -> Iterator[Record]:
+def night_of(jobs: int) -> Iterator[AttemptRecord]:
     """A variant-calling run in which large samples outgrow the Snakefile's memory."""
     chance = random.Random(1)
     slots = [START] * max(2, jobs // 12)
@@ -59,11 +59,11 @@ def night_of(jobs: int) -> Iterator[Record]:
         heapq.heappush(slots, now)
 
 
-def _attempts_at(job: Identity, chance: random.Random) -> Iterator[Record]:
+def _attempts_at(job: Identity, chance: random.Random) -> Iterator[AttemptRecord]:
     asked, base, slope, seconds, cpus, busy = RULES[job.rule]
     need = (base + slope * job.input_mb) * chance.uniform(0.93, 1.07)
     wall = seconds * chance.uniform(0.6, 1.4)
-    record = Record(RUN, job, 1, Cause.SUCCESS, asked_mb=asked, mem_mb=asked, cpus=cpus)
+    record = AttemptRecord(RUN, job, 1, Cause.SUCCESS, asked_mb=asked, mem_mb=asked, cpus=cpus)
     while need > record.mem_mb:
         lived = wall * chance.uniform(0.3, 0.7)
         shape = chance.uniform(0.4, 2)

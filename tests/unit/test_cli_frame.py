@@ -5,8 +5,9 @@ import sys
 
 import pytest
 
-from snakemake_executor_plugin_oomaware import cli, history
+from snakemake_executor_plugin_oomaware import cli
 from snakemake_executor_plugin_oomaware.cli import main, terminal
+from snakemake_executor_plugin_oomaware.store import history
 from tests.unit.made_up_history import attempt, night_of, store
 
 READERS = [["status"], ["report"], ["report", "--json"], ["explain", "x"], ["suggest"], ["forget"]]

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from snakemake_executor_plugin_oomaware import runs
 from snakemake_executor_plugin_oomaware.cli import main
-from snakemake_executor_plugin_oomaware.model import Cause
+from snakemake_executor_plugin_oomaware.model.attempts import Cause
+from snakemake_executor_plugin_oomaware.store import runs
 from tests.unit.made_up_history import attempt, store
 
 OUTPUT = ("out/a.bam",)

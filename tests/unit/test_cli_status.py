@@ -4,10 +4,11 @@ import time
 
 import pytest
 
-from snakemake_executor_plugin_oomaware import runs
 from snakemake_executor_plugin_oomaware.cli import main
 from snakemake_executor_plugin_oomaware.jobstep.spool import Pulse
-from snakemake_executor_plugin_oomaware.model import Identity, Request
+from snakemake_executor_plugin_oomaware.model.attempts import Identity
+from snakemake_executor_plugin_oomaware.model.request import Request
+from snakemake_executor_plugin_oomaware.store import runs
 
 
 class LiveRun:
@@ -18,13 +19,15 @@ class LiveRun:
 
     def submit(self, rule, mem_mb):
         request = Request(mem_mb=mem_mb)
-        entry = runs.Entry(rule, Identity(rule), 2, request, slurm_id="7", submitted=time.time())
+        entry = runs.JournalEntry(
+            rule, Identity(rule), 2, request, slurm_id="7", submitted=time.time()
+        )
         self.journal.opened([entry])
 
     def report(self, rule, used_mb, ago=0):
         then = time.time() - ago
         pulse = Pulse("7", node="n1", started=then, heard=then, used_mb=used_mb, peak_mb=used_mb)
-        self.journal.spool.beat(rule, pulse)
+        self.journal.spool.write_pulse(rule, pulse)
 
 
 @pytest.fixture

@@ -7,11 +7,13 @@ import yaml
 from snakemake.cli import get_argument_parser
 from snakemake_interface_executor_plugins.registry import ExecutorPluginRegistry
 
-from snakemake_executor_plugin_oomaware import ExecutorSettings, config
+from snakemake_executor_plugin_oomaware import ExecutorSettings
+from snakemake_executor_plugin_oomaware.config import options as config
+from snakemake_executor_plugin_oomaware.config.migration import SHARED_SETTINGS
 from snakemake_executor_plugin_oomaware.errors import UsageError
-from snakemake_executor_plugin_oomaware.migration import SHARED_SETTINGS
-from snakemake_executor_plugin_oomaware.model import Cause, Request
-from snakemake_executor_plugin_oomaware.policy.sizing import Ceiling
+from snakemake_executor_plugin_oomaware.model.attempts import Cause
+from snakemake_executor_plugin_oomaware.model.request import Request
+from snakemake_executor_plugin_oomaware.policy.sizing.planner import Ceiling
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@
 import pytest
 
 from snakemake_executor_plugin_oomaware.jobstep.spool import EXIT_OOM, Pulse, Verdict
-from snakemake_executor_plugin_oomaware.model import Cause, Status
+from snakemake_executor_plugin_oomaware.model.attempts import Cause, SlurmStatus
 from snakemake_executor_plugin_oomaware.policy.diagnosis import Evidence, diagnose
 from snakemake_executor_plugin_oomaware.slurm.messages import Messages, parse_messages
 from snakemake_executor_plugin_oomaware.slurm.status import ENDED, parse_sacct, parse_squeue
@@ -27,7 +27,7 @@ def verdict(exit_code=0, **facts):
 
 
 def status(state, exit_code=0, **facts):
-    return Status("7", state, exit_code=exit_code, **facts)
+    return SlurmStatus("7", state, exit_code=exit_code, **facts)
 
 
 @each_version

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from snakemake_executor_plugin_oomaware.cli.doctor import how_enforced, what_is_caught
-from snakemake_executor_plugin_oomaware.enforcement import enforcement_of
-from snakemake_executor_plugin_oomaware.site import Site
+from snakemake_executor_plugin_oomaware.cli.doctor.enforcement import enforcement_of
+from snakemake_executor_plugin_oomaware.model.cluster import Cluster
 from snakemake_executor_plugin_oomaware.slurm.survey_controller import parse_config
 
 CAPTURED = Path(__file__).parents[1] / "data/survey/slurm-22.05/scontrol-show-config.txt"
@@ -32,6 +32,6 @@ POLLING = {"TaskPlugin": "task/affinity", "JobAcctGatherParams": "UsePss,OverMem
 )
 def test_a_captured_configuration_with_changes(changes, words):
     config = parse_config(CAPTURED.read_text()) | changes
-    enforcement = enforcement_of(Site(config={k: v for k, v in config.items() if v}))
+    enforcement = enforcement_of(Cluster(config={k: v for k, v in config.items() if v}))
 
     assert words in "\n".join([*how_enforced(enforcement), *what_is_caught(enforcement)])

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from snakemake_executor_plugin_oomaware.adapter.grants import grant_for, scaled, with_grant
-from snakemake_executor_plugin_oomaware.model import Request
+from snakemake_executor_plugin_oomaware.model.request import Request
 
 
 class NamedList(dict):

@@ -8,19 +8,26 @@ from pathlib import Path
 
 import pytest
 
-from snakemake_executor_plugin_oomaware.history import History, forget, read_records, run_ids
-from snakemake_executor_plugin_oomaware.history.lines import encode
-from snakemake_executor_plugin_oomaware.history.recall import VERSIONS_PER_RULE, recall
-from snakemake_executor_plugin_oomaware.model import Cause, Identity, Record
-from snakemake_executor_plugin_oomaware.policy.learn import Learner
+from snakemake_executor_plugin_oomaware.model.attempts import AttemptRecord, Cause, Identity
+from snakemake_executor_plugin_oomaware.policy.sizing.learn import Learner
+from snakemake_executor_plugin_oomaware.store.history import History, forget, read_records, run_ids
+from snakemake_executor_plugin_oomaware.store.history.lines import encode
+from snakemake_executor_plugin_oomaware.store.history.recall import VERSIONS_PER_RULE, recall
 
 SAMPLE = Path(__file__).parents[1] / "data" / "history-v1"
 OLD, NEW = "20261201-090000-9f3a1c", "20261208-090000-07be52"
 
 
+def lessons(folder):
+    learner = Learner()
+    for record, typical in recall(folder):
+        learner.observe(record, typical=typical)
+    return learner
+
+
 def kill(rule="align", sample="a", run_id=OLD, code=""):
     job = Identity(rule, {"sample": str(sample)}, code)
-    return Record(run_id, job, 1, Cause.OOM, asked_mb=500, mem_mb=500)
+    return AttemptRecord(run_id, job, 1, Cause.OOM, asked_mb=500, mem_mb=500)
 
 
 def success(*args, **kwargs):
@@ -31,12 +38,11 @@ def write(folder, *records, writer=OLD):
     history = History(folder, writer, pytest.fail)
     for record in records:
         history.append(record)
-    history.close()
     return folder / f"{writer}.jsonl"
 
 
 def is_raised(folder, record):
-    learner = History(folder, "20270101-000000-000000", pytest.fail).lessons()
+    learner = lessons(folder)
     return learner.first(record.job, 500, lower=False) is not None
 
 
@@ -46,7 +52,7 @@ def test_the_stored_sample_opens_whole():
     assert len(records) == len(lines) == 11
     assert run_ids(SAMPLE) == [OLD, NEW]
     assert {record.outcome for record in records} == set(Cause)
-    assert records[0] == Record(
+    assert records[0] == AttemptRecord(
         run_id=OLD,
         job=Identity("align", {"sample": "a"}, "5d41402abc4b", 1520.5),
         attempt=1,
@@ -73,14 +79,14 @@ def test_the_stored_sample_opens_whole():
 
 def test_the_stored_sample_teaches_all_but_what_its_mark_covers():
     kills = {r.job.rule: r.job for r in read_records(SAMPLE) if r.outcome is Cause.OOM}
-    learner = History(SAMPLE, "20270101-000000-000000", pytest.fail).lessons()
+    learner = lessons(SAMPLE)
     assert 6100 < learner.first(kills["align"], 4000, lower=False).mem_mb <= 8000
     assert learner.first(kills["index+sort"], 1000, lower=False) is None
 
 
 def test_a_line_is_flat_json_with_every_field(tmp_path):
     line = json.loads(write(tmp_path, kill()).read_text())
-    names = {field.name for field in fields(Record) + fields(Identity)}
+    names = {field.name for field in fields(AttemptRecord) + fields(Identity)}
     assert line.keys() == names - {"job"} | {"v"}
 
 
@@ -149,7 +155,7 @@ def test_random_damage_never_stops_reading_or_sizing(tmp_path):
         (tmp_path / f"{OLD}.jsonl").write_bytes(data)
         records = list(read_records(tmp_path))
         assert len(records) >= 1  # each of four bytes spoils at most two of nine lines
-        learner = History(tmp_path, NEW, pytest.fail).lessons()
+        learner = lessons(tmp_path)
         advice = [learner.first(record.job, 4000, lower=True) for record in records]
         assert all(each.mem_mb > 0 for each in advice if each)
 
@@ -176,7 +182,7 @@ def test_a_folder_that_cannot_be_made_gives_one_warning(tmp_path):
     history = History(folder, OLD, warnings.append)
     history.append(kill())
     history.append(kill())
-    assert history.lessons().first(kill().job, 500, lower=True) is None
+    assert lessons(tmp_path / "history").first(kill().job, 500, lower=True) is None
     assert len(warnings) == 1 and str(folder) in warnings[0]
     assert (run_ids(folder), list(read_records(folder)), forget(folder, None)) == ([], [], 0)
 

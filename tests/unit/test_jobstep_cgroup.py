@@ -2,7 +2,12 @@
 
 import pytest
 
-from snakemake_executor_plugin_oomaware.jobstep.cgroup import MB, Brake, JobCgroup, job_directory
+from snakemake_executor_plugin_oomaware.jobstep.cgroup import (
+    MB,
+    JobCgroup,
+    MemoryHigh,
+    job_directory,
+)
 
 V2 = "30 23 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
 V1 = "35 26 0:31 / /sys/fs/cgroup/memory rw shared:15 - cgroup cgroup rw,memory\n"
@@ -66,7 +71,7 @@ def test_v2_without_memory_peak_as_before_linux_5_19(tmp_path):
 
     assert cgroup.sample() == (100, 30, 5, None)
     assert (cgroup.oom_kills(), cgroup.limit_mb()) == (2, 150)
-    assert cgroup.brake() == Brake(limit=100, events=9, stalled=91.5)
+    assert cgroup.brake() == MemoryHigh(limit=100, events=9, stalled=91.5)
     assert cgroup.pids() == {11}
 
 

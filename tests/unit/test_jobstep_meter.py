@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from snakemake_executor_plugin_oomaware.jobstep.cgroup import Brake, Sample
-from snakemake_executor_plugin_oomaware.jobstep.meter import CURVE_POINTS, BrakeWatch, Meter
+from snakemake_executor_plugin_oomaware.jobstep.cgroup import MemoryHigh, Sample
+from snakemake_executor_plugin_oomaware.jobstep.meter import CURVE_POINTS, Meter, ThrottleWatch
 
 
 def metered(*readings):
@@ -59,10 +59,11 @@ def test_the_curve_stays_short_and_in_order_and_keeps_its_top(sizes, repeats):
 
 
 def first_alarm(events=lambda t: t + 1, needed=lambda t: 105, stalled=lambda t: 90):
-    watch = BrakeWatch()
+    watch = ThrottleWatch()
     looks = range(0, 120, 2)
     return next(
-        (t for t in looks if watch.throttled(t, Brake(100, events(t), stalled(t)), needed(t))), None
+        (t for t in looks if watch.throttled(t, MemoryHigh(100, events(t), stalled(t)), needed(t))),
+        None,
     )
 
 

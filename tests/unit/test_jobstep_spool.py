@@ -46,10 +46,10 @@ def test_files_are_private_and_discarded_together(spool, tmp_path):
         return [path for path in tmp_path.rglob("*") if path.is_file()]
 
     spool.claim("a", "7")
-    spool.beat("a", Pulse("7"))
+    spool.write_pulse("a", Pulse("7"))
     add_note(spool.notes_path("a"), pid=1)
     for restart in (0, 1):
-        spool.pronounce("a", Verdict(Pulse("7", restart=restart), exit_code=restart))
+        spool.write_verdict("a", Verdict(Pulse("7", restart=restart), exit_code=restart))
 
     assert spool.verdicts() == {("a", 0), ("a", 1)}
     assert [spool.verdict("a", restart).clean for restart in (0, 1)] == [True, False]
@@ -92,14 +92,14 @@ def test_a_requeued_job_waits_while_its_earlier_run_is_alive(
         clock.now += pause
         pulse = Pulse("7", started=clock.now, heard=clock.now)
         if clock.now <= 40:
-            spool.beat("a", pulse)
+            spool.write_pulse("a", pulse)
         if clock.now == 40 and ends_with_verdict:
-            spool.pronounce("a", Verdict(pulse, 0))
+            spool.write_verdict("a", Verdict(pulse, 0))
 
     clock.sleep = sleep
     monkeypatch.setattr(companion, "time", clock)
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-    spool.beat("a", Pulse("7"))
+    spool.write_pulse("a", Pulse("7"))
 
     companion._await_earlier_run(spool, "a")
 

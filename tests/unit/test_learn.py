@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from snakemake_executor_plugin_oomaware.model import Cause, Identity, Record
-from snakemake_executor_plugin_oomaware.policy.learn import FREE_KILLS, Learner
-from snakemake_executor_plugin_oomaware.policy.learn_siblings import rounded
+from snakemake_executor_plugin_oomaware.model.attempts import AttemptRecord, Cause, Identity
+from snakemake_executor_plugin_oomaware.policy.sizing.learn import FREE_KILLS, Learner
+from snakemake_executor_plugin_oomaware.policy.sizing.learn_siblings import rounded
 
 both_modes = pytest.mark.parametrize("lower", [False, True], ids=["raise", "fit"])
 
@@ -18,11 +18,13 @@ def job(sample, input_mb=None, code="v1"):
 
 
 def killed(identity, size, asked=500):
-    return Record("run", identity, 1, Cause.OOM, asked_mb=asked, mem_mb=size)
+    return AttemptRecord("run", identity, 1, Cause.OOM, asked_mb=asked, mem_mb=size)
 
 
 def passed(identity, size, peak, asked=500):
-    return Record("run", identity, 1, Cause.SUCCESS, asked_mb=asked, mem_mb=size, peak_mb=peak)
+    return AttemptRecord(
+        "run", identity, 1, Cause.SUCCESS, asked_mb=asked, mem_mb=size, peak_mb=peak
+    )
 
 
 def taught(*records):
@@ -58,7 +60,9 @@ class Workflow:
                 (Cause.SUCCESS, self.peak(needs[n], size)) if fits else (Cause.OOM, size)
             )
             self.learner.observe(
-                Record("run", job(n), attempt, outcome, asked_mb=asked, mem_mb=size, peak_mb=peak)
+                AttemptRecord(
+                    "run", job(n), attempt, outcome, asked_mb=asked, mem_mb=size, peak_mb=peak
+                )
             )
             if not fits:
                 waiting.append((n, attempt + (size >= asked)))
@@ -179,7 +183,7 @@ def test_fit_goes_back_to_the_written_size_within_a_few_steps():
 
 
 def test_fit_does_not_return_to_a_size_at_which_the_tool_failed():
-    failed = Record("run", job(0), 1, Cause.FAILED, asked_mb=8000, mem_mb=1200)
+    failed = AttemptRecord("run", job(0), 1, Cause.FAILED, asked_mb=8000, mem_mb=1200)
     learner = taught(passed(job(0), 8000, 1000, 8000), failed, passed(job(0), 8000, 1000, 8000))
     assert learner.first(job(0), 8000, lower=True) is None
 
@@ -196,7 +200,10 @@ def test_a_later_success_at_the_same_size_clears_a_kill():
 
 @pytest.mark.parametrize("cause", sorted(set(Cause) - {Cause.SUCCESS, Cause.OOM}))
 def test_other_ends_teach_nothing(cause):
-    ends = [Record("run", job(n), 1, cause, asked_mb=500, mem_mb=500, peak_mb=90) for n in range(9)]
+    ends = [
+        AttemptRecord("run", job(n), 1, cause, asked_mb=500, mem_mb=500, peak_mb=90)
+        for n in range(9)
+    ]
     assert taught(*ends).first(job(0), 500, lower=True) is None
 
 
@@ -263,7 +270,7 @@ def test_rounding_goes_up_and_costs_little(size):
 def random_record(rng):
     identity = job(rng.randrange(8), rng.choice([None, 0, 100, 105, 150, 900]))
     size = rng.choice([None, 200, 500, 501, 1000, 7000])
-    return Record(
+    return AttemptRecord(
         "run",
         identity,
         attempt=rng.randint(1, 3),

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snakemake_executor_plugin_oomaware.jobstep.spool import RUN_MARK
-from snakemake_executor_plugin_oomaware.model import Identity
-from snakemake_executor_plugin_oomaware.run.logs import TAIL_BYTES, Logs, latest_run, tail
+from snakemake_executor_plugin_oomaware.model.attempts import Identity
+from snakemake_executor_plugin_oomaware.store.logs import TAIL_BYTES, Logs, latest_run, tail
 
 NAMING = Logs(Path("/logs"), Path("/runs/1"), keep_successful=False, max_age_days=10)
 

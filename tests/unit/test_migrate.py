@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from snakemake_executor_plugin_oomaware import cli
+from snakemake_executor_plugin_oomaware.config.migration import migrate
 from snakemake_executor_plugin_oomaware.errors import UsageError
-from snakemake_executor_plugin_oomaware.migration import migrate
 
 TEMPLATE = """\
 # Größe 🐍: slurm-logdir and executor: slurm

@@ -1,7 +1,7 @@
 import pytest
 
+from snakemake_executor_plugin_oomaware.config.partition_file import PartitionSpec, load
 from snakemake_executor_plugin_oomaware.errors import UsageError
-from snakemake_executor_plugin_oomaware.partition_file import Entry, load
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def read(tmp_path):
 )
 def test_values_as_people_type_them(read, line, value):
     (entry,) = read(f"partitions:\n  p:\n    {line}\n")
-    assert entry == Entry("p", **{line.partition(":")[0]: value})
+    assert entry == PartitionSpec("p", **{line.partition(":")[0]: value})
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_values_as_people_type_them(read, line, value):
 )
 def test_files_as_editors_save_them(read, encoding, newline):
     text = "# Größe\npartitions:\n  p:\n    max_gpu: 2\n".replace("\n", newline)
-    assert read(text, encoding) == (Entry("p", max_gpu=2),)
+    assert read(text, encoding) == (PartitionSpec("p", max_gpu=2),)
 
 
 def test_anchors_aliases_and_names_that_look_like_numbers(read):
@@ -57,7 +57,10 @@ partitions:
   007:
   on: {<<: *base, max_gpu: 4, slurm_cluster: north}
 """
-    assert read(text) == (Entry("007"), Entry("on", "north", max_nodes=2, max_gpu=4))
+    assert read(text) == (
+        PartitionSpec("007"),
+        PartitionSpec("on", "north", max_nodes=2, max_gpu=4),
+    )
 
 
 @pytest.mark.parametrize(

@@ -2,16 +2,16 @@ from dataclasses import replace
 
 import pytest
 
+from snakemake_executor_plugin_oomaware.config.partition_file import PartitionFile, PartitionSpec
 from snakemake_executor_plugin_oomaware.errors import UsageError
-from snakemake_executor_plugin_oomaware.model import Request
-from snakemake_executor_plugin_oomaware.partition_file import Entry, PartitionFile
-from snakemake_executor_plugin_oomaware.policy.placement import Placement, Placer
-from snakemake_executor_plugin_oomaware.site import NodeKind, Partition, Site
+from snakemake_executor_plugin_oomaware.model.cluster import Cluster, NodeKind, Partition
+from snakemake_executor_plugin_oomaware.model.request import Request
+from snakemake_executor_plugin_oomaware.policy.placement.placer import Placement, Placer
 
 THIN = NodeKind(frozenset({"t1", "t2", "t3"}), 32, 16000, features=frozenset({"ssd"}))
 FAT = NodeKind(frozenset({"f1"}), 8, 64000)
 GPU = NodeKind(frozenset({"g1"}), 8, 32000, gpus=(("a100", 2),))
-SITE = Site(
+SITE = Cluster(
     name="lab",
     partitions={
         "small": Partition("small", (THIN,), max_runtime=60, max_mem_per_node=4000),
@@ -154,16 +154,18 @@ def test_a_node_that_is_down_is_no_substitute():
     ],
 )
 def test_the_file_chooses_the_tightest_fit(request_, partition):
-    tight = Entry("tight", max_mem_mb=4000, max_runtime=60, max_threads=4, supports_mpi=False)
-    wide = Entry("wide", max_mem_mb=64000, max_mem_mb_per_cpu=8000)
+    tight = PartitionSpec(
+        "tight", max_mem_mb=4000, max_runtime=60, max_threads=4, supports_mpi=False
+    )
+    wide = PartitionSpec("wide", max_mem_mb=64000, max_mem_mb_per_cpu=8000)
     placer = with_file(
-        Entry("gpu", max_mem_mb=2000, max_gpu=4, available_gpu_models=("a100",)),
+        PartitionSpec("gpu", max_mem_mb=2000, max_gpu=4, available_gpu_models=("a100",)),
         wide,
         replace(wide, name="twin"),
         replace(tight, available_constraints=("ssd",)),
-        Entry("far", "north"),
-        Entry("farther", "south"),
-        site=Site(),
+        PartitionSpec("far", "north"),
+        PartitionSpec("farther", "south"),
+        site=Cluster(),
     )
     placement = placer.place(request_)
     assert placement.request.partition == partition
@@ -171,7 +173,9 @@ def test_the_file_chooses_the_tightest_fit(request_, partition):
 
 
 def test_the_file_chooses_anew_and_within_the_sites_limits():
-    placer = with_file(Entry("small", max_mem_mb=8000), Entry("big", max_mem_mb=20000))
+    placer = with_file(
+        PartitionSpec("small", max_mem_mb=8000), PartitionSpec("big", max_mem_mb=20000)
+    )
     first = placer.place(Request(3000)).request
     second = placer.place(Request(6000), first)
     assert (first.partition, second.request.partition) == ("small", "big")
@@ -182,22 +186,22 @@ def test_the_file_chooses_anew_and_within_the_sites_limits():
 
 
 def test_a_retry_does_not_escape_the_file_into_the_default_partition():
-    placer = with_file(Entry("small", max_mem_mb=2000))
+    placer = with_file(PartitionSpec("small", max_mem_mb=2000))
     assert placer.place(Request(3000), Request(1500)).request.mem_mb == 2000
     assert placer.place(Request(3000)).request == Request(3000)
 
 
 def test_a_per_cpu_limit_that_slurm_meets_with_more_cpus_is_no_bar():
-    placer = with_file(Entry("percpu", max_mem_mb_per_cpu=4000))
+    placer = with_file(PartitionSpec("percpu", max_mem_mb_per_cpu=4000))
     assert placer.place(Request(20000)).request.partition == "percpu"
 
 
 def test_a_partition_that_the_cluster_lacks_is_passed_over_with_a_note():
-    placement = with_file(Entry("retired"), Entry("big")).place(Request(1000))
+    placement = with_file(PartitionSpec("retired"), PartitionSpec("big")).place(Request(1000))
     assert placement.request.partition == "big"
     assert "parts.yaml lists partition retired" in placement.note
 
 
 def test_a_clusters_prefix_is_not_part_of_the_name():
-    placer = with_file(Entry("lab_big", "lab"))
+    placer = with_file(PartitionSpec("lab_big", "lab"))
     assert placer.place(Request(clusters="lab")).request.partition == "big"

@@ -5,10 +5,10 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from snakemake_executor_plugin_oomaware.model import Request
-from snakemake_executor_plugin_oomaware.partition_file import Entry, PartitionFile
-from snakemake_executor_plugin_oomaware.policy.placement import Placement, Placer
-from snakemake_executor_plugin_oomaware.site import NodeKind, Partition, Site
+from snakemake_executor_plugin_oomaware.config.partition_file import PartitionFile, PartitionSpec
+from snakemake_executor_plugin_oomaware.model.cluster import Cluster, NodeKind, Partition
+from snakemake_executor_plugin_oomaware.model.request import Request
+from snakemake_executor_plugin_oomaware.policy.placement.placer import Placement, Placer
 
 NAMES = ("a", "b", "c")
 names = st.sampled_from(NAMES)
@@ -24,7 +24,7 @@ requests = st.builds(
     partition=st.sampled_from([None, "a", "b", "a,b"]),
 )
 entries = st.builds(
-    Entry,
+    PartitionSpec,
     names,
     max_mem_mb=st.none() | sizes,
     max_mem_mb_per_cpu=st.none() | sizes,
@@ -49,10 +49,10 @@ def sites(draw):
         for name in NAMES
     }
     config = {"EnforcePartLimits": draw(st.sampled_from(["NO", "ANY", "ALL"]))}
-    return Site(config=config, partitions=partitions, default_partition="a")
+    return Cluster(config=config, partitions=partitions, default_partition="a")
 
 
-def starts(site: Site, request: Request, without=frozenset()) -> bool:
+def starts(site: Cluster, request: Request, without=frozenset()) -> bool:
     """SLURM's rules, forwards: add CPUs for the memory, then look for a node."""
 
     def starts_in(partition: Partition) -> bool:
@@ -124,7 +124,7 @@ def test_avoiding_nodes_never_strands_a_job(site, request, failed):
 
 @given(ladders, requests, st.none() | requests)
 def test_the_unknown_site_limits_nothing(ladder, request, previous):
-    placer = Placer(Site(), ladder)
+    placer = Placer(Cluster(), ladder)
     placer.check(request)
     placer.check_names()
     assert placer.place(request, previous) == Placement(request)

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snakemake_executor_plugin_oomaware.cli import main
-from snakemake_executor_plugin_oomaware.model import MEMORY_FLOOR_MB, Cause
+from snakemake_executor_plugin_oomaware.model.attempts import Cause
+from snakemake_executor_plugin_oomaware.model.request import MEMORY_FLOOR_MB
 from snakemake_executor_plugin_oomaware.reporting.suggestions import profile_block, suggest
 from tests.unit.made_up_history import attempt, store
 

@@ -4,7 +4,7 @@ import csv
 
 import pytest
 
-from snakemake_executor_plugin_oomaware.model import Cause
+from snakemake_executor_plugin_oomaware.model.attempts import Cause
 from snakemake_executor_plugin_oomaware.reporting import text
 from snakemake_executor_plugin_oomaware.reporting.efficiency import write_efficiency_report
 from snakemake_executor_plugin_oomaware.reporting.jobs import jobs_of

@@ -3,15 +3,15 @@ from dataclasses import replace
 import pytest
 
 from snakemake_executor_plugin_oomaware.errors import UsageError
-from snakemake_executor_plugin_oomaware.model import Request
+from snakemake_executor_plugin_oomaware.model.request import Request
 from snakemake_executor_plugin_oomaware.policy.mistakes import MISTAKEN, mistakes
-from snakemake_executor_plugin_oomaware.policy.resources import NAMES, read_ask
+from snakemake_executor_plugin_oomaware.policy.resources import NAMES, read_declared
 
 PLAIN = Request(threads=2, cpus_per_task=2, tasks=1)
 
 
 def ask(resources, first=None):
-    return read_ask({"_cores": 2, **resources}, "align", first or resources)
+    return read_declared({"_cores": 2, **resources}, "align", first or resources)
 
 
 @pytest.mark.parametrize(
@@ -72,9 +72,9 @@ def test_the_guard_and_the_levers():
 
     found = ask({**oom, "mem_mb": 1, "disk_mb": 1, "runtime": 1, "chunks": 4})
 
-    assert (found.guard.ignore, found.guard.max_mem_mb) == (True, 64000)
-    assert found.guard.signs.exit_codes == {3, 137}
-    assert found.levers == {"_cores": 2, "chunks": 4}
+    assert (found.oom.ignore, found.oom.max_mem_mb) == (True, 64000)
+    assert found.oom.matchers.exit_codes == {3, 137}
+    assert found.other_resources == {"_cores": 2, "chunks": 4}
 
 
 @pytest.mark.parametrize(

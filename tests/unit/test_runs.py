@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from snakemake_executor_plugin_oomaware import runs
+from snakemake_executor_plugin_oomaware.store import runs
 
 SAMPLE = Path(__file__).parents[1] / "data/runs-v1"
 

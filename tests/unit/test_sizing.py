@@ -6,26 +6,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from snakemake_executor_plugin_oomaware.model import (
-    MEMORY_FLOOR_MB,
-    Cause,
-    Identity,
-    Record,
-    Request,
-)
-from snakemake_executor_plugin_oomaware.policy.learn import Learner
-from snakemake_executor_plugin_oomaware.policy.placement import Placer
-from snakemake_executor_plugin_oomaware.policy.resources import Ask, Guard
-from snakemake_executor_plugin_oomaware.policy.sizing import (
+from snakemake_executor_plugin_oomaware.model.attempts import AttemptRecord, Cause, Identity
+from snakemake_executor_plugin_oomaware.model.cluster import Cluster
+from snakemake_executor_plugin_oomaware.model.job import Declared, OomOptions
+from snakemake_executor_plugin_oomaware.model.request import MEMORY_FLOOR_MB, Request
+from snakemake_executor_plugin_oomaware.policy.placement.placer import Placer
+from snakemake_executor_plugin_oomaware.policy.sizing.learn import Learner
+from snakemake_executor_plugin_oomaware.policy.sizing.planner import (
     MAX_INTERRUPTIONS,
+    Allocated,
     Ceiling,
-    Grant,
     Plan,
-    Rules,
-    Sizer,
+    Planner,
+    SizingOptions,
     Stop,
 )
-from snakemake_executor_plugin_oomaware.site import Site
 from snakemake_executor_plugin_oomaware.units import parse_size
 
 OOM, TIMEOUT, FAILED = Cause.OOM, Cause.TIMEOUT, Cause.FAILED
@@ -41,7 +36,7 @@ class Job:
     retries: int = 9
     per: str = "node"
     updates_in_place: bool = False
-    guard: Guard = field(default_factory=Guard)
+    oom: OomOptions = field(default_factory=OomOptions)
     identity: Identity = field(default_factory=lambda: Identity("work"))
 
     def ask(self, attempt):
@@ -50,9 +45,13 @@ class Job:
             for value in (self.mem, self.runtime, self.threads)
         )
         request = Request(mem, self.per, runtime, threads, cpus_per_task=threads)
-        return Ask(request, self.guard, {"_cores": threads})
+        return Declared(request, self.oom, {"_cores": threads})
 
-    def try_ask(self, attempt):
+    @property
+    def declared(self):
+        return {attempt: self.at(attempt) or "not defined" for attempt in range(1, 40)}
+
+    def at(self, attempt):
         try:
             return self.ask(attempt)
         except IndexError:
@@ -60,8 +59,8 @@ class Job:
 
 
 def sizer(learner=None, **rules):
-    placer = Placer(Site())
-    return Sizer(Rules(**rules), learner or Learner(), lambda _: placer)
+    placer = Placer(Cluster())
+    return Planner(SizingOptions(**rules), learner or Learner(), lambda _: placer)
 
 
 def follow(job, causes, using=None, **rules):
@@ -70,7 +69,7 @@ def follow(job, causes, using=None, **rules):
     steps = [using.first(job, 1)]
     for cause in causes:
         if isinstance(steps[-1], Plan):
-            steps.append(using.after(job, steps[-1], cause, Grant(500, 60)))
+            steps.append(using.after(job, steps[-1], cause, Allocated(500, 60)))
     return steps
 
 
@@ -136,7 +135,12 @@ def capped(max_mb):
             [(400, 10), (800, 10), "stop"],
         ),
         (Job(mem=lambda n: max(900, n * 400)), [OOM], {}, [(900, 10), (1800, 10)]),
-        (Job(guard=Guard(max_mem_mb=500)), [OOM, OOM], capped(600), [(400, 10), (500, 10), "stop"]),
+        (
+            Job(oom=OomOptions(max_mem_mb=500)),
+            [OOM, OOM],
+            capped(600),
+            [(400, 10), (500, 10), "stop"],
+        ),
         (
             Job(),
             [TIMEOUT] * 2,
@@ -168,7 +172,9 @@ def test_interruptions_are_free_but_bounded():
 def test_a_job_that_updates_a_file_always_goes_back_through_snakemake():
     job = Job(mem=8000, updates_in_place=True)
     learner = Learner()
-    learner.observe(Record("run", job.identity, 1, Cause.SUCCESS, "", 8000, 8000, peak_mb=100))
+    learner.observe(
+        AttemptRecord("run", job.identity, 1, Cause.SUCCESS, "", 8000, 8000, peak_mb=100)
+    )
 
     plans = follow(job, [Cause.PREEMPTED], sizer(learner, learn="fit"))
 
@@ -180,7 +186,7 @@ def taught(*ends):
     for sample, outcome, mem_mb, peak_mb in ends:
         job = Identity("work", {"sample": sample} if sample else {})
         learner.observe(
-            Record("run", job, 1, outcome, asked_mb=400, mem_mb=mem_mb, peak_mb=peak_mb)
+            AttemptRecord("run", job, 1, outcome, asked_mb=400, mem_mb=mem_mb, peak_mb=peak_mb)
         )
     return learner
 
@@ -199,11 +205,11 @@ def test_a_waiting_retry_is_not_raised_by_its_own_kill():
     using = sizer(taught(("", OOM, 400, 400)), growth=1.5)
     first = Plan(1, Job().ask(1), Job().ask(1).request)
 
-    retry = using.after(Job(), first, OOM, Grant())
+    retry = using.after(Job(), first, OOM, Allocated())
 
     assert retry.request.mem_mb == 600
-    assert using.reconsider(Job(), retry) is None
-    assert using.reconsider(Job(), first).request.mem_mb == 800
+    assert using.resize(Job(), retry) is None
+    assert using.resize(Job(), first).request.mem_mb == 800
 
 
 amounts = st.integers(1, 50_000)
@@ -262,7 +268,7 @@ def test_by_cause_only_what_ran_out_changes(job, causes):
 def test_fit_reaches_the_snakefiles_size_before_it_uses_a_retry(peak_mb, causes):
     job = Job(mem=8000, retries=0)
     learner = Learner()
-    seen = Record(
+    seen = AttemptRecord(
         "run", job.identity, 1, Cause.SUCCESS, asked_mb=8000, mem_mb=8000, peak_mb=peak_mb
     )
     learner.observe(seen)
@@ -271,7 +277,7 @@ def test_fit_reaches_the_snakefiles_size_before_it_uses_a_retry(peak_mb, causes)
     for cause in causes:
         mem_mb = plans[-1].request.mem_mb
         learner.observe(replace(seen, outcome=cause, mem_mb=mem_mb, peak_mb=mem_mb))
-        if isinstance(step := using.after(job, plans[-1], cause, Grant()), Stop):
+        if isinstance(step := using.after(job, plans[-1], cause, Allocated()), Stop):
             break
         plans.append(step)
 

@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from snakemake_executor_plugin_oomaware.model import Identity, Request
-from snakemake_executor_plugin_oomaware.runs import Entry
+from snakemake_executor_plugin_oomaware.model.attempts import Identity
+from snakemake_executor_plugin_oomaware.model.request import Request
 from snakemake_executor_plugin_oomaware.slurm.client import Slurm
 from snakemake_executor_plugin_oomaware.slurm.commands import (
     Abandoned,
@@ -14,6 +14,7 @@ from snakemake_executor_plugin_oomaware.slurm.commands import (
     Commands,
     without_enclosing_job,
 )
+from snakemake_executor_plugin_oomaware.store.runs import JournalEntry
 from snakemake_executor_plugin_oomaware.tracking.canceller import Canceller
 
 
@@ -45,7 +46,7 @@ def test_a_query_is_abandoned_when_the_run_ends_but_scancel_is_not(tmp_path, fak
     fake("scancel", "sleep 0.3; echo done")
     commands, started = Commands(), tmp_path / "started"
     os.mkfifo(started)
-    threading.Thread(target=lambda: (started.read_text(), commands.hurry(600))).start()
+    threading.Thread(target=lambda: (started.read_text(), commands.abort_queries(600))).start()
 
     with pytest.raises(Abandoned):
         commands.run(["sh", "-c", f"echo > {started}; sleep 600"])
@@ -80,7 +81,7 @@ def test_what_could_not_be_cancelled_comes_as_commands_that_would_work(slurm, fa
     canceller = Canceller(slurm)
     canceller.add("8", None)
     canceller.add("9_1", "north")
-    canceller.add_entry(Entry("1", Identity("work"), 1, Request(), name="work.abc.1"))
+    canceller.add_entry(JournalEntry("1", Identity("work"), 1, Request(), name="work.abc.1"))
 
     fake("scancel", "echo 'Welcome' >&2; exit 1")
     assert canceller.flush() == [

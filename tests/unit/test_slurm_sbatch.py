@@ -16,7 +16,7 @@ def test_captured_refusals(version, banner):
     said = {flag: stderr for flag, _, stderr in calls if FAILED in stderr}
     passing = {
         "--mem=100": Trouble.TOO_MANY,
-        "--mem=200": Trouble.PASSING,
+        "--mem=200": Trouble.TRANSIENT,
         "--array=0-5000": Trouble.BAD_ARRAY,
     }
 
@@ -36,13 +36,13 @@ def test_captured_refusals(version, banner):
 @pytest.mark.parametrize(
     ("text", "trouble"),
     [
-        ("Slurm backup controller in standby mode", Trouble.PASSING),
-        ("Resource temporarily unavailable", Trouble.PASSING),
-        ("Unable to create job record, try again", Trouble.PASSING),
-        ("MaxJobCount limit reached", Trouble.PASSING),
-        ("Requested nodes are busy", Trouble.PASSING),
-        ("Rate limit exceeded, please retry momentarily", Trouble.PASSING),
-        ("Required partition not available (inactive or drain)", Trouble.PASSING),
+        ("Slurm backup controller in standby mode", Trouble.TRANSIENT),
+        ("Resource temporarily unavailable", Trouble.TRANSIENT),
+        ("Unable to create job record, try again", Trouble.TRANSIENT),
+        ("MaxJobCount limit reached", Trouble.TRANSIENT),
+        ("Requested nodes are busy", Trouble.TRANSIENT),
+        ("Rate limit exceeded, please retry momentarily", Trouble.TRANSIENT),
+        ("Required partition not available (inactive or drain)", Trouble.TRANSIENT),
         ("Socket timed out on send/recv operation", Trouble.UNCERTAIN),
         ("Zero Bytes were transmitted or received", Trouble.UNCERTAIN),
         ("Unable to contact slurm controller (receive failure)", Trouble.UNCERTAIN),

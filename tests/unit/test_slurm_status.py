@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from snakemake_executor_plugin_oomaware.model import Status
+from snakemake_executor_plugin_oomaware.model.attempts import SlurmStatus
 from snakemake_executor_plugin_oomaware.slurm.status import (
     ENDED,
     is_held,
@@ -107,13 +107,15 @@ REASONS = {
     ("kind", "reason"), [(kind, reason) for kind in REASONS for reason in REASONS[kind]]
 )
 def test_pending_reasons_read_from_source(kind, reason):
-    status = Status("1", "PENDING", reason)
+    status = SlurmStatus("1", "PENDING", reason)
 
     assert {test for test in REASONS if test and test(status)} == {kind} - {None}
 
 
 def test_one_partitions_limit_is_not_hopeless_for_a_job_with_two():
-    assert not is_hopeless(Status("1", "PENDING", "PartitionTimeLimit", partition="short,long"))
+    assert not is_hopeless(
+        SlurmStatus("1", "PENDING", "PartitionTimeLimit", partition="short,long")
+    )
 
 
 def test_a_range_of_tasks_with_a_step_read_from_source():

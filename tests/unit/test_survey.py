@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from snakemake_executor_plugin_oomaware import cli, partition_file
-from snakemake_executor_plugin_oomaware.partition_listing import listing
-from snakemake_executor_plugin_oomaware.site import NodeKind
+from snakemake_executor_plugin_oomaware import cli
+from snakemake_executor_plugin_oomaware.config import partition_file
+from snakemake_executor_plugin_oomaware.config.partition_listing import listing
+from snakemake_executor_plugin_oomaware.model.cluster import NodeKind
 from snakemake_executor_plugin_oomaware.slurm.commands import CommandError
 from snakemake_executor_plugin_oomaware.slurm.survey import survey
 from snakemake_executor_plugin_oomaware.slurm.survey_controller import max_array_tasks, parse_nodes

@@ -2,15 +2,15 @@
 
 import pytest
 
-from snakemake_executor_plugin_oomaware.model import Cause, Outcome
+from snakemake_executor_plugin_oomaware.model.attempts import Cause, Diagnosis
+from snakemake_executor_plugin_oomaware.model.job import OomMatchers
 from snakemake_executor_plugin_oomaware.policy.tool_errors import (
-    Signs,
     parse_exit_codes,
     parse_patterns,
-    reconsider,
+    refine,
 )
 
-FAILED = Outcome(Cause.FAILED, "its command exited with 1")
+FAILED = Diagnosis(Cause.FAILED, "its command exited with 1")
 SAYINGS = [
     ("java", 'Exception in thread "main" java.lang.OutOfMemoryError: Java heap space'),
     ("java", "# There is insufficient memory for the Java Runtime Environment to continue."),
@@ -24,8 +24,8 @@ SAYINGS = [
 
 
 def judge(log, patterns="", *, codes=(), exited=(1,), commands=(), outcome=FAILED):
-    signs = Signs(parse_patterns(patterns) if patterns else (), frozenset(codes))
-    return reconsider(outcome, signs, exited, f"before\n{log}\nafter", commands)
+    matchers = OomMatchers(parse_patterns(patterns) if patterns else (), frozenset(codes))
+    return refine(outcome, matchers, exited, f"before\n{log}\nafter", commands)
 
 
 @pytest.mark.parametrize(("preset", "saying"), SAYINGS)
@@ -51,7 +51,7 @@ def test_a_match_deep_inside_one_long_line_is_found_and_quoted_briefly():
 
 @pytest.mark.parametrize("cause", sorted(set(Cause) - {Cause.FAILED}))
 def test_only_a_plain_failure_is_reconsidered(cause):
-    assert judge("MemoryError", "python", outcome=Outcome(cause)) == Outcome(cause)
+    assert judge("MemoryError", "python", outcome=Diagnosis(cause)) == Diagnosis(cause)
 
 
 def test_a_gpu_error_outranks_patterns_and_exit_codes():

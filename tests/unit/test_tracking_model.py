@@ -3,7 +3,7 @@
 import pytest
 
 from snakemake_executor_plugin_oomaware.jobstep.spool import Spool
-from snakemake_executor_plugin_oomaware.model import Status
+from snakemake_executor_plugin_oomaware.model.attempts import SlurmStatus
 from snakemake_executor_plugin_oomaware.tracking import inheritance, moves, poller, tracker
 from tests.unit.simulation import play_many
 
@@ -18,7 +18,7 @@ def test_every_promise_is_kept():
 
 
 def completed(attempt, *_):
-    return Status(attempt.entry.slurm_id, "COMPLETED", exit_code=0)
+    return SlurmStatus(attempt.entry.slurm_id, "COMPLETED", exit_code=0)
 
 
 @pytest.mark.parametrize(

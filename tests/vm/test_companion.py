@@ -5,7 +5,8 @@ import json
 import pytest
 
 from snakemake_executor_plugin_oomaware import cli
-from snakemake_executor_plugin_oomaware.model import Cause, Request
+from snakemake_executor_plugin_oomaware.model.attempts import Cause
+from snakemake_executor_plugin_oomaware.model.request import Request
 from tests.cluster.workloads import lines
 from tests.lab.bare import BareJob
 

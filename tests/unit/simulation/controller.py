@@ -2,11 +2,12 @@
 
 from types import SimpleNamespace
 
-from snakemake_executor_plugin_oomaware import runs
+from snakemake_executor_plugin_oomaware.engine import inquest
+from snakemake_executor_plugin_oomaware.engine.heir import Heir, Way
 from snakemake_executor_plugin_oomaware.jobstep.spool import Ticket
-from snakemake_executor_plugin_oomaware.model import Cause, Identity, Request
-from snakemake_executor_plugin_oomaware.run import inquest
-from snakemake_executor_plugin_oomaware.run.heir import Heir, Way
+from snakemake_executor_plugin_oomaware.model.attempts import Cause, Identity
+from snakemake_executor_plugin_oomaware.model.request import Request
+from snakemake_executor_plugin_oomaware.store import runs
 from snakemake_executor_plugin_oomaware.tracking.attempt import Attempt
 from snakemake_executor_plugin_oomaware.tracking.inheritance import Inheritance
 from snakemake_executor_plugin_oomaware.tracking.moves import Timing
@@ -100,7 +101,7 @@ class Controller:
             self._world.note("adopted", old.entry.slurm_id)
             self._owners[old] = output
         else:
-            entry = runs.Entry(
+            entry = runs.JournalEntry(
                 *("", Identity("work"), self._tries[output], Request()),
                 definitions=definitions,
                 outputs=(output,),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from snakemake_executor_plugin_oomaware.jobstep.spool import EXIT_OOM, Pulse, Spool, Ticket, Verdict
-from snakemake_executor_plugin_oomaware.model import Status
+from snakemake_executor_plugin_oomaware.model.attempts import SlurmStatus
 from snakemake_executor_plugin_oomaware.slurm.commands import CommandError
 from snakemake_executor_plugin_oomaware.slurm.sbatch import Accepted, Refusal, Trouble
 
@@ -48,7 +48,7 @@ class Job:
     next_state: str = ""  # after COMPLETING
 
     def status(self):
-        return Status(
+        return SlurmStatus(
             *(self.id, self.state, self.reason, self.exit_code),
             restarts=self.restarts,
             name=self.name,
@@ -124,7 +124,7 @@ class World:
         if self.fault("sbatch: reply lost", 0.08):
             return Refusal(Trouble.UNCERTAIN, "timed out")
         if self.fault("sbatch: accepted but says no", 0.04):
-            return Refusal(Trouble.PASSING, "busy")
+            return Refusal(Trouble.TRANSIENT, "busy")
         return Accepted(slurm_id)
 
     def queue(self, _):
@@ -132,7 +132,7 @@ class World:
         kept = (j for j in self.jobs if not j.ended or self.now < j.ended + self._min_job_age)
         rows = [job.status() for job in kept]
         if self.fault("unknown state", 0.03):
-            rows = [Status(row.slurm_id, "?", exit_code=0, name=row.name) for row in rows]
+            rows = [SlurmStatus(row.slurm_id, "?", exit_code=0, name=row.name) for row in rows]
         self._travel()
         return rows
 
@@ -142,7 +142,7 @@ class World:
         return [
             job.status()
             if job.ended and self.now >= job.ended + self._accounting_lag
-            else Status(job.id, "RUNNING", exit_code=0)
+            else SlurmStatus(job.id, "RUNNING", exit_code=0)
             for job in self.jobs
             if job.id.partition("_")[0] in arrays
         ]
@@ -170,7 +170,7 @@ class World:
 
     def _refusal(self, tasks):
         if self.now < self._down_until["slurmctld"]:
-            return self.random.choice((Trouble.PASSING, Trouble.UNCERTAIN))
+            return self.random.choice((Trouble.TRANSIENT, Trouble.UNCERTAIN))
         if tasks > self._max_array:
             return Trouble.BAD_ARRAY
         if tasks + sum(not job.ended and not job.reason for job in self.jobs) > self._max_submit:
@@ -260,7 +260,7 @@ class World:
     def _beat(self, job):
         job.work.pulse = job.work.pulse._replace(heard=self.now)
         if not job.disk_full:
-            job.spool.beat(job.token, job.work.pulse)
+            job.spool.write_pulse(job.token, job.work.pulse)
 
     def _finish(self, job):
         work, job.work = job.work, None
@@ -284,7 +284,7 @@ class World:
 
     def _pronounce(self, job, verdict):
         def write():
-            job.spool.pronounce(job.token, verdict)
+            job.spool.write_verdict(job.token, verdict)
 
         if job.disk_full:
             return

@@ -1,0 +1,56 @@
+"""How a site holds jobs to their memory, as far as its configuration tells."""
+
+import re
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from ...model.cluster import Cluster
+
+_DEFAULT_POLL_S = 30
+
+
+class Means(Enum):
+    CGROUP = auto()
+    POLLING = auto()  # OverMemoryKill
+    NOTHING = auto()
+    UNKNOWN = auto()  # task/cgroup is on, but this host shows no cgroup.conf
+
+
+@dataclass(frozen=True, slots=True)
+class Enforcement:
+    means: Means
+    poll_s: int = 0  # OverMemoryKill's interval, also where a cgroup comes first
+    ram_percent: float = 100.0  # of the request, before the kernel kills
+    swap_percent: float | None = 0.0  # on top of that; None: any amount
+    kills_whole_step: bool = False
+
+
+def enforcement_of(site: Cluster) -> Enforcement:
+    poll_s = _poll_s(site) if "overmemorykill" in site.options("JobAcctGatherParams") else 0
+    has_plugin = bool(site.options("TaskPlugin") & {"task/cgroup", "cgroup"})
+    ram, swap = ("yes" in site.options(f"Constrain{kind}Space") for kind in ("RAM", "Swap"))
+    if has_plugin and (ram or swap):
+        return Enforcement(
+            Means.CGROUP,
+            poll_s,
+            ram_percent=_percent(site, "AllowedRAMSpace") or 100.0,
+            swap_percent=_percent(site, "AllowedSwapSpace") if swap else None,
+            kills_whole_step="oomkillstep" in site.options("TaskPluginParam"),
+        )
+    if poll_s:
+        return Enforcement(Means.POLLING, poll_s)
+    hidden = has_plugin and "ConstrainRAMSpace" not in site.config
+    return Enforcement(Means.UNKNOWN if hidden else Means.NOTHING)
+
+
+def _poll_s(site: Cluster) -> int:
+    """0 where SLURM takes no samples, and so kills nothing."""
+    if not site.options("JobAcctGatherType") - {"jobacct_gather/none"}:
+        return 0
+    found = re.search(r"(?:^|task=)(\d+)", site.config.get("JobAcctGatherFrequency", ""), re.I)
+    return int(found[1]) if found else _DEFAULT_POLL_S
+
+
+def _percent(site: Cluster, key: str) -> float:
+    found = re.match(r"\d+(\.\d+)?", site.config.get(key, ""))
+    return float(found[0]) if found else 0.0

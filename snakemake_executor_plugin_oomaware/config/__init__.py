@@ -1,0 +1,1 @@
+"""What the user wrote: settings, partition files and profiles, read and checked."""

@@ -1,0 +1,212 @@
+"""The settings, checked and read into values, before anything is submitted."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..errors import UsageError
+from ..model.attempts import Cause
+from ..model.request import MEMORY_FLOOR_MB, Request
+from ..policy.placement.partition_choice import PartitionFile
+from ..policy.sizing.planner import RETRYABLE, Ceiling, SizingOptions
+from ..settings import ExecutorSettings
+from ..tracking.moves import Timing
+from ..units import as_unquoted_clock, parse_minutes, parse_seconds, parse_size
+from . import partition_file
+
+_T = TypeVar("_T")
+_OFF = ("off", "false", "no", "none", "never")  # YAML turns a bare `off` or `no` into False
+
+
+@dataclass(frozen=True)
+class Config:
+    settings: ExecutorSettings  # for the switches, numbers and plain values
+    rules: SizingOptions
+    timing: Timing
+    fallbacks: tuple[str, ...]
+    partitions: PartitionFile | None
+    array_rules: frozenset[str] | None  # None: all
+    exclude: tuple[str, ...]
+    name_prefix: str
+    default_clusters: str | None
+
+    def complete(self, request: Request) -> Request:
+        """The request with what the run says for every job."""
+        return replace(
+            request,
+            qos=request.qos or self.settings.qos,
+            account=None if self.settings.no_account else request.account,
+            clusters=request.clusters or self.default_clusters,
+        )
+
+    def allows_array(self, rule: str) -> bool:
+        return self.array_rules is None or rule in self.array_rules
+
+    @property
+    def sbatch_arguments(self) -> list[str]:
+        flags = {
+            "--requeue": self.settings.requeue,
+            "--no-requeue": self.settings.no_requeue,
+            f"--reservation={self.settings.reservation}": self.settings.reservation,
+        }
+        return [flag for flag, wanted in flags.items() if wanted]
+
+
+def load(settings: ExecutorSettings, limits: Mapping[str, int], base: Path) -> Config:
+    """`limits` are Snakemake's `--resources`; relative paths start at `base`."""
+
+    def read(name: str, parse: Callable[[str], _T]) -> _T | None:
+        return _read(settings, name, parse)
+
+    numbers: dict[str, Any] = {name: read(name, parse) for name, parse in _NUMBERS.items()}
+    settings = replace(settings, **numbers)
+    read("status_command", _status_command)
+    if settings.requeue and settings.no_requeue:
+        raise UsageError("Set only one of --oomaware-requeue and --oomaware-no-requeue.")
+    rules = SizingOptions(
+        growth=settings.growth,
+        grow_by_cause=settings.grow_by_cause,
+        retry_on=RETRYABLE if (causes := read("retry_on", _causes)) is None else causes,
+        learn=read("learn", _learning) or "raise",
+        mem_ceilings=_ceilings(read("max_mem", _size), "--oomaware-max-mem", limits.get("mem_mb")),
+        runtime_ceilings=_ceilings(
+            read("max_runtime", _time), "--oomaware-max-runtime", limits.get("runtime")
+        ),
+    )
+    file = settings.partition_config
+    return Config(
+        settings,
+        rules,
+        Timing(
+            poll=settings.init_seconds_before_status_checks, lost_after=settings.lost_after_seconds
+        ),
+        fallbacks=read("fallback_partitions", _names) or (),
+        partitions=partition_file.load(base / file) if file else None,
+        array_rules=read("array_jobs", _array_rules),
+        exclude=read("exclude_failed_nodes", _nodes) or (),
+        name_prefix=read("jobname_prefix", _prefix) or "",
+        default_clusters=os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS"),
+    )
+
+
+def _read(settings: ExecutorSettings, name: str, parse: Callable[[str], _T]) -> _T | None:
+    value = getattr(settings, name)
+    if value in (None, "") and name not in _NUMBERS:
+        return None
+    try:
+        return parse(str(value).strip())
+    except ValueError as error:
+        flag = f"--oomaware-{name.replace('_', '-')}"
+        raise UsageError(f"Bad {flag} {value!r}: {error}.") from error
+
+
+def _number(
+    read: Callable[[str], float], lowest: float, highest: float, remedy: str
+) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with suppress(ValueError, OverflowError):
+            if lowest <= (number := read(text.lower())) <= highest:
+                return number
+        raise ValueError(remedy)
+
+    return parse
+
+
+def _factor(text: str) -> float:
+    return 1.0 if text in _OFF else float(text.removesuffix("x"))
+
+
+def _fraction(text: str) -> float:
+    return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+
+
+def _seconds(text: str) -> int:
+    return math.ceil(parse_seconds(f"{text}s" if text[-1:].isdecimal() else text))
+
+
+def _days(text: str) -> int:
+    if text in _OFF:
+        return 0
+    return int(text) if text[-1:].isdecimal() else math.ceil(parse_seconds(text) / 86400)
+
+
+_NUMBERS = {
+    "growth": _number(_factor, 1, 1000, "write a factor of 1 or more, such as 1.5"),
+    "array_limit": _number(int, 2, math.inf, "write 2 or more, such as 500"),
+    "init_seconds_before_status_checks": _number(
+        _seconds, 1, math.inf, "write seconds, such as 20"
+    ),
+    "lost_after_seconds": _number(_seconds, 1, math.inf, "write seconds, such as 60"),
+    "delete_logfiles_older_than": _number(_days, -math.inf, math.inf, "write days, such as 10"),
+    "efficiency_threshold": _number(_fraction, 1e-9, 1, "write a fraction, such as 0.8"),
+}
+
+
+def _status_command(text: str) -> str:
+    if text not in ("sacct", "squeue"):
+        raise ValueError("write sacct or squeue")
+    return text
+
+
+def _ceilings(own: int | None, flag: str, snakemakes: int | None) -> tuple[Ceiling, ...]:
+    named = ((own, flag), (snakemakes, "--resources"))
+    return tuple(Ceiling(amount, source) for amount, source in named if amount)
+
+
+def _size(text: str) -> int:
+    if (size := parse_size(text)) < MEMORY_FLOOR_MB:
+        raise ValueError(f"no job can start in {size} MB; write a size with its unit, as in 244GiB")
+    return size
+
+
+def _time(text: str) -> int:
+    if clock := as_unquoted_clock(text):
+        raise ValueError(
+            f"that may be minutes, or the seconds that YAML makes of {clock} in a profile; "
+            f'write {text}m, or "{clock}" in quotes'
+        )
+    if minutes := parse_minutes(text):
+        return minutes
+    raise ValueError("write a time above 0, such as 2h")
+
+
+def _nodes(text: str) -> tuple[str, ...]:
+    """A host list, for SLURM to read."""
+    return (",".join(_names(text)),)
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(name for name in re.split(r"[\s,;]+", text) if name)
+
+
+def _causes(text: str) -> frozenset[Cause]:
+    names = set(_names(text.lower()))
+    if names == {"all"}:
+        return RETRYABLE
+    if not names <= {*RETRYABLE, Cause.PREEMPTED, Cause.NODE_FAIL}:
+        raise ValueError(f"write some of {', '.join(sorted(RETRYABLE))}, such as oom,timeout")
+    return frozenset(map(Cause, names))
+
+
+def _learning(text: str) -> Any:
+    mode = "off" if text.lower() in _OFF else text.lower()
+    if mode not in ("raise", "fit", "off"):
+        raise ValueError("write raise, fit or off")
+    return mode
+
+
+def _array_rules(text: str) -> frozenset[str] | None:
+    if text.lower() in ("all", "on", "true"):
+        return None
+    return frozenset() if text.lower() in _OFF else frozenset(_names(text))
+
+
+def _prefix(text: str) -> str:
+    if not re.fullmatch(r"[\w-]{1,50}", text, re.ASCII):
+        raise ValueError("write up to 50 letters, digits, _ or -, such as rnaseq")
+    return f"{text}_"

@@ -1,0 +1,117 @@
+"""What is known of an attempt: whose it is, what SLURM says of it, and how it ended."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class Cause(StrEnum):
+    """Why an attempt ended. SLURM's state is evidence for the cause, not the cause."""
+
+    SUCCESS = "success"
+    OOM = "oom"
+    TIMEOUT = "timeout"
+    PREEMPTED = "preempted"
+    NODE_FAIL = "node_fail"
+    CANCELLED = "cancelled"
+    GPU_OOM = "gpu_oom"
+    FAILED = "failed"
+    LOST = "lost"
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    """Which job this is, in terms that hold from one run to the next."""
+
+    rule: str  # for a group: its rules, sorted and joined by "+"
+    wildcards: Mapping[str, str] = field(default_factory=dict)
+    code: str = ""  # a digest that changes when the rule's code or software does
+    input_mb: float | None = None  # None: no input, or its size is unknown
+
+    def __str__(self) -> str:
+        values = ", ".join(f"{name}={value}" for name, value in self.wildcards.items())
+        return f"{self.rule} ({values})" if values else self.rule
+
+
+@dataclass(frozen=True, slots=True)
+class SlurmStatus:
+    """SLURM's word on one job, from squeue or sacct."""
+
+    slurm_id: str
+    state: str
+    reason: str = ""
+    exit_code: int | None = None  # None if a signal ended the script
+    step_oom: bool = False  # one of its steps ran out of memory
+    preempted: bool = False  # it was chosen for preemption, perhaps with a grace time
+    restarts: int = 0
+    nodes: str = ""  # a host list
+    mem_mb: int | None = None  # per node
+    runtime: int | None = None
+    elapsed_s: float | None = None
+    partition: str = ""
+    cluster: str = ""
+    raw_id: str = ""
+    name: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Diagnosis:
+    """The cause of an attempt's end, and how we know."""
+
+    cause: Cause
+    evidence: str = ""
+    hint: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class AttemptRecord:
+    """One ended attempt, as history keeps it. Memory is per node; times are Unix seconds."""
+
+    run_id: str
+    job: Identity
+    attempt: int  # Snakemake's `attempt`; it repeats after an end that used no retry
+    outcome: Cause
+    evidence: str = ""
+    asked_mb: int | None = None  # the Snakefile's value for this attempt
+    mem_mb: int | None = None  # what SLURM granted
+    reason: str = ""  # why this size was chosen
+    runtime: int | None = None
+    cpus: int = 1
+    nodes: int = 1
+    peak_mb: float | None = None  # only a lower bound unless the outcome is success
+    cpu_s: float | None = None
+    wall_s: float | None = None
+    queue_s: float | None = None
+    submitted: float = 0.0
+    ended: float = 0.0
+    slurm_id: str = ""  # "123", "123_4" for an array task, "" if sbatch refused the job
+    node: str = ""
+    partition: str = ""
+    log: str = ""
+    outputs: tuple[str, ...] = ()
+    curve: tuple[tuple[float, float], ...] = ()  # (seconds, MB in use); kept for OOMs only
+
+
+@dataclass(frozen=True, slots=True)
+class Advice:
+    """A size that history recommends, with a reason that a user can follow in the log."""
+
+    mem_mb: int
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class LiveJob:
+    """An attempt that was submitted and has no outcome yet, as `oomaware status` shows it."""
+
+    run_id: str
+    job: Identity
+    attempt: int
+    slurm_id: str
+    mem_mb: int | None
+    submitted: float
+    node: str = ""  # "" until it starts
+    used_mb: float | None = None
+    peak_mb: float | None = None
+    elapsed_s: float | None = None
+    heard: float | None = None  # when its companion last reported

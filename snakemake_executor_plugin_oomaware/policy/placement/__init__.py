@@ -1,0 +1,1 @@
+"""Which partition a request goes to, and how much of it the cluster can grant."""

@@ -1,0 +1,51 @@
+"""Which failed nodes a job can be kept off without being left to pend for ever."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from ...model.cluster import Cluster, Partition
+from ...model.request import Request
+from .limits import capable_nodes, job_cpus, node_memory
+
+
+def dispensable(
+    site: Cluster, partitions: Sequence[str], request: Request, nodes: Collection[str]
+) -> tuple[str, ...]:
+    """Those of `nodes` that can go, earlier ones first. None, if the partitions are unknown."""
+    known = [site.partitions[name] for name in partitions if name in site.partitions]
+    # SLURM may refuse a list of partitions for the sake of one member, so each keeps enough.
+    pools = [pool for partition in known if nodes and (pool := _usable(site, partition, request))]
+    spare = [len(pool) - _needed(request, pool) for pool in pools]
+    avoided = []
+    for node in dict.fromkeys(nodes):
+        within = [index for index, pool in enumerate(pools) if node in pool]
+        if pools and _exists(site, node) and all(spare[index] > 0 for index in within):
+            avoided.append(node)
+            for index in within:
+                spare[index] -= 1
+    return tuple(avoided)
+
+
+def _exists(site: Cluster, node: str) -> bool:
+    """sbatch refuses to exclude a node that it does not know."""
+    return any(node in kind.names for p in site.partitions.values() for kind in p.nodes)
+
+
+def _usable(site: Cluster, partition: Partition, request: Request) -> dict[str, int]:
+    """The CPUs of each working node of the partition that could run the request."""
+    return {
+        node: kind.cpus
+        for kind in capable_nodes(partition, request)
+        if node_memory(partition, kind.cpus, kind.mem_mb, request) >= (request.node_mem_mb or 0)
+        for node in kind.names - site.down_nodes
+    }
+
+
+def _needed(request: Request, cpus_by_node: dict[str, int]) -> int:
+    """Errs on the high side: to keep a bad node is better than to pend for ever."""
+    if request.nodes or not request.may_span_nodes:
+        return request.nodes or 1
+    shares = math.ceil(job_cpus(request) / request.node_cpus)
+    if request.tasks_per_node or request.gpus or request.mem_per != "node":
+        return max(shares, request.gpus)
+    return math.ceil(shares / (min(cpus_by_node.values()) // request.node_cpus))

@@ -1,0 +1,1 @@
+"""How much memory and time each attempt asks for."""

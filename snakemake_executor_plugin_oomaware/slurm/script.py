@@ -1,0 +1,33 @@
+"""The batch script, which starts the companion."""
+
+import shlex
+from collections.abc import Sequence
+
+from .sbatch import Submission
+
+# The shell stays, to pass signals on and to start a second companion if the first is killed.
+_SCRIPT = """\
+#!/bin/sh
+set -- {tokens}
+shift {task}
+set -- {companion} companion {spool} "$1" {staged_log}
+"$@" &
+companion=$!
+for signal in TERM INT HUP USR1 USR2; do
+    trap "again=yes; kill -$signal $companion 2>/dev/null" $signal
+done
+while again=; wait $companion; status=$?; [ "$again" ]; do :; done
+[ $status -le 128 ] || exec "$@" resume
+exit $status
+"""
+
+
+def script(submission: Submission, companion: Sequence[str], spool: str) -> str:
+    task = "$SLURM_ARRAY_TASK_ID" if len(submission.tokens) > 1 else "0"
+    return _SCRIPT.format(
+        tokens=" ".join(submission.tokens),
+        task=task,
+        companion=shlex.join(companion),
+        spool=shlex.quote(spool),
+        staged_log=f"{shlex.quote(submission.log)}.{task}" if submission.staged else "''",
+    )

@@ -1,0 +1,1 @@
+"""The files that outlive a job: run records, journals, history and job logs."""

@@ -1,0 +1,105 @@
+"""The jobs' SLURM logs: where they go, how much of them is read, and which are deleted."""
+
+import hashlib
+import os
+import re
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..jobstep.spool import RUN_MARK, remove
+from ..model.attempts import Identity
+from .runs import JournalEntry
+
+TAIL_BYTES = 256 << 10
+LEDGER = "logs.txt"
+_LONGEST_NAME = 200  # bytes; file systems allow 255
+
+
+@dataclass
+class Logs:
+    """Only a log that a run's ledger names is ever deleted for its age."""
+
+    root: Path
+    run_dir: Path
+    keep_successful: bool
+    max_age_days: int
+    _emptied: set[str] = field(default_factory=set)
+
+    def folder(self, job: Identity, group: str | None) -> str:
+        if group:
+            return str(self.root / _file_name(f"group_{group}"))
+        return str(
+            self.root
+            / _file_name(f"rule_{job.rule}")
+            / _file_name("_".join(job.wildcards.values()))
+        )
+
+    def keep(self, path: str) -> None:
+        with suppress(OSError), (self.run_dir / LEDGER).open("ab") as ledger:
+            ledger.write(os.fsencode(path) + b"\0")
+
+    def succeeded(self, path: str) -> None:
+        if self.keep_successful:
+            self.keep(path)
+        elif remove(path):
+            self._emptied.add(os.path.dirname(path))
+
+    def sweep(self) -> None:
+        if self.max_age_days > 0 and not self.keep_successful:
+            for ledger in self.run_dir.parent.glob(f"*/{LEDGER}"):
+                with suppress(OSError):
+                    self._sweep(ledger, before=time.time() - self.max_age_days * 86400)
+        for folder in self._emptied:
+            # A rule's own folder stays: another run may have a job pending that will log there.
+            if Path(folder).parent != self.root:
+                with suppress(OSError):
+                    os.rmdir(folder)
+
+    def _sweep(self, ledger: Path, before: float) -> None:
+        young = False
+        for path in filter(None, os.fsdecode(ledger.read_bytes()).split("\0")):
+            with suppress(FileNotFoundError):
+                if os.lstat(path).st_mtime >= before:
+                    young = True
+                elif remove(path):
+                    self._emptied.add(os.path.dirname(path))
+        if not young:
+            ledger.unlink()
+
+
+def unstage(entry: JournalEntry) -> None:
+    """Finish what the companion does with an array task's log, in case it never ran."""
+    if entry.staged_log and entry.log and not os.path.islink(entry.staged_log):
+        with suppress(OSError):
+            os.rename(entry.staged_log, entry.log)
+    elif entry.staged_log:
+        remove(entry.staged_log)
+
+
+def tail(path: str) -> str:
+    """The end of a regular file of any size or encoding; empty if there is none."""
+    with suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                file.seek(max(0, os.fstat(file.fileno()).st_size - TAIL_BYTES))
+                # Without its NULs, the ASCII in UTF-16 reads as ASCII.
+                return file.read(TAIL_BYTES).replace(b"\0", b"").decode(errors="replace")
+    return ""
+
+
+def latest_run(text: str) -> str:
+    """A requeued job appends to its log. Only the last run's part is evidence."""
+    return text.rpartition(RUN_MARK)[2]
+
+
+def _file_name(text: str) -> str:
+    name = re.sub(r"[/\\\x00-\x1f]", "_", text)
+    if name in (".", ".."):
+        return name.replace(".", "_")
+    encoded = os.fsencode(name)
+    if len(encoded) <= _LONGEST_NAME:
+        return name
+    start = encoded[: _LONGEST_NAME - 13].decode(errors="ignore")
+    return f"{start}_{hashlib.sha256(encoded).hexdigest()[:12]}"
