@@ -64,6 +64,13 @@ class Diagnosis:
 
 
 @dataclass(frozen=True, slots=True)
+class Sizing:
+    """How an attempt's size came about. It travels from the plan to the journal and to history."""
+
+    lowered: bool = False  # by us, below the Snakefile's memory
+
+
+@dataclass(frozen=True, slots=True)
 class AttemptRecord:
     """One ended attempt, as history keeps it. Memory is per node; times are Unix seconds."""
 
@@ -90,6 +97,11 @@ class AttemptRecord:
     log: str = ""
     outputs: tuple[str, ...] = ()
     curve: tuple[tuple[float, float], ...] = ()  # (seconds, MB in use); kept for OOMs only
+    sizing: Sizing | None = None  # None in records of 0.1.0
+    hint: str = ""
+    next_step: str = ""  # after a failure: what the executor did, or what the user can do
+    gave_up: bool = False  # the job failed for good with this attempt
+    rule_logs: tuple[str, ...] = ()  # the rule's `log:` files
 
 
 @dataclass(frozen=True, slots=True)

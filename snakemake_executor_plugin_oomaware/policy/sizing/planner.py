@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ...model.attempts import Advice, Cause
+from ...model.attempts import Advice, AttemptRecord, Cause, Sizing
 from ...model.job import FAR_ATTEMPT, Declared, JobSpec
 from ...model.request import MEMORY_FLOOR_MB, Request
 from ..placement.placer import Placement, Placer
@@ -44,6 +44,10 @@ class Plan:
     interruptions: int = 0
     lowered: bool = False  # by us, below the Snakefile's memory
 
+    @property
+    def sizing(self) -> Sizing:
+        return Sizing(self.lowered)
+
 
 @dataclass(frozen=True, slots=True)
 class Stop:
@@ -69,6 +73,17 @@ class Planner:
     rules: SizingOptions
     learner: Learner
     placer_for: Callable[[Request], Placer]
+
+    def observe(self, record: AttemptRecord, *, typical: bool = True) -> None:
+        self.learner.observe(record, typical=typical)
+
+    def adopt(
+        self, job: JobSpec, attempt: int, request: Request, reason: str, sizing: Sizing | None
+    ) -> Plan:
+        """The plan of an attempt that an earlier run submitted. 0.1.0 kept no `sizing`."""
+        declared = job.at(attempt) or Declared(request)
+        below = (request.node_mem_mb or 0) < (declared.request.node_mem_mb or 0) and attempt == 1
+        return Plan(attempt, declared, request, reason, lowered=sizing.lowered if sizing else below)
 
     def first(self, job: JobSpec, attempt: int) -> Plan | Stop:
         declared = job.declared[attempt]
