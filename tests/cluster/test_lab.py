@@ -76,6 +76,21 @@ def test_a_site_has_its_gpus_and_features_and_no_accounting(project: Project) ->
     assert "disabled" in project.run("sacct", ok=False).output
 
 
+def test_a_submit_plugin_rewrites_and_refuses_requests(project: Project) -> None:
+    project.cluster.reconfigure(
+        job_submit="""
+            job.partition = "big"
+            if job.time_limit > 10 then slurm.log_user("too long") return slurm.ERROR end
+        """
+    )
+
+    project.run("sbatch", "--hold", "--time=10", "--wrap=true")
+    refusal = project.run("sbatch", "--time=11", "--wrap=true", ok=False)
+
+    assert [job.partition for job in project.jobs()] == ["big"]
+    assert "too long" in refusal.stderr
+
+
 def test_daemons_stop_and_start(cluster: Cluster) -> None:
     cluster.stop("slurmdbd", "n2", "slurmctld")
     assert "refused" in cluster.run("sacct", ok=False).output

@@ -46,7 +46,7 @@ class Cluster:
     """A running cluster. Close it, or use it as a context manager."""
 
     def __init__(self, site: Site, snakemake: str = "locked") -> None:
-        self.site = _feasible(site)
+        self.site = feasible(site)
         self.venv = venvs.environment(snakemake)
         self.machine = _boot(self.site)
         self.logs = self.machine.share / "logs"
@@ -133,10 +133,16 @@ class Cluster:
         self.start("slurmctld", *self.site.node_names)
 
     def reconfigure(
-        self, *, slurm_conf: tuple[str, ...] = (), cgroup_conf: tuple[str, ...] = ()
+        self,
+        *,
+        slurm_conf: tuple[str, ...] = (),
+        cgroup_conf: tuple[str, ...] = (),
+        job_submit: str = "",
     ) -> None:
-        """Restart SLURM with these extra lines in place of the site's present ones."""
-        site = replace(self.site, slurm_conf=slurm_conf, cgroup_conf=cgroup_conf)
+        """Restart SLURM with these in place of the site's present ones."""
+        site = replace(
+            self.site, slurm_conf=slurm_conf, cgroup_conf=cgroup_conf, job_submit=job_submit
+        )
         if site != self.site:
             self.stop(*self.site.node_names, "slurmctld")
             self.site = site
@@ -191,7 +197,7 @@ class Cluster:
         self.admin("sh", "-ec", text, cwd=cwd)
 
 
-def _feasible(site: Site) -> Site:
+def feasible(site: Site) -> Site:
     if site.vm or site.enforcement != "cgroup" or own_cgroups():
         return site
     warnings.warn(

@@ -54,6 +54,16 @@ SLURMDBD = (
     "StorageHost=localhost",
     "StorageUser=root",
 )
+JOB_SUBMIT = """\
+function slurm_job_submit(job, partitions, uid)
+    do {body}
+    end
+    return slurm.SUCCESS
+end
+
+function slurm_job_modify(job, record, partitions, uid)
+    return slurm.SUCCESS
+end"""
 
 
 def render(site: Site, logs: Path) -> dict[str, str]:
@@ -63,6 +73,7 @@ def render(site: Site, logs: Path) -> dict[str, str]:
         "cgroup.conf": _override(_cgroup_conf(site), site.cgroup_conf),
         "slurmdbd.conf": [*SLURMDBD, f"LogFile={logs}/slurmdbd.log"],
         "gres.conf": [f"Name=gpu Type={site.gpu_type} File={path}" for path in gpu_devices(site)],
+        "job_submit.lua": [JOB_SUBMIT.format(body=site.job_submit)],
     }
     return {name: "".join(f"{line}\n" for line in lines) for name, lines in files.items()}
 
@@ -87,6 +98,8 @@ def _slurm_conf(site: Site, logs: Path) -> list[str]:
         lines = _override(lines, SLOW_MACHINE)
     if site.accounting:
         lines += ACCOUNTING
+    if site.job_submit:
+        lines.append("JobSubmitPlugins=lua")
     if site.gpus:
         lines.append("GresTypes=gpu")
     if site.gpus and site.accounting:

@@ -15,6 +15,7 @@ SCIENCE = ("openmpi-bin", "bowtie2", "bowtie2-examples", "samtools")
 PACKAGES = {
     "trixie": (*SLURM, *TOOLS, *PYTHON_LIBRARIES, "libreadline8t64", *SCIENCE),
     "bookworm": (*SLURM, *TOOLS, *PYTHON_LIBRARIES, "libreadline8"),
+    "forky": (*SLURM, *TOOLS, *PYTHON_LIBRARIES, "libreadline8t64"),
 }
 
 # No mount or process outlives a command that starts like this, nor the command its caller.
@@ -55,23 +56,32 @@ def shell_in(tree: Path, script: str, layer: Path | None = None) -> str:
 
 def _bootstrap(suite: str, tree: Path) -> None:
     require_programs({"debootstrap": "debootstrap", "unshare": "util-linux", "mount": "mount"})
-    mirror = os.environ.get("OOMAWARE_LAB_MIRROR", "").split()
+    mirror = os.environ.get("OOMAWARE_LAB_MIRROR", "")  # empty: debootstrap's own
     # Syncing each file would take longer than all the rest.
     _write(tree / "etc/dpkg/dpkg.cfg.d/lab", "force-unsafe-io\n")
-    call(*ISOLATED, "debootstrap", "--variant=minbase", suite, tree, *mirror)
+    debootstrap = (*ISOLATED, "debootstrap", "--variant=minbase")
+    if suite == "forky":
+        # Unreleased, so apt refuses a mirror that lags by a week, and debootstrap has no script.
+        include = f"--include={','.join(PACKAGES[suite])}"
+        call(*debootstrap, include, suite, tree, mirror, "sid")
+    else:
+        call(*debootstrap, suite, tree, mirror)
+        _install(tree, PACKAGES[suite])
+    shell_in(tree, f"useradd --uid {UID} --create-home --shell /bin/bash {USER}; apt-get clean")
+    if suite == "trixie":
+        _use_older_mariadb_client(tree)
+
+
+def _install(tree: Path, packages: tuple[str, ...]) -> None:
     shutil.copy("/etc/hosts", tree / "etc/hosts")
     _write(tree / "usr/sbin/policy-rc.d", "#!/bin/sh\nexit 101\n", mode=0o755)  # start no daemon
     shell_in(
         tree,
         f"""
-        useradd --uid {UID} --create-home --shell /bin/bash {USER}
         apt-get -qq update
-        apt-get -qq install --no-install-recommends {" ".join(PACKAGES[suite])}
-        apt-get clean
+        apt-get -qq install --no-install-recommends {" ".join(packages)}
         """,
     )
-    if suite == "trixie":
-        _use_older_mariadb_client(tree)
 
 
 def _use_older_mariadb_client(tree: Path) -> None:

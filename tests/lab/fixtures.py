@@ -6,13 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab import SITES, Cluster, LabError, Project, Site
+from tests.lab import SITES, Cluster, LabError, Project, Site, venvs
+from tests.lab.cluster import feasible
 from tests.lab.host import CHECKOUT
 
 MARKERS = (
     "cluster: runs on a real SLURM cluster (all of tests/cluster)",
     "vm: runs on SLURM with cgroup v2, in qemu (all of tests/vm)",
     "core: also run on the other sites and on the oldest Snakemake, by `make test-matrix`",
+    "cgroups: needs the kernel to enforce or measure memory; skipped under OverMemoryKill",
     "slow: left to `make test-slow`, to keep CI within its time",
     "site(site=None, fresh=False): run on this Site; with fresh=True, on a cluster of its own",
 )
@@ -22,7 +24,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("lab", "the test cluster")
     group.addoption("--site", choices=SITES, default="trixie", help="the default cluster")
     group.addoption(
-        "--snakemake", choices=("locked", "oldest"), default="locked", help="the Snakemake on it"
+        "--snakemake", choices=venvs.SNAKEMAKES, default="locked", help="the Snakemake on it"
     )
 
 
@@ -94,6 +96,8 @@ def cluster(request: pytest.FixtureRequest, clusters: Clusters) -> Iterator[Clus
     site, fresh = _wishes(request.node)
     in_vm = request.node.get_closest_marker("vm")
     site = site or (SITES["vm"] if in_vm else clusters.default_site)
+    if request.node.get_closest_marker("cgroups") and feasible(site).enforcement != "cgroup":
+        pytest.skip("needs memory cgroups, and this cluster has only OverMemoryKill")
     if fresh:
         with clusters.fresh(site) as cluster:
             yield cluster
@@ -101,7 +105,9 @@ def cluster(request: pytest.FixtureRequest, clusters: Clusters) -> Iterator[Clus
         cluster = clusters.shared(site)
         yield cluster
         cluster.restore()
-        cluster.reconfigure(slurm_conf=site.slurm_conf, cgroup_conf=site.cgroup_conf)
+        cluster.reconfigure(
+            slurm_conf=site.slurm_conf, cgroup_conf=site.cgroup_conf, job_submit=site.job_submit
+        )
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ class Partition:
 class Site:
     """A cluster's set-up. Tests that ask for equal sites share one cluster."""
 
-    suite: Literal["trixie", "bookworm"] = "trixie"  # SLURM 24.11 and 22.05
+    suite: Literal["bookworm", "trixie", "forky"] = "trixie"  # SLURM 22.05, 24.11 and 26.05
     accounting: bool = True
     enforcement: Literal["cgroup", "overmemorykill"] = "cgroup"
     nodes: int = 2
@@ -30,6 +30,7 @@ class Site:
     features: tuple[str, ...] = ()  # one entry per node, such as ("fast,ssd", "slow")
     slurm_conf: tuple[str, ...] = ()  # "Key=Value" lines; each replaces the lab's own for that key
     cgroup_conf: tuple[str, ...] = ()  # likewise
+    job_submit: str = ""  # the body of a Lua submit plugin, with the request in `job`
     vm: bool = False  # in qemu, on cgroup v2
 
     @property
@@ -40,6 +41,7 @@ class Site:
 SITES = {
     "trixie": Site(),
     "bookworm": Site(suite="bookworm"),
+    "forky": Site(suite="forky"),
     "overmemorykill": Site(enforcement="overmemorykill"),
     "no-accounting": Site(accounting=False),
     "vm": Site(vm=True, accounting=False, nodes=1),

@@ -12,9 +12,11 @@ from tests.lab.host import CHECKOUT, LabError, cache_folder, call, locked
 PLUGIN = ("--editable", str(CHECKOUT))
 LOCK = CHECKOUT / "requirements.lock"
 REQUIREMENTS = {
-    "oldest": ("snakemake==9.9.0", "snakemake-storage-plugin-fs", *PLUGIN),
+    "oldest": ("snakemake==8.30.0", "snakemake-storage-plugin-fs", *PLUGIN),
+    "9.6.1": ("snakemake==9.6.1", "snakemake-storage-plugin-fs", *PLUGIN),
     "incumbent": ("snakemake", "snakemake-executor-plugin-slurm==2.8.0", f"--constraint={LOCK}"),
 }
+SNAKEMAKES = ("locked", "oldest", "9.6.1")  # the environments that have this plugin
 
 
 @functools.cache
