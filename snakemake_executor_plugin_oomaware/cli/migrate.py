@@ -33,19 +33,22 @@ def register(subparsers: Subparsers) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from ..config.migration import migrate
-    from ..config.yaml_text import read_text
+    from ..config.yaml_text import invalid
 
     path = _locate(args.profile)
-    saved = read_text(path)
-    migration = migrate(saved.text, path)
-    _show_diff(path, saved.text, migration.text)
+    try:
+        text = path.read_bytes().decode()  # as Snakemake does, but with its own line ends
+    except UnicodeError as error:
+        raise invalid(error, path) from None
+    migration = migrate(text, path)
+    _show_diff(path, text, migration.text)
     for note in migration.notes:
         terminal.note(note)
-    if migration.text == saved.text:
+    if migration.text == text:
         terminal.note(f"{path} needs no change.")
     elif args.write:
         # Some versions of Snakemake take any file that starts with `config.yaml` for the profile.
-        backup = overwrite(path, saved.encode(migration.text), label="slurm")
+        backup = overwrite(path, migration.text.encode(), label="slurm")
         terminal.note(f"Wrote {path}. The original is in {backup}.")
     else:
         terminal.note("Nothing was written. Add --write to apply this.")

@@ -6,9 +6,9 @@ order, quoting and line ends stay as they are.
 
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -77,7 +77,7 @@ def _holds_settings(key: object) -> bool:
     return str(key).startswith(("?", "<<"))
 
 
-def _blocks(node: yaml.Node) -> Iterator[yaml.MappingNode]:
+def _blocks(node: yaml.Node | None) -> Iterator[yaml.MappingNode]:
     """The mappings whose keys are settings."""
     if isinstance(node, yaml.MappingNode):
         yield node
@@ -135,26 +135,20 @@ def _key_notes(block: yaml.MappingNode) -> Iterator[str]:
             yield f"`{name}` is not a setting of the slurm executor 2.8, and stays. Check it."
 
 
-def _meant(profile: Any) -> Any:
-    """The migration once more, on data instead of text."""
-    if not isinstance(profile, dict):
-        return profile
-    names = [_name(key) for key in profile]
-    result = {}
-    for name, (key, value) in zip(names, profile.items(), strict=True):
-        if new := _new_name(name, names):
-            value = "oomaware" if (name, value) == ("executor", "slurm") else value
-            renamed = key if new == name else key.replace(name, new)
-            result[renamed] = _meant(value) if _holds_settings(key) else value
-    return result
+def _unedited(text: str, path: Path) -> list[tuple[str, str]]:
+    """The settings that a migration must leave alone, with their values."""
+    return [
+        (name, yaml.serialize(value))
+        for block in _blocks(compose(text, path))
+        for name, (_, value) in zip(_names(block), block.value, strict=True)
+        if not re.match(r"executor$|slurm-|oomaware-", name) and not _holds_settings(name)
+    ]
 
 
 def _verify(before: str, after: str, path: Path) -> None:
-    try:
-        if repr(yaml.safe_load(after)) == repr(_meant(yaml.safe_load(before))):
+    with suppress(UsageError):
+        if _unedited(after, path) == _unedited(before, path):
             return
-    except (yaml.YAMLError, ValueError):
-        pass
     raise UsageError(
         f"{path}: can't be edited safely, perhaps because of a YAML anchor, tag or `{{...}}`. "
         "By hand, set `executor: oomaware`, remove `slurm-jobstep-*` and rename each other "

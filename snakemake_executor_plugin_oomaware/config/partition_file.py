@@ -12,7 +12,7 @@ import yaml
 from ..errors import UsageError
 from ..policy.placement.partition_choice import PartitionFile, PartitionSpec
 from ..units import parse_seconds, parse_size
-from .yaml_text import compose, read_text
+from .yaml_text import compose
 
 __all__ = ["PartitionFile", "PartitionSpec", "load"]
 
@@ -23,7 +23,10 @@ _ALIASES = {"slurm_cluster": "cluster", "clusters": "cluster"}
 
 def load(path: Path) -> PartitionFile:
     """Raise UsageError, naming the file and the key, for anything that is not understood."""
-    root = compose(read_text(path).text.replace("\N{NO-BREAK SPACE}", " "), path)
+    try:
+        root = compose(path.read_bytes(), path)
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from None
     top = _mapping(root, path, "the file") if isinstance(root, yaml.MappingNode) else {}
     partitions = _mapping(top["partitions"], path, "partitions") if "partitions" in top else {}
     if not partitions:

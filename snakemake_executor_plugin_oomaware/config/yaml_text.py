@@ -1,56 +1,28 @@
-"""YAML files as people save them, read so that they can be written back byte for byte."""
+"""Reading YAML, with errors that name the place and the remedy."""
 
-import codecs
-from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
 from ..errors import UsageError
 
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 
-
-@dataclass(frozen=True, slots=True)
-class SavedText:
-    text: str  # with its own line ends, without the byte order mark
-    encoding: str = "utf-8"
-    mark: bytes = b""
-
-    def encode(self, text: str) -> bytes:
-        """Other text, saved in the same way."""
-        return self.mark + text.encode(self.encoding)
-
-
-def read_text(path: Path) -> SavedText:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"{path}: {error.strerror}") from None
-    mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
-    for encoding in [_MARKS[mark]] if mark else ["utf-8", "cp1252"]:
-        try:
-            return SavedText(data.removeprefix(mark).decode(encoding), encoding, mark)
-        except UnicodeDecodeError:
-            continue
-    raise UsageError(f"{path}: not a text file; save it as UTF-8")
-
-
-def compose(text: str, path: Path) -> yaml.Node | None:
+def compose(source: str | bytes, path: Path) -> yaml.Node | None:
     """The file's tree, with each value as text and its position. None if the file is empty."""
     try:
-        node: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        problem = " ".join(filter(None, (error.context, error.problem)))
-        advice = "; use spaces, not tabs" if r"'\t'" in problem else ""
-        if "\N{NO-BREAK SPACE}" in text:
-            advice += "; the file holds a no-break space, which YAML does not take for a space"
-        raise UsageError(f"{path}{line}: not valid YAML: {problem}{advice}") from None
+        node: yaml.Node | None = yaml.compose(source, yaml.SafeLoader)
     except yaml.YAMLError as error:
-        raise UsageError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
+        raise invalid(error, path) from None
     return node
+
+
+def invalid(error: yaml.YAMLError | UnicodeError, path: Path) -> UsageError:
+    if not isinstance(error, yaml.MarkedYAMLError):
+        return UsageError(f"{path}: {str(error).splitlines()[0]}; save it as plain text in UTF-8")
+    line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+    problem = " ".join(filter(None, (error.context, error.problem)))
+    if r"'\t'" in problem:
+        problem += "; use spaces, not tabs"
+    if error.problem_mark and "\N{NO-BREAK SPACE}" in (error.problem_mark.buffer or ""):
+        problem += "; the file holds a no-break space, which YAML does not take for a space"
+    return UsageError(f"{path}{line}: not valid YAML: {problem}")

@@ -43,7 +43,7 @@ def test_without_write_it_shows_a_diff(profile, capsys):
     assert [path.read_text() for path in profile.parent.iterdir()] == [BEFORE]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_only_the_names_change_and_only_once(profile, encoding, newline):
     before, after = (text.replace("\n", newline).encode(encoding) for text in (BEFORE, AFTER))
@@ -52,6 +52,13 @@ def test_only_the_names_change_and_only_once(profile, encoding, newline):
         write(profile)
         files = {path.name: path.read_bytes() for path in profile.parent.iterdir()}
         assert files == {"config.yaml": after, "slurm.config.yaml.bak": before}
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_an_encoding_that_snakemake_cannot_read_is_refused(profile, capsys, encoding):
+    profile.write_bytes("executor: slurm  # Größe".encode(encoding))
+    assert cli.main(["migrate", str(profile), "--write"]) == 2
+    assert "save it as plain text in UTF-8" in capsys.readouterr().err
 
 
 def test_links_modes_and_earlier_backups_survive(profile, tmp_path):
