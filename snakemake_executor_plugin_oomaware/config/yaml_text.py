@@ -18,7 +18,8 @@ def compose(source: str | bytes, path: Path) -> yaml.Node | None:
 
 def invalid(error: yaml.YAMLError | UnicodeError, path: Path) -> UsageError:
     if not isinstance(error, yaml.MarkedYAMLError):
-        return UsageError(f"{path}: {str(error).splitlines()[0]}; save it as plain text in UTF-8")
+        cause = str(error).splitlines()[0]
+        return UsageError(f"{path}: not valid YAML: {cause}; save it as plain text in UTF-8")
     line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
     problem = " ".join(filter(None, (error.context, error.problem)))
     if r"'\t'" in problem:
