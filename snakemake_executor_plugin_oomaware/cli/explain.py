@@ -9,15 +9,14 @@ from ..errors import UsageError
 from ..model.attempts import AttemptRecord, Cause, Identity
 from ..reporting.jobs import Job, jobs_of, was_refused
 from ..reporting.text import CAUSE_NAMES, duration, figure, megabytes, shorten
-from ..store import runs
+from ..store import logs, runs
 from ..units import counted
 from . import project, terminal
 from .arguments import Exit, Subparsers, add_command
 from .terminal import Styled
 
-_TAIL_BYTES = 1 << 16
 _LONGEST_LINE = 1000
-_OTHER_VOICES = ("oomaware:", "slurmstepd", "srun:")
+_NOT_SNAKEMAKE = ("oomaware:", "slurmstepd", "srun:")
 
 
 def register(subparsers: Subparsers) -> None:
@@ -163,35 +162,22 @@ def _print_log(job: Job, directory: Path, count: int) -> None:
     if not record:
         return
     terminal.say()
-    lines = _tail(directory / record.log)
-    if lines is None and record.outcome is Cause.SUCCESS:
+    if lines := logs.tail(str(directory / record.log)).splitlines():
+        terminal.say(f"  The log of attempt {record.attempt} ends ({record.log}):")
+        for line in _ending(lines, count):
+            terminal.say(Styled("    | ", "dim"), shorten(line.expandtabs(), _LONGEST_LINE))
+    elif record.outcome is Cause.SUCCESS:
         terminal.say("  The log of a good job is kept only with --oomaware-keep-successful-logs.")
-        return
-    if lines is None:
+    else:
         terminal.say(f"  The log of attempt {record.attempt} is gone or unreadable: {record.log}")
-        return
-    terminal.say(f"  The log of attempt {record.attempt} ends ({record.log}):")
-    for line in _ending(lines, count):
-        terminal.say(Styled("    | ", "dim"), shorten(line.expandtabs(), _LONGEST_LINE))
 
 
 def _ending(lines: list[str], count: int) -> list[str]:
     """Snakemake's report of a failed command is long enough to hide what the command said."""
     for at in reversed(range(len(lines) - 1)):
         if lines[at] == "RuleException:" and lines[at + 1].startswith("CalledProcessError"):
-            others = [line for line in lines[at:] if line.startswith(_OTHER_VOICES)][-count:]
+            others = [line for line in lines[at:] if line.startswith(_NOT_SNAKEMAKE)][-count:]
             left_out = len(lines) - at - len(others)
             gap = f"[Snakemake's error report: {counted(left_out, 'line')} left out]"
             return [*lines[:at][-count:], gap, *others]
     return lines[-count:]
-
-
-def _tail(path: Path) -> list[str] | None:
-    try:
-        if not path.is_file():
-            return None
-        with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
-            return file.read(_TAIL_BYTES).decode(errors="replace").splitlines()
-    except OSError:
-        return None

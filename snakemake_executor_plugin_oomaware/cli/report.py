@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -87,7 +87,7 @@ def _print_table(records: Sequence[AttemptRecord], run_ids: Sequence[str]) -> No
     rows = [_row(rule, summary) for rule, summary in rules.items()]
     if len(rules) > 1:
         rows.append([Styled(cell, "bold") for cell in ("(all)", *table_row(total).values())])
-    terminal.table(["\nrule", *_two_lines(table_row(total))], rows)
+    terminal.table(["\nrule", *table_row(total)], rows)
     terminal.say()
     terminal.say("Next: `oomaware explain RULE` for the evidence, `oomaware suggest` for sizes.")
 
@@ -95,7 +95,3 @@ def _print_table(records: Sequence[AttemptRecord], run_ids: Sequence[str]) -> No
 def _row(rule: str, summary: Summary) -> list[str | Styled]:
     troubled = summary.attempts > summary.succeeded
     return [Styled(rule, "red") if troubled else rule, *table_row(summary).values()]
-
-
-def _two_lines(headings: Iterable[str]) -> list[str]:
-    return [heading if "\n" in heading else f"\n{heading}" for heading in headings]

@@ -46,8 +46,8 @@ def run(args: argparse.Namespace) -> int:
 def _watch(state: Path) -> NoReturn:
     while True:
         terminal.clear()
-        room = max(1, shutil.get_terminal_size().lines - _LINES_BESIDES_JOBS)
-        _show(state, limit=room if terminal.is_interactive() else None)
+        rows = max(1, shutil.get_terminal_size().lines - _LINES_BESIDES_JOBS)
+        _show(state, limit=rows if terminal.is_interactive() else None)
         print(end="", flush=True)
         time.sleep(_REFRESH_S)
 

@@ -77,10 +77,10 @@ def summarize_rules(records: Iterable[AttemptRecord]) -> dict[str, Summary]:
 
 
 def table_row(summary: Summary) -> dict[str, str]:
-    """A summary for people, by column heading. Headings break where the line may."""
+    """A summary for people, by column heading. Each heading has two lines."""
     return {
-        "jobs": str(summary.jobs),
-        "done": str(summary.succeeded),
+        "\njobs": str(summary.jobs),
+        "\ndone": str(summary.succeeded),
         "OOM\nkills": str(summary.kills),
         "out of\ntime": str(summary.timeouts),
         "other\nfails": str(summary.other_failures),
