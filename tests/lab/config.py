@@ -24,7 +24,7 @@ BASE = (
     "KillWait=5",
     "MinJobAge=3600",  # SLURM reads 0 as 2
     "JobCompType=jobcomp/filetxt",
-    "ReturnToService=2",
+    "ReturnToService=1",  # with 2, a node's late reply undoes a test's State=DOWN
     "TmpFS=/scratch",  # PMIx on two nodes cannot share a /tmp
     "MpiDefault=none",
     "MailProg=/bin/true",
