@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster import workloads
+from tests.cluster import gates, workloads
+from tests.lab import LabError, wait_until
 from tests.lab.debian import UID
 from tests.lab.host import CHECKOUT, call
 from tests.lab.venvs import LOCK
 
 PACKAGE = "snakemake_executor_plugin_oomaware"
+FIRST_RELEASE = "a69450c"
 UV = Path(sys.prefix, "bin/uv")
 
 
@@ -38,14 +40,30 @@ def from_git(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("url", [pytest.param(from_a_wheel, marks=pytest.mark.slow), from_git])
-def test_installed_afresh_it_retries_an_oom_and_writes_the_page(project, tmp_path, url):
+def from_history(commit, folder):
+    archive = folder / "release.tar.gz"
+    try:
+        call("git", "-C", CHECKOUT, "archive", "--prefix=release/", f"--output={archive}", commit)
+    except LabError:
+        pytest.skip(f"needs a clone with commit {commit} in its history")
+    return archive.as_uri()
+
+
+def install(project, url, extras=""):
+    """Put Snakemake and the package into the user's environment, which is made if need be."""
     venv = project.home / "venv"
-    wanted = f"{PACKAGE}[report] @ {url(clone(tmp_path / 'source'))}"
-    call(UV, "venv", "--python", Path(sys.executable).resolve(), venv)
-    call(UV, "pip", "install", "--python", venv, f"--constraint={LOCK}", "snakemake", wanted)
+    if not venv.exists():
+        call(UV, "venv", "--python", Path(sys.executable).resolve(), venv)
+    wanted = ("snakemake", f"{PACKAGE}{extras} @ {url}")
+    call(UV, "pip", "install", "--python", venv, f"--constraint={LOCK}", *wanted)
     for folder, _, _ in os.walk(venv):  # so that Python can keep what it compiles
         os.chown(folder, UID, UID)
+    return venv
+
+
+@pytest.mark.parametrize("url", [from_a_wheel, from_git])
+def test_installed_afresh_it_retries_an_oom_and_writes_the_page(project, tmp_path, url):
+    venv = install(project, url(clone(tmp_path / "source")), "[report]")
     workloads.install(project)
     project.snakefile(f"""
         rule work:
@@ -61,6 +79,47 @@ def test_installed_afresh_it_retries_an_oom_and_writes_the_page(project, tmp_pat
     assert workloads.sizes(project) == [300, 600]
     assert Path(project.read("out")).is_relative_to(venv)
     assert "<svg" in project.read("page.html")
+
+
+def test_an_upgrade_in_the_middle_of_a_run_keeps_its_jobs_and_its_history(project, tmp_path):
+    venv = install(project, from_history(FIRST_RELEASE, tmp_path))
+    [package] = venv.glob(f"lib/*/site-packages/{PACKAGE}")
+    assert not (package / "engine").exists()
+    workloads.install(project)
+    gates.gated(
+        project,
+        more="""
+        rule greedy:
+            output: "greedy"
+            resources: mem_mb=300
+            shell: "python hog.py 350 3; touch {output}"
+        """,
+    )
+    outputs = gates.outs("running", "held")
+    before = project.start("greedy", *outputs, "--retries=1", venv=venv)
+    before.wait_for_output("1 of 3 steps")
+    gates.await_runs(project, 1)
+    before.kill()
+    before.wait()
+    old_jobs = project.jobs()
+    assert sorted(job.state for job in old_jobs if "work" in job.name) == ["PENDING", "RUNNING"]
+    assert [job.mem_mb for job in old_jobs if "greedy" in job.name] == [300, 600]
+
+    install(project, clone(tmp_path / "source").as_uri())
+    assert (package / "engine").exists()
+    (project.path / "greedy").unlink()
+    after = project.start("greedy", *outputs, "--nolock", "--rerun-incomplete", venv=venv)
+    wait_until(lambda: len(project.jobs()) > len(old_jobs) or not after.running, 240)
+    [held] = [job.id for job in old_jobs if job.state == "PENDING"]
+    project.run("scontrol", "release", held)
+    gates.open_gate(project)
+
+    after.wait(ok=True)
+    assert sorted(workloads.lines(project)) == ["held", "running"]
+    assert [workloads.lines(project, path) for path in outputs] == [gates.WHOLE] * 2
+    [new_job] = project.jobs()[len(old_jobs) :]
+    assert "greedy" in new_job.name
+    assert new_job.mem_mb > 350
 
 
 def test_snakemakes_own_executor_tests_pass(project):
