@@ -8,6 +8,7 @@ them (16GiB is 16384), so a ceiling holds whichever of the two its author had in
 import math
 import re
 
+OFF = ("off", "false", "no", "none", "never")  # YAML turns a bare `off` or `no` into False
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _SIZE = re.compile(rf"{_NUMBER}\s*(?:([kmgt])(i?)b?)?")
 _SPAN = re.compile(rf"{_NUMBER}\s*([a-z]+)\s*")
@@ -23,6 +24,12 @@ _SECONDS_IN = {
     }.items()
     for name in names.split()
 }
+
+
+def parse_bool(text: str) -> bool:
+    if text.lower() not in ("true", "yes", "on", "1", "0", *OFF):
+        raise ValueError("write true or false")
+    return text.lower() not in ("0", *OFF)
 
 
 def parse_size(text: str) -> int:

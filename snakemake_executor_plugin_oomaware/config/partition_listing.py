@@ -35,13 +35,13 @@ def listing(sites: Mapping[str | None, Cluster]) -> str:
 
 def _limits(cluster: str | None, site: Cluster, partition: Partition) -> dict[str, object]:
     # QOS limits depend on the job's QOS and account, so the executor applies them job by job.
-    room = limits_in(replace(site, qos={}), partition.name, Request())
+    allowed = limits_in(replace(site, qos={}), partition.name, Request())
     kinds = partition.nodes
     cpus = _least(max((kind.cpus for kind in kinds), default=None), partition.max_cpus_per_node)
     limits = {
         "cluster": cluster,
         "max_runtime": partition.max_runtime,
-        "max_mem_mb": room.max_mem_mb,
+        "max_mem_mb": allowed.max_mem_mb,
         "max_mem_mb_per_cpu": partition.max_mem_per_cpu,
         "max_cpus_per_task": cpus,
         "max_threads": cpus,

@@ -55,7 +55,7 @@ class Association:
 
 @dataclass(frozen=True, slots=True)
 class Cluster:
-    """One cluster, as this user sees it. `Site()` is the unknown site, which limits nothing."""
+    """One cluster, as this user sees it. `Cluster()` is an unknown one, which limits nothing."""
 
     name: str = ""
     version: str = ""
@@ -74,6 +74,12 @@ class Cluster:
         """The items of a comma list in the configuration, in lower case."""
         items = self.config.get(key, "").lower().replace(" ", "").split(",")
         return frozenset(items) - {"", "(null)", "none"}
+
+    @property
+    def has_accounting(self) -> bool:
+        """Whether sacct has records to show. An unknown cluster may."""
+        stores = self.options("AccountingStorageType") - {"accounting_storage/none"}
+        return bool(stores or not self.config)
 
     @property
     def enforces_partition_limits(self) -> bool:

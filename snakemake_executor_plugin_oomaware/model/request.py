@@ -38,10 +38,22 @@ class Request:
     def node_cpus(self) -> int:
         """The fewest CPUs that the job's fullest node must have."""
         if self.cpus_per_gpu:
-            return self.cpus_per_gpu * self._node_gpus
+            return self.cpus_per_gpu * max(1, self.node_gpus)
         tasks = (self.tasks_per_gpu or 0) * self.gpus or self.tasks or 1
         together = self.tasks_per_node or (math.ceil(tasks / self.nodes) if self.nodes else 1)
         return together * (self.cpus_per_task or 1)
+
+    @property
+    def gpus_in_gres(self) -> bool:
+        """Then `gpus` counts per node, and not for the whole job."""
+        return any(entry.partition(":")[0] == "gpu" for entry in (self.gres or "").split(","))
+
+    @property
+    def node_gpus(self) -> int:
+        """The fewest GPUs that the job's fullest node must have."""
+        if self.gpus_in_gres or not self.may_span_nodes:
+            return self.gpus
+        return math.ceil(self.gpus / self.nodes) if self.nodes else min(self.gpus, 1)
 
     @property
     def node_mem_mb(self) -> int | None:
@@ -62,9 +74,5 @@ class Request:
         return replace(self, mem_mb=max(1, math.floor(share) if at_most else math.ceil(share)))
 
     @property
-    def _node_gpus(self) -> int:
-        return max(1, self.gpus if self.gres else math.ceil(self.gpus / (self.nodes or 1)))
-
-    @property
     def _mem_shares(self) -> int:
-        return {"node": 1, "cpu": self.node_cpus, "gpu": self._node_gpus}[self.mem_per]
+        return {"node": 1, "cpu": self.node_cpus, "gpu": self.node_gpus or 1}[self.mem_per]

@@ -1,5 +1,6 @@
 """From a job's resources, as the Snakefile gives them, to what it asks for."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,18 +10,12 @@ from ..errors import UsageError
 from ..model.job import Declared, OomMatchers, OomOptions, Resources
 from ..model.request import Request
 from ..slurm.extra import split_extra, take
-from ..units import parse_minutes, parse_size
+from ..slurm.values import megabytes
+from ..units import parse_bool, parse_minutes, parse_size
 from .tool_errors import parse_exit_codes, parse_patterns
 
 _T = TypeVar("_T")
 
-NAMES = (
-    *("mem_mb", "mem_mb_per_cpu", "runtime", "cpus_per_task", "nodes", "tasks", "tasks_per_node"),
-    *("mpi", "mpi_tasks", "gpu", "gpu_model", "gres", "tasks_per_gpu", "cpus_per_gpu"),
-    *("slurm_partition", "slurm_account", "qos", "constraint", "slurm_extra"),
-    *("cluster", "clusters", "slurm_cluster"),
-    *("oom_ignore", "oom_max_mem_mb", "oom_patterns", "oom_exit_codes"),
-)
 # A change in one of these can't help a job that is stuck at a ceiling.
 _SIZED = re.compile(r"(mem|disk)(_mb|_mib|_mb_per_cpu)?|runtime|tmpdir|oom_\w+|_nodes")
 _GRES = re.compile(r"[\w/.-]+(:[\w.=-]+){0,3}")
@@ -63,7 +58,7 @@ def read_request(resources: Resources, rule: str, first_mem_mb: int | None = Non
 def read_oom_options(resources: Resources, rule: str) -> OomOptions:
     read = _Reader(resources, rule)
     return OomOptions(
-        ignore=bool(read.value("oom_ignore", _switch)),
+        ignore=bool(read.value("oom_ignore", parse_bool)),
         max_mem_mb=read.value("oom_max_mem_mb", parse_size) or None,
         matchers=OomMatchers(
             read.value("oom_patterns", parse_patterns) or (),
@@ -106,9 +101,9 @@ def _with_gpus(request: Request, read: _Reader) -> Request:
     asked = read.value("gpu", _gpus)
     model = (asked and asked[0]) or read.text("gpu_model")
     count = asked[1] if asked else int(bool(model))
-    in_gres = [_gpus(entry[4:] or "1") for entry in gres if re.match(r"gpu(:|$)", entry)]
-    if not in_gres:
+    if not request.gpus_in_gres:
         return replace(request, gpus=count, gpu_model=model if count else None)
+    in_gres = [_gpus(entry[4:] or "1") for entry in gres if entry.partition(":")[0] == "gpu"]
     if asked and count:
         total = f"--gpus={model}:{count}" if model else f"--gpus={count}"
         request = replace(request, extra=(total, *request.extra))
@@ -160,8 +155,9 @@ def _with_extra(request: Request, read: _Reader) -> Request:
 
 
 def _slurm_size(text: str) -> int:
-    """To SLURM, 1G is 1024 MB."""
-    return parse_size(re.sub(r"(?i)([kmgt])b?$", r"\1iB", text))
+    if (size := megabytes(text)) is None:
+        raise ValueError("write a size such as 4000 or 16G")
+    return math.ceil(size)
 
 
 def _integer(text: str) -> int:
@@ -174,12 +170,6 @@ def _nodes(text: str) -> int:
     if not text.isdecimal():
         raise ValueError("write a number of nodes such as 2")
     return int(text)
-
-
-def _switch(text: str) -> bool:
-    if text.lower() not in ("0", "1", "true", "false", "yes", "no"):
-        raise ValueError("write 1 or 0")
-    return text.lower() in ("1", "true", "yes")
 
 
 def _gpus(text: str) -> tuple[str | None, int]:

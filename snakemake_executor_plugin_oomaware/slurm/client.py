@@ -12,6 +12,7 @@ from .commands import CommandError, Commands, without_enclosing_job
 from .sbatch import Accepted, Refusal, Submission, Trouble
 from .script import script
 from .status import SACCT_FORMAT, SQUEUE_FORMAT, parse_sacct, parse_squeue
+from .values import split_id
 
 SBATCH_TIMEOUT_S = 150.0  # sbatch retries a busy controller for 120 s by itself
 _IDS_PER_CALL = 2000
@@ -61,7 +62,7 @@ class Slurm:
     ) -> list[SlurmStatus]:
         layout = ["--noheader", "--parsable2", f"--format={SACCT_FORMAT}"]
         found = []
-        for some in _chunks(sorted({each.partition("_")[0] for each in ids})):
+        for some in _chunks(sorted({split_id(each)[0] for each in ids})):
             text = self.commands.run(["sacct", f"--jobs={','.join(some)}", *on(cluster), *layout])
             found += parse_sacct(text, since - _CLOCKS_DIFFER_S)
         return found
@@ -106,6 +107,6 @@ def _by_array(ids: list[str]) -> list[str]:
     """`7_[0,2]` costs the controller one request, where `7_0 7_2` costs two."""
     arrays: dict[str, list[str]] = {}
     for each in ids:
-        job, _, task = each.partition("_")
+        job, task = split_id(each)
         arrays.setdefault(job, []).append(task)
     return [f"{job}_[{','.join(tasks)}]" if tasks[0] else job for job, tasks in arrays.items()]

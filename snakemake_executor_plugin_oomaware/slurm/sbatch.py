@@ -58,7 +58,6 @@ _TROUBLES = {
 def arguments(submission: Submission, workdir: str) -> list[str]:
     request = submission.request
     own_exclude, extra = take(request.extra, "--exclude")
-    in_gres = "gpu" in (request.gres or "")
     gpus = f"{request.gpu_model}:{request.gpus}" if request.gpu_model else request.gpus
     memory = "mem" if request.mem_per == "node" else f"mem-per-{request.mem_per}"
     options = {
@@ -82,7 +81,7 @@ def arguments(submission: Submission, workdir: str) -> list[str]:
         "ntasks-per-gpu": request.tasks_per_gpu,
         "cpus-per-task": request.cpus_per_task,
         "cpus-per-gpu": request.cpus_per_gpu,
-        "gpus": gpus if request.gpus and not in_gres else None,
+        "gpus": gpus if request.gpus and not request.gpus_in_gres else None,
         "gres": request.gres,
         "exclude": ",".join(filter(None, [own_exclude, *submission.exclude])),
     }

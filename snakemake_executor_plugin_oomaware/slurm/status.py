@@ -2,12 +2,13 @@
 
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime
 from functools import lru_cache
 
 from ..model.attempts import SlurmStatus
+from .values import ENDED as ENDED
+from .values import State, expand_ids, minutes, number, seconds, tres
 
 # The name comes last, as only it can hold the separator.
 SQUEUE_FORMAT = ",".join(
@@ -23,13 +24,6 @@ SACCT_FORMAT = (
     "Partition,Submit"
 )
 
-# Any other state, known or not, means that the job may yet run or write.
-ENDED = frozenset(
-    {
-        *("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL"),
-        *("PREEMPTED", "BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY"),
-    }
-)
 _HELD_STATES = {"REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD"}
 _HELD = re.compile(r"JobHeld|JobHold|ReservationDeleted|requeued.(in.)?(held|special)")
 _NEVER_CLEARS = re.compile(
@@ -41,19 +35,18 @@ _NEVER_CLEARS_IN_PARTITION = re.compile(
     r"|AccountNotAllowed"
 )
 _NEEDS_AN_ADMIN = re.compile(r"Partition(NodeLimit|Down|Inactive)|ReqNodeNotAvail")
-_ID = re.compile(r"(\d+)(?:_(?:(\d+)|\[([\d,:-]+)(?:%\d+)?\]))?")
 _OOM_STATUS = ("0:125", "253")
 
 
 def is_held(status: SlurmStatus) -> bool:
     return status.state in _HELD_STATES or (
-        status.state == "PENDING" and bool(_HELD.search(status.reason))
+        status.state == State.PENDING and bool(_HELD.search(status.reason))
     )
 
 
 def is_hopeless(status: SlurmStatus) -> bool:
     """Whether it pends for a reason that can never clear."""
-    if status.state != "PENDING":
+    if status.state != State.PENDING:
         return False
     # With several partitions, the reason is that of whichever SLURM tried last.
     in_one = "," not in status.partition and _NEVER_CLEARS_IN_PARTITION.fullmatch(status.reason)
@@ -61,7 +54,7 @@ def is_hopeless(status: SlurmStatus) -> bool:
 
 
 def may_wait_long(status: SlurmStatus) -> bool:
-    return status.state == "PENDING" and bool(_NEEDS_AN_ADMIN.match(status.reason))
+    return status.state == State.PENDING and bool(_NEEDS_AN_ADMIN.match(status.reason))
 
 
 def parse_squeue(text: str) -> list[SlurmStatus]:
@@ -72,7 +65,7 @@ def parse_squeue(text: str) -> list[SlurmStatus]:
         if len(cells) < 15:
             continue
         ids, raw_id, state, reason, exit_code, derived, restarts, preempted, *rest = cells
-        nodes, tres, limit, used, partition, cluster, name = rest
+        nodes, got, limit, used, partition, cluster, name = rest
         found += [
             SlurmStatus(
                 slurm_id,
@@ -81,36 +74,36 @@ def parse_squeue(text: str) -> list[SlurmStatus]:
                 exit_code=_exit_code(exit_code),
                 step_oom=derived in _OOM_STATUS,
                 preempted=preempted[:1].isdecimal(),
-                restarts=int(restarts) if restarts.isdecimal() else 0,
+                restarts=number(restarts) or 0,
                 nodes=nodes,
-                mem_mb=_node_memory(tres),
-                runtime=_minutes(limit),
-                elapsed_s=_seconds(used),
+                mem_mb=_node_memory(got),
+                runtime=minutes(limit) or None,
+                elapsed_s=seconds(used),
                 partition=partition,
                 cluster=cluster,
                 raw_id=raw_id,
                 name=name.removesuffix("|"),
             )
-            for slurm_id in _expand_ids(ids)
+            for slurm_id in expand_ids(ids)
         ]
     return found
 
 
 def parse_sacct(text: str, submitted_after: float) -> list[SlurmStatus]:
-    """One Status per job, with its steps folded in. Ids wrap, so older jobs are left out."""
+    """One status per job, with its steps folded in. Ids wrap, so older jobs are left out."""
     jobs: dict[str, SlurmStatus] = {}
     for line in text.splitlines():
         cells = line.split("|")
         if len(cells) != SACCT_FORMAT.count(",") + 1:
             continue
-        ids, raw_id, state, exit_code, derived, nodes, tres, limit, used, partition, submit = cells
+        ids, raw_id, state, exit_code, derived, nodes, got, limit, used, partition, submit = cells
         ids, _, step = ids.partition(".")
-        if step and ids in jobs and state == "OUT_OF_MEMORY" and step != "extern":
+        if step and ids in jobs and state == State.OUT_OF_MEMORY and step != "extern":
             jobs[ids] = replace(jobs[ids], step_oom=True)
         if step or _timestamp(submit) < submitted_after:
             continue
         state, _, by_whom = state.partition(" ")
-        for slurm_id in _expand_ids(ids):
+        for slurm_id in expand_ids(ids):
             jobs[slurm_id] = SlurmStatus(
                 slurm_id,
                 state.rstrip("+"),
@@ -118,24 +111,13 @@ def parse_sacct(text: str, submitted_after: float) -> list[SlurmStatus]:
                 exit_code=_exit_code(exit_code),
                 step_oom=derived in _OOM_STATUS,
                 nodes="" if nodes == "None assigned" else nodes,
-                mem_mb=_node_memory(tres),
-                runtime=_minutes(limit),
-                elapsed_s=_seconds(used),
+                mem_mb=_node_memory(got),
+                runtime=minutes(limit) or None,
+                elapsed_s=seconds(used),
                 partition=partition,
                 raw_id=raw_id,
             )
     return list(jobs.values())
-
-
-def _expand_ids(text: str) -> Iterator[str]:
-    """`7`, `7_2` or `7_[0-8:2,11%4]`."""
-    match = _ID.fullmatch(text)
-    if match and not match[3]:
-        yield text
-    elif match:
-        for first, last, step in re.findall(r"(\d+)(?:-(\d+)(?::(\d+))?)?", match[3]):
-            for index in range(int(first), int(last or first) + 1, int(step or 1)):
-                yield f"{match[1]}_{index}"
 
 
 # Thousands of rows share a few values, so each is read once.
@@ -152,28 +134,9 @@ def _exit_code(text: str) -> int | None:
 
 
 @lru_cache
-def _node_memory(tres: str) -> int | None:
-    memory = re.search(r"\bmem=([\d.]+)([KMGTP]?)", tres)
-    if not memory:
-        return None
-    nodes = re.search(r"\bnode=(\d+)", tres)
-    total = float(memory[1]) * math.pow(1024, "KMGTP".index(memory[2] or "M") - 1)
-    return round(total / max(1, int(nodes[1]) if nodes else 1))
-
-
-@lru_cache
-def _seconds(text: str) -> int | None:
-    """`[[D-]H:]M:S`."""
-    match = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", text)
-    if not match:
-        return None
-    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
-    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
-
-
-def _minutes(text: str) -> int | None:
-    seconds = _seconds(text)
-    return math.ceil(seconds / 60) if seconds else None
+def _node_memory(text: str) -> int | None:
+    amounts = tres(text)
+    return round(amounts.get("mem", 0) / (amounts.get("node") or 1)) or None
 
 
 def _timestamp(text: str) -> float:

@@ -1,18 +1,15 @@
 """Read the limits of QOS and associations from sacctmgr. Odd lines are skipped."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..model.cluster import Association, Quota
-from .survey_controller import parse_time_limit
+from .values import minutes, tres
 
 _SHARED = ("MaxWall", "MaxTRES", "MaxTRESPerNode", "GrpTRES")
 _QOS = ("Name", "Flags", "MaxSubmitJobsPerUser", *_SHARED, "MaxTRESPerUser", "MaxTRESPerAccount")
 _USER = ("DefaultAccount", "Account", "Partition", "DefaultQOS", "QOS", "MaxSubmitJobs", *_SHARED)
 QOS_FORMAT = "format=" + ",".join(_QOS)
 USER_FORMAT = "format=" + ",".join(_USER)
-
-_TRES = re.compile(r"(?:^|,)(cpu|mem)=(\d+(?:\.\d+)?)([KMGTP]?)(?=,|$)")
 
 
 def parse_qos(text: str) -> dict[str, Quota]:
@@ -54,17 +51,10 @@ def _default_qos(row: Mapping[str, str]) -> str:
 def _limits(row: Mapping[str, str]) -> dict[tuple[str, str], int]:
     limits = {}
     for setting, text in row.items():
-        if setting == "MaxWall" and (minutes := parse_time_limit(text)) is not None:
-            limits[setting, ""] = minutes
+        if setting == "MaxWall" and (wall := minutes(text)) is not None:
+            limits[setting, ""] = wall
         elif setting.startswith("MaxSubmit") and text.isdecimal():
             limits["MaxSubmit", ""] = int(text)
         elif "TRES" in setting:
-            for resource, number, prefix in _TRES.findall(text):
-                limits[setting, resource] = _amount(resource, float(number), prefix)
+            limits |= {(setting, name): int(n) for name, n in tres(text).items() if name != "node"}
     return limits
-
-
-def _amount(resource: str, number: float, prefix: str) -> int:
-    unit = "M" if resource == "mem" else "-"
-    power = "-KMGTP".index(prefix or unit) - "-KMGTP".index(unit)
-    return int(number * 1024**power)

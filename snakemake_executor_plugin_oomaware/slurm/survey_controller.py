@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from ..model.cluster import Cluster, NodeKind, Partition
-from ..units import parse_seconds
+from .values import minutes, number
 
 _SETTING = re.compile(r"^(\w+) += ?(.*)$", re.MULTILINE)
 _FIELD = re.compile(r"(?<!\S)(\w+)=(\S*)")
@@ -32,7 +32,7 @@ def parse_config(text: str) -> dict[str, str]:
 
 
 def max_array_tasks(config: Mapping[str, str]) -> int:
-    size = _number(config.get("MaxArraySize"))
+    size = number(config.get("MaxArraySize"))
     if size is None:
         size = Cluster().max_array_tasks
     tasks = re.search(r"max_array_tasks=(\d+)", config.get("SchedulerParameters", ""), re.I)
@@ -66,14 +66,6 @@ def default_partition(text: str) -> str | None:
     return next((fields["PartitionName"] for fields in starred), None)
 
 
-def parse_time_limit(text: str) -> int | None:
-    """`1-00:00:00` as minutes; None for `UNLIMITED` and the like."""
-    try:
-        return int(parse_seconds(text) // 60)
-    except ValueError:
-        return None
-
-
 def _partition_fields(text: str) -> Iterator[dict[str, str]]:
     for line in text.splitlines():
         if line.startswith("PartitionName="):
@@ -84,18 +76,18 @@ def _partition(fields: Mapping[str, str], nodes: Nodes, config: Mapping[str, str
     name = fields["PartitionName"]
     kinds = nodes.by_partition.get(name, ())
     # Cloud nodes that are powered down may go unlisted, and may be the largest.
-    complete = sum(len(kind.names) for kind in kinds) >= (_number(fields.get("TotalNodes")) or 0)
-    has_own_cap = any(_number(fields.get(key)) for key in ("MaxMemPerNode", "MaxMemPerCPU"))
+    complete = sum(len(kind.names) for kind in kinds) >= (number(fields.get("TotalNodes")) or 0)
+    has_own_cap = any(number(fields.get(key)) for key in ("MaxMemPerNode", "MaxMemPerCPU"))
     caps = fields if has_own_cap else config
     shut = "YES" in (fields.get("Hidden"), fields.get("RootOnly"))
     return Partition(
         name=name,
         nodes=kinds if complete else (),
-        max_runtime=parse_time_limit(fields.get("MaxTime", "")),
-        max_mem_per_node=_number(caps.get("MaxMemPerNode")) or None,
-        max_mem_per_cpu=_number(caps.get("MaxMemPerCPU")) or None,
-        max_cpus_per_node=_number(fields.get("MaxCPUsPerNode")),
-        max_nodes=_number(fields.get("MaxNodes")),
+        max_runtime=minutes(fields.get("MaxTime", "")),
+        max_mem_per_node=number(caps.get("MaxMemPerNode")) or None,
+        max_mem_per_cpu=number(caps.get("MaxMemPerCPU")) or None,
+        max_cpus_per_node=number(fields.get("MaxCPUsPerNode")),
+        max_nodes=number(fields.get("MaxNodes")),
         qos=None if fields.get("QoS", "N/A") == "N/A" else fields["QoS"],
         public=fields.get("State", "UP") == "UP" and not shut,
         restrictions=tuple(
@@ -105,11 +97,11 @@ def _partition(fields: Mapping[str, str], nodes: Nodes, config: Mapping[str, str
 
 
 def _node_kind(names: list[str], fields: Mapping[str, str]) -> NodeKind | None:
-    cpus = _number(fields["CPUEfctv"]) or _number(fields["CPUTot"])
-    memory = _number(fields["RealMemory"])
+    cpus = number(fields["CPUEfctv"]) or number(fields["CPUTot"])
+    memory = number(fields["RealMemory"])
     if not cpus or not memory:
         return None
-    reserved = _number(fields["MemSpecLimit"]) or 0
+    reserved = number(fields["MemSpecLimit"]) or 0
     return NodeKind(
         names=frozenset(names),
         cpus=cpus,
@@ -127,7 +119,3 @@ def _gpus(gres: str) -> Iterator[tuple[str, int]]:
         if name == "gpu":
             count = int(rest.pop()) if rest and rest[-1].isdecimal() else 1
             yield "".join(rest[:1]), count
-
-
-def _number(text: str | None) -> int | None:
-    return int(text) if text and text.isdecimal() else None

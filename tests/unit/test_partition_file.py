@@ -27,6 +27,7 @@ def read(tmp_path):
         ("max_mem_mb: 64_000", 64000),
         ("max_mem_mb: 1.5 GiB", 1536),
         ("max_mem_mb: 1e6", 1_000_000),
+        ("max_mem_mb:\N{NO-BREAK SPACE}64G", 64000),
         ("max_mem_mb: .inf", None),
         ("max_mem_mb:", None),
         ("max_threads: 016", 16),
@@ -49,16 +50,23 @@ def test_files_as_editors_save_them(read, encoding, newline):
     assert read(text, encoding) == (PartitionSpec("p", max_gpu=2),)
 
 
+def test_another_encoding_is_refused_with_the_remedy(read):
+    with pytest.raises(UsageError, match="save it as plain text in UTF-8"):
+        read("# Größe\npartitions: {p: }", "cp1252")
+
+
 def test_anchors_aliases_and_names_that_look_like_numbers(read):
     text = """
 base: &base {max_nodes: 2, max_gpu: 1}
 partitions:
   007:
-  on: {<<: *base, max_gpu: 4, slurm_cluster: north}
+  on: &on {<<: *base, max_gpu: 4, slurm_cluster: north}
+  twin: {<<: *on}
 """
     assert read(text) == (
         PartitionSpec("007"),
         PartitionSpec("on", "north", max_nodes=2, max_gpu=4),
+        PartitionSpec("twin", "north", max_nodes=2, max_gpu=4),
     )
 
 
@@ -67,7 +75,7 @@ partitions:
     [
         (
             "  p:\n    max_mem: 4",
-            "line 3: partitions.p.max_mem: unknown key; did you mean max_mem_mb",
+            "partitions.p.max_mem: unknown key; did you mean max_mem_mb",
         ),
         ("  p:\n    max_mem_mb: lots", "partitions.p.max_mem_mb: can't read 'lots'; write a size"),
         ("  p:\n    max_mem_mb: 64.000", "max_mem_mb: can't read '64.000'"),

@@ -2,10 +2,13 @@ from dataclasses import replace
 
 import pytest
 
-from snakemake_executor_plugin_oomaware.config.partition_file import PartitionFile, PartitionSpec
 from snakemake_executor_plugin_oomaware.errors import UsageError
 from snakemake_executor_plugin_oomaware.model.cluster import Cluster, NodeKind, Partition
 from snakemake_executor_plugin_oomaware.model.request import Request
+from snakemake_executor_plugin_oomaware.policy.placement.partition_choice import (
+    PartitionFile,
+    PartitionSpec,
+)
 from snakemake_executor_plugin_oomaware.policy.placement.placer import Placement, Placer
 
 THIN = NodeKind(frozenset({"t1", "t2", "t3"}), 32, 16000, features=frozenset({"ssd"}))
@@ -71,7 +74,7 @@ def test_growth_in_both_beats_more_growth_in_one():
         ({"constraint": "ssd|nvme"}, 16000),
         ({"constraint": "[ssd*1&other*1]"}, 64000),
         ({"gpus": 2, "gpu_model": "A100"}, 32000),
-        ({"gpus": 1, "gres": "gpu:a100:1"}, 32000),
+        ({"gpus": 1, "gres": "gpu:a100:1", "gpu_model": "a100"}, 32000),
         ({"nodes": 2, "tasks": 2}, 32000),
     ],
 )
@@ -81,7 +84,7 @@ def test_only_nodes_that_suit_the_job_count(shape, most):
 
 
 def test_no_suitable_node():
-    placement = Placer(SITE).place(Request(partition="big", gpus=1, gres="gpu:v100:1"))
+    placement = Placer(SITE).place(Request(partition="big", gpus=1, gpu_model="v100"))
     assert placement.obstacle == "partition big has no node with 1 CPU and 1 v100 GPU"
     assert placement.slurm_refuses
 
@@ -101,11 +104,10 @@ def test_a_site_that_may_route_jobs_is_trusted_only_once_it_has():
     assert placer.place(Request(99000)).obstacle
 
 
-@pytest.mark.parametrize("choice", [{"qos": "long"}, {"extra": ("-q", "long")}])
-def test_an_unreadable_qos_may_lift_the_time_limit(choice):
+def test_an_unreadable_qos_may_lift_the_time_limit():
     placer = Placer(configured(AccountingStorageType="accounting_storage/slurmdbd"))
     assert "MaxTime" in placer.place(Request(runtime=61)).obstacle
-    assert not placer.place(Request(runtime=61, **choice)).obstacle
+    assert not placer.place(Request(runtime=61, qos="long")).obstacle
 
 
 def test_unknown_names_are_refused():

@@ -5,9 +5,12 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from snakemake_executor_plugin_oomaware.config.partition_file import PartitionFile, PartitionSpec
 from snakemake_executor_plugin_oomaware.model.cluster import Cluster, NodeKind, Partition
 from snakemake_executor_plugin_oomaware.model.request import Request
+from snakemake_executor_plugin_oomaware.policy.placement.partition_choice import (
+    PartitionFile,
+    PartitionSpec,
+)
 from snakemake_executor_plugin_oomaware.policy.placement.placer import Placement, Placer
 
 NAMES = ("a", "b", "c")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import snakemake_executor_plugin_oomaware as package
 from snakemake_executor_plugin_oomaware.policy import resources
+from snakemake_executor_plugin_oomaware.policy.mistakes import MISTAKEN
 from snakemake_executor_plugin_oomaware.slurm.extra import OWNED
 
 SOURCE = Path(package.__file__).parent
@@ -39,7 +40,8 @@ def test_every_setting_is_listed_with_its_default():
 def test_every_resource_that_is_read_is_listed():
     read = re.findall(r'read\.\w+\(\s*"(\w+)"', Path(resources.__file__).read_text())
 
-    assert names("## Resources") - names("### slurm_extra") == set(read) == set(resources.NAMES)
+    assert names("## Resources") - names("### slurm_extra") == set(read)
+    assert set(MISTAKEN.values()) <= set(read) - set(MISTAKEN)
 
 
 def test_every_refused_flag_is_listed():

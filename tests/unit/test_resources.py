@@ -4,8 +4,8 @@ import pytest
 
 from snakemake_executor_plugin_oomaware.errors import UsageError
 from snakemake_executor_plugin_oomaware.model.request import Request
-from snakemake_executor_plugin_oomaware.policy.mistakes import MISTAKEN, mistakes
-from snakemake_executor_plugin_oomaware.policy.resources import NAMES, read_declared
+from snakemake_executor_plugin_oomaware.policy.mistakes import mistakes
+from snakemake_executor_plugin_oomaware.policy.resources import read_declared
 
 PLAIN = Request(threads=2, cpus_per_task=2, tasks=1)
 
@@ -127,8 +127,3 @@ def test_a_likely_mistake_gets_one_warning(resources, warning):
 )
 def test_what_snakemake_adds_by_itself_is_no_mistake(resources):
     assert list(mistakes(resources, "align")) == []
-
-
-def test_warnings_point_to_resources_that_exist():
-    assert set(MISTAKEN.values()) <= set(NAMES)
-    assert not set(MISTAKEN) & set(NAMES)

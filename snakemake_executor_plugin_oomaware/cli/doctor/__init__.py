@@ -115,7 +115,7 @@ def _survey() -> Cluster:
 def _accounting(site: Cluster) -> str:
     from ...slurm.commands import CommandError, Commands
 
-    if not site.options("AccountingStorageType") - {"accounting_storage/none"}:
+    if not site.has_accounting:
         return "none; squeue and the jobs' own reports stand in"
     try:
         Commands().run(["sacct", "--allocations", "--starttime=now", "--format=JobID"], timeout=20)
@@ -130,9 +130,9 @@ def _show_ceilings(site: Cluster) -> None:
     rows = []
     for name, partition in site.partitions.items():
         if partition.public:
-            room = limits_in(site, name, Request())
+            limits = limits_in(site, name, Request())
             label = f"{name} (default)" if name == site.default_partition else name
-            rows.append([label, str(room.max_mem_mb or "-"), str(room.max_runtime or "-")])
+            rows.append([label, str(limits.max_mem_mb or "-"), str(limits.max_runtime or "-")])
     terminal.table(["Partition", "Most mem_mb", "Most runtime"], rows)
 
 

@@ -19,7 +19,7 @@ from ...slurm.client import Slurm
 from ...slurm.commands import CommandError, Commands
 from ...slurm.messages import parse_messages
 from ...slurm.sbatch import Refusal, Submission
-from ...slurm.status import ENDED
+from ...slurm.values import ENDED
 from .enforcement import Enforcement
 
 _TOKEN = "probe"

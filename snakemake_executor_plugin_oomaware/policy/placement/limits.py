@@ -3,7 +3,6 @@
 Only what is certain becomes a limit, because a false one would block a good workflow.
 """
 
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,7 +30,7 @@ class Limit:
 
 @dataclass(frozen=True, slots=True)
 class PartitionLimits:
-    """`Room()` holds anything."""
+    """What a partition allows a job. Without any limits it holds every request."""
 
     memory: tuple[Limit, ...] = ()
     runtime: tuple[Limit, ...] = ()
@@ -68,35 +67,34 @@ class PartitionLimits:
         ]
 
 
-def limits_in(site: Cluster, name: str, request: Request) -> PartitionLimits:
-    """The room for jobs like this one. The request's own memory and runtime play no part."""
-    partition = site.partitions.get(name)
+def limits_in(cluster: Cluster, name: str, request: Request) -> PartitionLimits:
+    """The limits for jobs like this one. The request's own memory and runtime play no part."""
+    partition = cluster.partitions.get(name)
     if partition is None:
         return PartitionLimits()
-    quotas = _quotas(site, name, request)
+    quotas = cluster.quotas(name, request.account, request.qos)
     of_quotas, of_partition = _quota_limits(quotas, "cpu", request), _cpu_limits(partition)
     barriers = [limit for limit in of_quotas + of_partition if limit.value < request.node_cpus]
     barriers += _node_barriers(partition, request)
     memory = _quota_limits(quotas, "mem", request)
     if not barriers:
         # SLURM 22.05 adds CPUs for memory beyond MaxCPUsPerNode; 24.11 does not.
-        cpu_limits = of_quotas + (of_partition if site.version >= "24.11" else [])
+        cpu_limits = of_quotas + (of_partition if cluster.version >= "24.11" else [])
         memory += _node_memory(partition, request, cpu_limits)
     if partition.max_mem_per_node and request.mem_per != "gpu":
         text = _allows(partition, f"{partition.max_mem_per_node} MB per node", "MaxMemPerNode")
-        memory.append(Limit(partition.max_mem_per_node, text, site.enforces_partition_limits))
-    runtime = _time_limits(site, partition, quotas, request)
+        memory.append(Limit(partition.max_mem_per_node, text, cluster.enforces_partition_limits))
+    runtime = _time_limits(cluster, partition, quotas, request)
     return PartitionLimits(tuple(memory), tuple(runtime), tuple(barriers))
 
 
 def capable_nodes(partition: Partition, request: Request) -> list[NodeKind]:
     """The nodes that have the CPUs, features and GPUs for the job, whatever their memory."""
-    gpus, model = _node_gpus(request), gpu_model(request)
     return [
         kind
         for kind in partition.nodes
         if kind.cpus >= request.node_cpus
-        and kind.gpu_count(model) >= gpus
+        and kind.gpu_count(request.gpu_model) >= request.node_gpus
         and _satisfies(kind.features, request.constraint)
     ]
 
@@ -108,11 +106,6 @@ def node_memory(partition: Partition, cpus: int, mem_mb: int, request: Request) 
     if request.mem_per == "cpu":  # then every task gets a whole multiple of its CPUs
         cpus -= cpus % request.node_cpus
     return min(mem_mb, cpus * partition.max_mem_per_cpu)
-
-
-def gpu_model(request: Request) -> str | None:
-    typed = re.search(r"(?:^|,)gpu:(?!\d+(?:,|$))([^:,]+)", request.gres or "")
-    return request.gpu_model or (typed[1] if typed else None)
 
 
 def job_cpus(request: Request) -> int:
@@ -131,12 +124,6 @@ def _allows(partition: Partition, amount: str, source: str) -> str:
     return f"partition {partition.name} allows at most {amount} ({source})"
 
 
-def _node_gpus(request: Request) -> int:
-    if request.gres or not request.may_span_nodes:
-        return request.gpus
-    return math.ceil(request.gpus / request.nodes) if request.nodes else min(request.gpus, 1)
-
-
 def _satisfies(features: frozenset[str], constraint: str | None) -> bool:
     """Judge `a&b`, `a,b` and `a|b`. Counts, brackets and mixtures are left to SLURM."""
     if constraint and re.fullmatch(r"[\w.-]+([&,][\w.-]+)*", constraint):
@@ -150,8 +137,8 @@ def _node_barriers(partition: Partition, request: Request) -> list[Limit]:
     if not partition.nodes or capable_nodes(partition, request):
         return []
     needs = [counted(request.node_cpus, "CPU")]
-    if gpus := _node_gpus(request):
-        needs.append(counted(gpus, f"{gpu_model(request) or ''} GPU".strip()))
+    if gpus := request.node_gpus:
+        needs.append(counted(gpus, f"{request.gpu_model or ''} GPU".strip()))
     if request.constraint:
         needs.append(f"the features {request.constraint}")
     text = f"partition {partition.name} has no node with {' and '.join(needs)}"
@@ -193,16 +180,6 @@ def _last_needed(best_first: list[NodeKind], request: Request) -> NodeKind:
     return best_first[0]  # it will spread over nodes that we did not count
 
 
-def _quotas(site: Cluster, partition: str, request: Request) -> tuple[Quota, ...] | None:
-    if _qos_in_extra(request):
-        return None
-    return site.quotas(partition, request.account, request.qos)
-
-
-def _qos_in_extra(request: Request) -> bool:
-    return any(word.startswith(("-q", "--qos")) for word in request.extra)
-
-
 def _cpu_limits(partition: Partition) -> list[Limit]:
     if not (most := partition.max_cpus_per_node):
         return []
@@ -234,20 +211,21 @@ def _denies(quotas: tuple[Quota, ...]) -> bool:
 
 
 def _time_limits(
-    site: Cluster, partition: Partition, quotas: tuple[Quota, ...] | None, request: Request
+    cluster: Cluster, partition: Partition, quotas: tuple[Quota, ...] | None, request: Request
 ) -> Iterator[Limit]:
     if quotas and (quota := first_defined(quotas, "MaxWall")):
         minutes = quota.limits["MaxWall", ""]
         text = f"{quota.owner} allows at most {counted(minutes, 'minute')} (MaxWall)"
         yield Limit(minutes, text, _denies(quotas))
-    if partition.max_runtime and not _may_exceed_max_time(site, quotas, request):
+    if partition.max_runtime and not _may_exceed_max_time(cluster, quotas, request):
         text = _allows(partition, counted(partition.max_runtime, "minute"), "MaxTime")
-        yield Limit(partition.max_runtime, text, site.enforces_partition_limits)
+        yield Limit(partition.max_runtime, text, cluster.enforces_partition_limits)
 
 
-def _may_exceed_max_time(site: Cluster, quotas: tuple[Quota, ...] | None, request: Request) -> bool:
+def _may_exceed_max_time(
+    cluster: Cluster, quotas: tuple[Quota, ...] | None, request: Request
+) -> bool:
     if quotas is not None:
         return any("PartitionTimeLimit" in quota.flags for quota in quotas)
     # A QOS that was chosen on purpose, and that we can't read, may have that flag.
-    chosen = bool(request.qos or site.default_qos) or _qos_in_extra(request)
-    return chosen and "accounting_storage/slurmdbd" in site.options("AccountingStorageType")
+    return bool(request.qos or cluster.default_qos) and cluster.has_accounting

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ...model.request import Request
 from ...units import counted
-from .limits import Limit, PartitionLimits, gpu_model
+from .limits import Limit, PartitionLimits
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,7 @@ class PartitionFile:
         elsewhere = (cluster and not _same(cluster, request.clusters) for cluster in clusters)
         return bool(request.clusters and clusters) and all(elsewhere)
 
-    def room(self, entry: PartitionSpec, request: Request) -> PartitionLimits:
+    def limits(self, entry: PartitionSpec, request: Request) -> PartitionLimits:
         def limit(key: str, amount: str, times: int = 1) -> tuple[Limit, ...]:
             value = getattr(entry, key)
             text = f"partition {entry.name} allows at most {amount} ({key} in {self.path})"
@@ -96,7 +96,7 @@ def _misfits(entry: PartitionSpec, request: Request) -> Iterator[str]:
             yield key
     if request.mpi and not entry.supports_mpi:
         yield "supports_mpi"
-    model = gpu_model(request)
+    model = request.gpu_model
     if model and entry.available_gpu_models and model not in entry.available_gpu_models:
         yield "available_gpu_models"
     if request.constraint and entry.available_constraints:

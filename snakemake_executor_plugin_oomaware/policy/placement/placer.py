@@ -36,16 +36,16 @@ class _Origin(Enum):
 class _Option:
     name: str
     origin: _Origin
-    room: PartitionLimits
+    limits: PartitionLimits
 
 
 class Placer:
     """Pure: the same request always gets the same placement."""
 
     def __init__(
-        self, site: Cluster, fallbacks: Sequence[str] = (), file: PartitionFile | None = None
+        self, cluster: Cluster, fallbacks: Sequence[str] = (), file: PartitionFile | None = None
     ) -> None:
-        self._site = site
+        self._cluster = cluster
         self._fallbacks = tuple(fallbacks)
         self._file = file
         self._cached_place = functools.lru_cache(maxsize=4096)(self._place)
@@ -66,7 +66,7 @@ class Placer:
 
     def avoidable(self, request: Request, nodes: Collection[str]) -> tuple[str, ...]:
         """Those of `nodes` that the placed request can do without; earlier ones go first."""
-        return dispensable(self._site, self._home(request), request, nodes)
+        return dispensable(self._cluster, self._home(request), request, nodes)
 
     def _place(self, request: Request, previous: Request | None) -> Placement:
         options = list(self._options(request, growing=previous is not None))
@@ -74,15 +74,15 @@ class Placer:
             return self._first_fit(request, options, None) or self._blocked(request, options)
         floor = _lowered(request, previous.node_mem_mb, previous.runtime, at_most=False)
         certain = [option for option in options if option.origin is not _Origin.SITE_PLUGIN]
-        if any(option.room.holds(floor) for option in certain):
+        if any(option.limits.holds(floor) for option in certain):
             options = certain  # nothing shows that the site would move the job, so don't bet on it
         if placement := self._first_fit(request, options, previous):
             return placement
         held = [
             (smaller, option)
             for option in options
-            for smaller in [_lowered(request, option.room.max_mem_mb, option.room.max_runtime)]
-            if option.room.holds(smaller) and _reaches(smaller, floor, previous)
+            for smaller in [_lowered(request, option.limits.max_mem_mb, option.limits.max_runtime)]
+            if option.limits.holds(smaller) and _reaches(smaller, floor, previous)
         ]
         if not held:
             return replace(self._place(floor, None), note=self._explain(request, options))
@@ -91,31 +91,31 @@ class Placer:
         return replace(placement, note=self._explain(request, [best]))
 
     def _options(self, request: Request, *, growing: bool) -> Iterator[_Option]:
-        site = self._site
+        cluster = self._cluster
         entries = self._file.ranked(request) if self._file and self._file_chooses(request) else []
         yield from self._file_options(entries, request)
         for name in self._home(request) or [""]:
-            room = limits_in(site, name, request)
+            limits = limits_in(cluster, name, request)
             for entry in entries:
                 # The file may know of limits that the site hides. A first request is let try.
                 if growing and self._file and entry.name == name:
                     stated = PartitionSpec(
                         name, max_mem_mb=entry.max_mem_mb, max_runtime=entry.max_runtime
                     )
-                    room &= replace(self._file.room(stated, request), barriers=())
-            yield _Option(name, _Origin.HOME, room)
+                    limits &= replace(self._file.limits(stated, request), barriers=())
+            yield _Option(name, _Origin.HOME, limits)
         for name in self._fallbacks:
-            if name in site.partitions or not site.partitions:
-                yield _Option(name, _Origin.FALLBACK, limits_in(site, name, request))
-        if site.may_reroute and not request.partition and not entries:
-            for name in site.partitions:
-                yield _Option(name, _Origin.SITE_PLUGIN, limits_in(site, name, request))
+            if name in cluster.partitions or not cluster.partitions:
+                yield _Option(name, _Origin.FALLBACK, limits_in(cluster, name, request))
+        if cluster.may_reroute and not request.partition and not entries:
+            for name in cluster.partitions:
+                yield _Option(name, _Origin.SITE_PLUGIN, limits_in(cluster, name, request))
 
     def _file_options(self, entries: list[PartitionSpec], request: Request) -> Iterator[_Option]:
         """The entries as written; then again those where SLURM would add CPUs for the memory."""
         if not self._file:
             return
-        known = self._site.partitions
+        known = self._cluster.partitions
         named = [replace(entry, name=self._real_name(entry)) for entry in entries]
         present = [entry for entry in named if entry.name in known or not known]
         stretched = [
@@ -125,19 +125,21 @@ class Placer:
             if entry.max_mem_mb_per_cpu == known[entry.name].max_mem_per_cpu
         ]
         for entry in present + stretched:
-            room = limits_in(self._site, entry.name, request) & self._file.room(entry, request)
-            yield _Option(entry.name, _Origin.FILE, room)
+            limits = limits_in(self._cluster, entry.name, request) & self._file.limits(
+                entry, request
+            )
+            yield _Option(entry.name, _Origin.FILE, limits)
 
     def _real_name(self, entry: PartitionSpec) -> str:
         """A name that several clusters use is written `<cluster>_<name>` in the file."""
         bare = entry.name.removeprefix(f"{entry.cluster}_")
-        known = self._site.partitions
+        known = self._cluster.partitions
         return bare if entry.name not in known and bare in known else entry.name
 
     def _first_fit(
         self, request: Request, options: list[_Option], previous: Request | None
     ) -> Placement | None:
-        chosen = next((option for option in options if option.room.holds(request)), None)
+        chosen = next((option for option in options if option.limits.holds(request)), None)
         if chosen is None:
             return None
         home = [option for option in options if option.origin is _Origin.HOME]
@@ -161,21 +163,23 @@ class Placer:
 
     def _passed_over(self, request: Request) -> str:
         """A file may be older than the cluster's partitions. That is worth a word, not a stop."""
-        if not (self._file and self._file_chooses(request) and self._site.partitions):
+        if not (self._file and self._file_chooses(request) and self._cluster.partitions):
             return ""
         file = self._file
-        best = next((e for e in file.ranked(request) if file.room(e, request).holds(request)), None)
-        if best is None or self._real_name(best) in self._site.partitions:
+        best = next(
+            (e for e in file.ranked(request) if file.limits(e, request).holds(request)), None
+        )
+        if best is None or self._real_name(best) in self._cluster.partitions:
             return ""
         return f"{file.path} lists partition {best.name}, which the cluster does not have"
 
     def _must_drop(self, request: Request, home: list[_Option]) -> list[_Option]:
-        if "all" not in self._site.options("EnforcePartLimits"):
+        if "all" not in self._cluster.options("EnforcePartLimits"):
             return []
-        return [option for option in home if not option.room.holds(request)]
+        return [option for option in home if not option.limits.holds(request)]
 
     def _blocked(self, request: Request, options: list[_Option]) -> Placement:
-        refusals = [o.room.refuses(request) for o in options if o.origin is _Origin.HOME]
+        refusals = [o.limits.refuses(request) for o in options if o.origin is _Origin.HOME]
         return Placement(
             request, obstacle=self._explain(request, options), slurm_refuses=all(refusals)
         )
@@ -184,18 +188,18 @@ class Placer:
         """What these options have against the request, and where else it would fit."""
         named = [option for option in options if option.origin is not _Origin.SITE_PLUGIN]
         # A file may list dozens of partitions; its roomiest says enough.
-        of_file = [o for o in named if o.origin is _Origin.FILE and not o.room.barriers]
-        roomiest = sorted(of_file, key=lambda option: option.room.max_mem_mb or float("inf"))[-1:]
+        of_file = [o for o in named if o.origin is _Origin.FILE and not o.limits.barriers]
+        roomiest = sorted(of_file, key=lambda option: option.limits.max_mem_mb or float("inf"))[-1:]
         shown = [option for option in named if option.origin is not _Origin.FILE] + roomiest
         text = _objections(request, shown or options[:1])
         tried = {option.name for option in options}
         fitting = [
             name
-            for name, partition in self._site.partitions.items()
+            for name, partition in self._cluster.partitions.items()
             if partition.public and partition.nodes and name not in tried
-            if limits_in(self._site, name, request).holds(request)
+            if limits_in(self._cluster, name, request).holds(request)
         ]
-        fitting.sort(key=lambda name: bool(self._site.partitions[name].restrictions))
+        fitting.sort(key=lambda name: bool(self._cluster.partitions[name].restrictions))
         if fitting:
             text += f"; partition {' or '.join(fitting[:_MOST_SUGGESTED])} would fit"
             text += " (see slurm_partition and --oomaware-fallback-partitions)"
@@ -205,14 +209,14 @@ class Placer:
         return bool(self._file and (not request.partition or self._file.puts_elsewhere(request)))
 
     def _home(self, request: Request) -> list[str]:
-        return _members(request.partition or self._site.default_partition)
+        return _members(request.partition or self._cluster.default_partition)
 
     def _require(self, names: Sequence[str], setting: str, example: str) -> None:
-        known = self._site.partitions
+        known = self._cluster.partitions
         unknown = [name for name in names if name not in known]
         if known and unknown:
             offered = [name for name in known if known[name].public] or list(known)
-            cluster = f"cluster {self._site.name}" if self._site.name else "the cluster"
+            cluster = f"cluster {self._cluster.name}" if self._cluster.name else "the cluster"
             raise UsageError(
                 f"{setting}: {cluster} has no partition {unknown[0]!r}. It has "
                 f"{', '.join(offered)}. Write for example {example.format(offered[-1])}"
@@ -224,7 +228,7 @@ def _members(partitions: str | None) -> list[str]:
 
 
 def _objections(request: Request, options: list[_Option]) -> str:
-    texts = (text for option in options for text in option.room.objections(request))
+    texts = (text for option in options for text in option.limits.objections(request))
     return "; ".join(dict.fromkeys(texts))
 
 

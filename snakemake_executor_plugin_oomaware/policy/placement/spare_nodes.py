@@ -9,35 +9,37 @@ from .limits import capable_nodes, job_cpus, node_memory
 
 
 def dispensable(
-    site: Cluster, partitions: Sequence[str], request: Request, nodes: Collection[str]
+    cluster: Cluster, partitions: Sequence[str], request: Request, nodes: Collection[str]
 ) -> tuple[str, ...]:
     """Those of `nodes` that can go, earlier ones first. None, if the partitions are unknown."""
-    known = [site.partitions[name] for name in partitions if name in site.partitions]
+    known = [cluster.partitions[name] for name in partitions if name in cluster.partitions]
     # SLURM may refuse a list of partitions for the sake of one member, so each keeps enough.
-    pools = [pool for partition in known if nodes and (pool := _usable(site, partition, request))]
+    pools = [
+        pool for partition in known if nodes and (pool := _usable(cluster, partition, request))
+    ]
     spare = [len(pool) - _needed(request, pool) for pool in pools]
     avoided = []
     for node in dict.fromkeys(nodes):
         within = [index for index, pool in enumerate(pools) if node in pool]
-        if pools and _exists(site, node) and all(spare[index] > 0 for index in within):
+        if pools and _exists(cluster, node) and all(spare[index] > 0 for index in within):
             avoided.append(node)
             for index in within:
                 spare[index] -= 1
     return tuple(avoided)
 
 
-def _exists(site: Cluster, node: str) -> bool:
+def _exists(cluster: Cluster, node: str) -> bool:
     """sbatch refuses to exclude a node that it does not know."""
-    return any(node in kind.names for p in site.partitions.values() for kind in p.nodes)
+    return any(node in kind.names for p in cluster.partitions.values() for kind in p.nodes)
 
 
-def _usable(site: Cluster, partition: Partition, request: Request) -> dict[str, int]:
+def _usable(cluster: Cluster, partition: Partition, request: Request) -> dict[str, int]:
     """The CPUs of each working node of the partition that could run the request."""
     return {
         node: kind.cpus
         for kind in capable_nodes(partition, request)
         if node_memory(partition, kind.cpus, kind.mem_mb, request) >= (request.node_mem_mb or 0)
-        for node in kind.names - site.down_nodes
+        for node in kind.names - cluster.down_nodes
     }
 
 

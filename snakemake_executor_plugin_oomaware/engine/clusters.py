@@ -1,0 +1,71 @@
+"""Each cluster's limits, asked for once per run."""
+
+import math
+import time
+from collections.abc import Callable
+
+from ..config.options import Config
+from ..model.cluster import Cluster
+from ..model.request import Request
+from ..policy.placement.placer import Placer
+from ..slurm import hostlist
+from ..slurm.commands import CommandError, Commands
+from ..slurm.survey import survey
+from ..slurm.values import number
+
+_ASK_AGAIN_S = 300.0
+
+
+class ClusterCache:
+    def __init__(self, config: Config, commands: Commands, warn: Callable[[str], None]) -> None:
+        self._config, self._commands, self._warn = config, commands, warn
+        self._known: dict[str | None, tuple[Cluster, Placer, float]] = {}
+        self._failed_nodes: dict[str, None] = {}  # in order of failure
+
+    def placer(self, request: Request) -> Placer:
+        return self._look_up(request.clusters)[1]
+
+    @property
+    def home(self) -> Cluster:
+        return self._look_up(self._config.default_clusters)[0]
+
+    def array_limit(self, request: Request) -> int:
+        cluster = self._look_up(request.clusters)[0]
+        limit = min(self._config.settings.array_limit, cluster.max_array_tasks)
+        return min(limit, cluster.max_submit or limit)
+
+    def avoid(self, nodes: str) -> None:
+        self._failed_nodes |= dict.fromkeys(hostlist.expand(nodes))
+
+    def exclude(self, request: Request) -> tuple[str, ...]:
+        failed = list(self._failed_nodes)
+        return self._config.exclude + (
+            self.placer(request).avoidable(request, failed) if failed else ()
+        )
+
+    @property
+    def has_accounting(self) -> bool:
+        return self._config.settings.status_command != "squeue" and self.home.has_accounting
+
+    @property
+    def longest_poll_s(self) -> float:
+        """Without accounting, an end that no poll saw is gone once the controller purges it."""
+        kept_s = number(self.home.config.get("MinJobAge", "").partition(" ")[0])
+        return max(5.0, kept_s / 2) if kept_s and not self.has_accounting else math.inf
+
+    def _look_up(self, clusters: str | None) -> tuple[Cluster, Placer]:
+        known = self._known.get(clusters)
+        if known is None or time.monotonic() >= known[2]:
+            cluster, good_for_s = self._survey(clusters)
+            placer = Placer(cluster, self._config.fallbacks, self._config.partitions)
+            known = self._known[clusters] = (cluster, placer, time.monotonic() + good_for_s)
+        return known[:2]
+
+    def _survey(self, clusters: str | None) -> tuple[Cluster, float]:
+        if clusters and ("," in clusters or clusters == "all"):
+            return Cluster(), math.inf  # SLURM picks the cluster, so no one's limits hold
+        try:
+            return survey(self._commands, clusters), math.inf
+        except CommandError as error:
+            self._warn(f"Going on without knowing the cluster's limits ({error}).")
+            return Cluster(), _ASK_AGAIN_S
