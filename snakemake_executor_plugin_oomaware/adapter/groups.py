@@ -13,39 +13,40 @@ from ..policy.resources import read_other_resources, read_request
 _NAMES = {"slurm_account", "slurm_partition", "qos", "constraint", "gpu_model"}
 
 
-def add_up(group: Any, asks: Mapping[Any, Declared], rule: str) -> Declared:
+def add_up(group: Any, members: Mapping[Any, Declared], rule: str) -> Declared:
     """Snakemake knows which members run side by side, so it adds up stand-ins for them."""
     levels = [
         [
-            SimpleNamespace(resources=_addable(asks[member]), pipe_group=member.pipe_group)
+            SimpleNamespace(resources=_addable(members[member]), pipe_group=member.pipe_group)
             for member in level
         ]
         for level in group.toposorted
     ]
     total = GroupResources.basic_layered(levels, group.global_resources, run_local=False)
-    oom = _guard(list(asks.values()), total.get("mem_mb"))
+    oom = _oom_options(list(members.values()), total.get("mem_mb"))
     return Declared(read_request(total, rule), oom, read_other_resources(total))
 
 
-def _addable(ask: Declared) -> Resources:
+def _addable(declared: Declared) -> Resources:
     """With memory per node: the sum of two amounts per CPU would mean nothing."""
     own = {
-        name: str(value) if name in _NAMES else value for name, value in ask.other_resources.items()
+        name: str(value) if name in _NAMES else value
+        for name, value in declared.other_resources.items()
     }
-    amounts = {"mem_mb": ask.request.node_mem_mb, "runtime": ask.request.runtime}
+    amounts = {"mem_mb": declared.request.node_mem_mb, "runtime": declared.request.runtime}
     return own | {name: amount for name, amount in amounts.items() if amount}
 
 
-def _guard(asks: Sequence[Declared], total_mb: int | None) -> OomOptions:
+def _oom_options(members: Sequence[Declared], total_mb: int | None) -> OomOptions:
     """Members grow in step, so the group is at its ceiling when the first of them is."""
     whole = total_mb or 1
     ceilings = [
-        ask.oom.max_mem_mb * whole // (ask.request.node_mem_mb or whole)
-        for ask in asks
-        if ask.oom.max_mem_mb
+        declared.oom.max_mem_mb * whole // (declared.request.node_mem_mb or whole)
+        for declared in members
+        if declared.oom.max_mem_mb
     ]
     return OomOptions(
-        ignore=all(ask.oom.ignore for ask in asks),
+        ignore=all(declared.oom.ignore for declared in members),
         max_mem_mb=min(ceilings, default=None),
-        matchers=sum((ask.oom.matchers for ask in asks), OomMatchers()),
+        matchers=sum((declared.oom.matchers for declared in members), OomMatchers()),
     )

@@ -1,19 +1,20 @@
 """A Snakemake job or group, in our terms. It also undoes Snakemake's choices where we must."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from snakemake.common.tbdstring import TBDString
 from snakemake.io import is_flagged
 
+from ..model.attempts import Identity
 from ..model.job import FAR_ATTEMPT, Declared, JobSpec, Resources
 from ..model.request import Request
 from ..policy.resources import read_declared
 from . import digests, groups
 from .grants import grant_for, with_grant
-from .identity import identify, look_at
-from .members import current_resources, keys_of, resources_at
 
 
 class JobView:
@@ -24,11 +25,11 @@ class JobView:
         self.members: list[Any] = list(job) if job.is_group() else [job]
         self.group: str | None = job.name if job.is_group() else None
         self._complete = complete
-        self._resources = {job.attempt: [current_resources(member) for member in self.members]}
+        self._resources = {job.attempt: [_known(member.resources) for member in self.members]}
         self._asks: dict[int, Declared] = {}
         self.unneeded_temp = [str(path) for path in job.dag.get_unneeded_temp_files(job)]
-        self.inputs, input_mb = look_at(job.input)
-        self.identity = identify(job, self.members, input_mb)
+        self.inputs, input_mb = _look_at(job.input)
+        self.identity = _identify(job, self.members, input_mb)
         self.definitions = {
             key: digest
             for member, resources in zip(self.members, self.resources(1), strict=True)
@@ -148,3 +149,51 @@ class JobView:
                 self.members, self.resources(attempt), self.resources(1), strict=True
             )
         }
+
+
+def resources_at(member: Any, attempt: int) -> Resources:
+    """Call the Snakefile's functions for any attempt, and leave the job as it is."""
+    rule, wildcards = member.rule, member.wildcards_dict
+    return _known(
+        rule.expand_resources(wildcards, member.input, attempt, skip_evaluation={"tmpdir"})
+    )
+
+
+def keys_of(member: Any) -> list[str]:
+    """What two copies of this job would fight over."""
+    name = f"{member.rule.name}:{sorted(member.wildcards_dict.items())}"
+    return [str(path) for path in member.output] or [name]
+
+
+def _known(resources: Any) -> Resources:
+    """Without the values that wait for an input that does not exist yet."""
+    return {name: value for name, value in resources.items() if not isinstance(value, TBDString)}
+
+
+def _identify(job: Any, members: Sequence[Any], input_mb: float | None) -> Identity:
+    rules = {member.rule.name: member.rule for member in members}
+    values: dict[str, set[str]] = {}
+    for member in members:
+        for name, value in member.wildcards_dict.items():
+            values.setdefault(name, set()).add(str(value))
+    order = sorted(values) if job.is_group() else job.wildcards.keys()
+    return Identity(
+        rule="+".join(sorted(rules)),
+        wildcards={name: "+".join(sorted(values[name])) for name in order},
+        code=digests.digest([digests.code(rules[name]) for name in sorted(rules)]),
+        input_mb=input_mb,
+    )
+
+
+def _look_at(inputs: Collection[Any]) -> tuple[dict[str, float], float | None]:
+    """When each input was changed, and their size in MB if each can be seen from here."""
+    mtimes, size, complete = {}, 0, bool(inputs)
+    for path in inputs:
+        try:
+            stat = os.stat(path)
+        except OSError:
+            complete = False
+            continue
+        mtimes[str(path)] = 0.0 if path.is_storage else stat.st_mtime
+        size += stat.st_size
+    return mtimes, size / (1 << 20) if complete else None

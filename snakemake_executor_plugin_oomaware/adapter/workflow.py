@@ -18,8 +18,7 @@ from ..jobstep.spool import Ticket
 from ..model.job import Resources
 from ..model.request import Request
 from ..settings import common_settings
-from .job import JobView
-from .members import keys_of, resources_at
+from .job import JobView, keys_of, resources_at
 
 _PACKAGE = jobstep.__name__.rpartition(".")[0]
 

@@ -16,11 +16,12 @@ class LaunchKind(StrEnum):
     """How a job's work is started inside its allocation."""
 
     SNAKEMAKE = "snakemake"
+    DIRECT = "direct"  # a shell command that was worked out on the submit host
 
     @property
     def floor_mb(self) -> int:
         """The least memory in which it can start."""
-        return MEMORY_FLOOR_MB
+        return 64 if self is LaunchKind.DIRECT else MEMORY_FLOOR_MB
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +42,8 @@ class OomOptions:
     ignore: bool = False
     max_mem_mb: int | None = None
     matchers: OomMatchers = field(default_factory=OomMatchers)
+    direct: bool = True  # it may run without a Snakemake in the job
+    pack: bool = True  # it may share an allocation
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +65,8 @@ class JobSpec:
     retries: int = 0
     group: str | None = None
     launch: LaunchKind = LaunchKind.SNAKEMAKE
+    launch_reason: str = ""  # why it can't be launched directly
+    follows_mem: bool = True  # its command may depend on the memory that it is granted
     # By output file, or by name for a job without any: a digest of the job's definition.
     definitions: Mapping[str, str] = field(default_factory=dict)
     inputs: Mapping[str, float] = field(default_factory=dict)  # when each was last changed
