@@ -1,1 +1,1 @@
-"""One run of a workflow: connects Snakemake, policy, tracking and history, and decides nothing."""
+"""One run of a workflow: it connects Snakemake, policy, tracking and the stored files."""

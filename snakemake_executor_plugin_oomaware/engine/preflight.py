@@ -12,11 +12,11 @@ from ..policy.mistakes import mistakes
 from ..policy.placement.placer import Placer
 from ..policy.resources import read_declared
 from ..units import as_unquoted_clock
-from .sites import Sites
+from .clusters import ClusterCache
 
 
 def check(
-    workflow: WorkflowView, config: Config, sites: Sites, warn: Callable[[str], None]
+    workflow: WorkflowView, config: Config, sites: ClusterCache, warn: Callable[[str], None]
 ) -> None:
     _check_surroundings(workflow)
     for rule in sorted((config.array_rules or set()) - workflow.rule_names):

@@ -1,159 +1,182 @@
-"""A run from start to end, as Snakemake's main thread sees it."""
+"""Between Snakemake and the engine: jobs go one way and events the other, on Snakemake's thread."""
 
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
+from ..adapter.compat import IdleWork
 from ..adapter.job import JobView
 from ..adapter.workflow import WorkflowView
-from ..config import options as config
-from ..model.attempts import Cause
-from ..policy.sizing.planner import Allocated, Plan, Stop
+from ..config import options
 from ..settings import ExecutorSettings
 from ..slurm.client import Slurm
 from ..slurm.commands import Commands
-from ..store import runs
-from ..store.logs import Logs
+from ..store.runs import new_run_id
+from ..tracking.background import Threads
 from . import preflight
-from .books import Books
-from .dispatcher import Dispatcher
-from .narrator import Narrator
-from .parts import Host, Parts
-from .planner import Planner
-from .sites import Sites
-from .task import Task
-from .worker import Worker
+from .clusters import ClusterCache
+from .engine import Engine
+from .job import ActiveJob, Failed, JobEvent, JobState, NeedsTicket, Submitted, Succeeded
+from .messages import Messages
+from .run_files import RunFiles
 
 _SBATCH_GRACE_S = 20.0
 
 
+class Host(Protocol):
+    """The executor, as the session sees it."""
+
+    workflow: Any
+    logger: Any
+
+    def printjob(self, job: Any) -> None: ...
+    def job_submitted(self, job: Any, slurm_id: str) -> None: ...
+    def job_succeeded(self, job: Any) -> None: ...
+    def job_failed(self, job: Any, message: str, slurm_id: str, log: str) -> None: ...
+    def crashed(self, error: Exception) -> None: ...
+
+
 @dataclass(frozen=True)
-class _UnderWay:
+class _Run:
     """What exists only from the first job on, so that a run with nothing to do leaves no trace."""
 
-    books: Books
-    parts: Parts
-    worker: Worker
+    files: RunFiles
+    engine: Engine
 
 
 class Session:
     def __init__(self, host: Host, settings: ExecutorSettings, began: float) -> None:
         self._host, self._began = host, began
-        self._workflow = WorkflowView(host.workflow)
-        self._config = config.load(settings, self._workflow.limits, self._workflow.start_dir)
-        self._narrator = Narrator(host.logger, quiet=self._workflow.quiet)
-        self._sites = Sites(self._config, self._commands(), self._narrator.warn)
-        self._tasks: dict[Any, Task] = {}
-        self._run: _UnderWay | None = None
-        if self._workflow.has_work():
-            preflight.check(self._workflow, self._config, self._sites, self._narrator.warn)
+        self._workflow = workflow = WorkflowView(host.workflow)
+        self._config = options.load(settings, workflow.limits, workflow.start_dir)
+        self._messages = Messages(host.logger, quiet=workflow.quiet)
+        self._commands = Commands(workflow.calls_per_second or 10.0)
+        self._clusters = ClusterCache(self._config, self._commands, self._messages.warn_once)
+        self._jobs: dict[Any, ActiveJob] = {}  # by Snakemake's job
+        self._views: dict[ActiveJob, JobView] = {}
+        self._unprinted: set[ActiveJob] = set()
+        self._run: _Run | None = None
+        self._crashed = False
+        if workflow.has_work():
+            preflight.check(workflow, self._config, self._clusters, self._messages.warn_once)
 
     def start(self, jobs: Sequence[Any]) -> None:
-        run = self._run = self._run or self._begin()
-        planned = [self._plan(job, run.parts.planner) for job in jobs]
-        run.worker.hand_over([task for task in planned if task])
+        engine = (self._run or self._begin()).engine
+        for theirs in jobs:
+            if job := self._jobs.get(theirs):
+                engine.retry(job)
+            else:
+                view = JobView(theirs, self._config.complete)
+                job = self._jobs[theirs] = engine.add(view.spec)
+                self._views[job] = view
+            self._unprinted.add(job)
 
-    def accepted(self, job: Any) -> None:
+    def accepted(self, theirs: Any) -> None:
         """Snakemake has found the job's outputs in order."""
-        task = self._tasks.pop(job, None)
-        if task and task.good_log and self._run:
-            self._run.parts.logs.succeeded(task.good_log)
+        if self._run and (job := self._jobs.pop(theirs, None)):
+            self._run.engine.accepted(job)
+            del self._views[job]
 
-    def rejected(self, job: Any) -> None:
-        """Snakemake is about to decide whether to retry the job."""
-        task = self._tasks.get(job)
-        if task is None or self._run is None:
+    def rejected(self, theirs: Any) -> None:
+        """Snakemake is about to decide, by the job's `attempt`, whether to retry it."""
+        job = self._jobs.get(theirs)
+        if job is None or self._run is None:
             return
-        if task.good_log is not None:  # we saw a success, but Snakemake finds fault with it
-            self._run.parts.logs.keep(task.good_log)
-            step = self._run.parts.planner.after(task, Cause.FAILED, Allocated())
-            task.good_log, task.retry = None, step if isinstance(step, Plan) else None
-        if task.retry is None:
-            self._tasks.pop(job).view.forbid_retry()
-            self._narrator.gave_up()
+        if job.state is JobState.CHECKING:
+            self._run.engine.rejected(job)
+        if job.state is JobState.RETRYING and job.plan:
+            self._views[job].continue_at(job.plan.attempt - 1)
+        else:
+            self._views.pop(self._jobs.pop(theirs)).forbid_retry()
 
     def close(self, *, interrupted: bool) -> None:
-        with _deaf_to_ctrl_c(self._narrator):
-            run, self._run = self._run, None
-            if run is None:
-                return
-            run.worker.stop(lambda: run.parts.slurm.commands.abort_queries(_SBATCH_GRACE_S))
+        run, self._run = self._run, None
+        if run is None:
+            return
+        # A second Ctrl-C must not leave half of the jobs running. Every wait in here is bounded.
+        with _on_ctrl_c(lambda: self._messages.warn_once("Still cancelling the jobs.")):
+            self._commands.abort_queries(_SBATCH_GRACE_S)
             try:
-                run.worker.dispatcher.abandon(interrupted=interrupted)
+                self._handle(run.engine, run.engine.stop(interrupted=interrupted))
             finally:
-                run.books.close()
-        run.parts.logs.sweep()
-        self._narrator.summarise()
-        settings = self._config.settings
-        if settings.efficiency_report:
-            folder = self._workflow.start_dir / (settings.efficiency_report_path or "")
-            if path := run.books.write_efficiency_report(folder, settings.efficiency_threshold):
-                self._narrator.info(f"Efficiency report: {path}")
+                run.files.close()
+        self._messages.summarise()
+        if self._config.settings.efficiency_report and (
+            path := run.files.write_efficiency_report()
+        ):
+            self._messages.info(f"Efficiency report: {path}")
 
-    def _plan(self, job: Any, planner: Planner) -> Task | None:
-        earlier = self._tasks.pop(job, None)
-        view = earlier.view if earlier else JobView(job, self._config.complete)
-        retry = earlier.retry if earlier else None
-        plan = retry if retry and retry.attempt == view.attempt else planner.first(view)
-        if isinstance(plan, Stop):
-            self._host.printjob(job)
-            view.forbid_retry()
-            self._host.job_failed(job, f"Rule {view.identity} is not submitted. {plan.reason}")
-            return None
-        if plan is not retry:
-            self._narrator.resized(view.identity.rule, plan)
-        view.show_grant(plan.attempt, plan.request)
-        self._host.printjob(job)
-        task = self._tasks[job] = Task(view, plan)
-        return task
-
-    def _begin(self) -> _UnderWay:
-        workflow, settings = self._workflow, self._config.settings
-        state = runs.state_dir(workflow.workdir)
-        history_dir = workflow.start_dir / (settings.history_dir or state / "history")
-        books = Books(state, history_dir, self._narrator.warn)
-        self._narrator.info(f"SLURM run ID: {books.run_id}")
-        logdir = settings.logdir or workflow.workdir / ".snakemake" / "slurm_logs"
-        parts = Parts(
-            host=self._host,
-            workflow=workflow,
-            config=self._config,
-            sites=self._sites,
-            planner=Planner(self._config.rules, books.history, self._sites),
-            narrator=self._narrator,
-            logs=Logs(
-                workflow.start_dir / logdir,
-                books.folder,
-                settings.keep_successful_logs,
-                settings.delete_logfiles_older_than,
-            ),
-            slurm=Slurm(
-                self._commands(),
-                str(workflow.start_dir),
-                workflow.companion(),
-                workflow.environment(),
-                self._config.sbatch_arguments,
-                "" if self._config.default_clusters else self._sites.home.name,
-            ),
-            journal=books.journal,
+    def _begin(self) -> _Run:
+        workflow, config, messages = self._workflow, self._config, self._messages
+        files = RunFiles(
+            new_run_id(), workflow.workdir, workflow.start_dir, config.settings, messages.warn_once
         )
-        dispatcher = Dispatcher(parts, books.inheritance, self._began)
-        return _UnderWay(books, parts, Worker(dispatcher, self._host.crashed))
+        messages.info(f"SLURM run ID: {files.run.run_id}")
+        slurm = Slurm(
+            self._commands,
+            str(workflow.start_dir),
+            workflow.companion(),
+            workflow.environment(),
+            config.sbatch_arguments,
+            "" if config.default_clusters else self._clusters.home.name,
+        )
+        threads = Threads(IdleWork(self._host.workflow, self._step).wake)
+        engine = Engine(
+            *(config, files, self._clusters, slurm, threads, messages, time.time),
+            began=self._began,
+            latency_wait=workflow.latency_wait,
+        )
+        if files.earlier:
+            engine.expect(workflow.wanted_outputs())
+        self._run = _Run(files, engine)
+        return self._run
 
-    def _commands(self) -> Commands:
-        return Commands(self._workflow.calls_per_second or 10.0)
+    def _step(self) -> float:
+        """Ctrl-C takes effect between steps, when the engine knows of every job that is out."""
+        if self._run is None or self._crashed:
+            return 1.0
+        engine, presses = self._run.engine, []
+        try:
+            with _on_ctrl_c(lambda: presses.append(True)):
+                self._handle(engine, engine.step())
+        except Exception as error:
+            self._crashed = True
+            self._host.crashed(error)
+        if presses:
+            signal.raise_signal(signal.SIGINT)
+        return engine.pause
+
+    def _handle(self, engine: Engine, events: Iterable[JobEvent]) -> None:
+        for event in events:
+            view = self._views[event.job]
+            if isinstance(event, NeedsTicket):
+                view.show_grant(event.plan.attempt, event.plan.request)
+            if event.job in self._unprinted:
+                self._unprinted.remove(event.job)
+                self._host.printjob(view.job)
+            match event:
+                case NeedsTicket(job, plan):
+                    engine.launch(
+                        job, plan, self._workflow.ticket(view, plan.attempt, plan.request)
+                    )
+                case Submitted(_, slurm_id):
+                    self._host.job_submitted(view.job, slurm_id)
+                case Succeeded():
+                    self._host.job_succeeded(view.job)
+                case Failed(_, message, slurm_id, log):
+                    self._host.job_failed(view.job, message, slurm_id, log)
 
 
 @contextmanager
-def _deaf_to_ctrl_c(narrator: Narrator) -> Iterator[None]:
-    """A second Ctrl-C must not leave half of the jobs running. Every wait in here is bounded."""
+def _on_ctrl_c(react: Callable[[], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    before = signal.signal(signal.SIGINT, lambda *_: narrator.warn("Still cancelling the jobs."))
+    before = signal.signal(signal.SIGINT, lambda *_: react())
     try:
         yield
     finally:

@@ -1,6 +1,6 @@
 """The sentences about a job's end: what happened, how we know, and what comes next."""
 
-from ..model.attempts import AttemptRecord, Cause, Diagnosis
+from ..model.attempts import AttemptRecord, Cause
 from ..policy.sizing.planner import Plan, Stop
 
 _WHAT_HAPPENED = {
@@ -15,24 +15,25 @@ _WHAT_HAPPENED = {
 }
 
 
-def failure(record: AttemptRecord, outcome: Diagnosis, sequel: str) -> str:
-    if not record.slurm_id and outcome.cause == Cause.FAILED:
-        return f"Rule {record.job} could not be submitted: {outcome.evidence}. {sequel}".strip()
+def failure(record: AttemptRecord) -> str:
+    if not record.slurm_id and record.outcome == Cause.FAILED:
+        refused = f"Rule {record.job} could not be submitted: {record.evidence}."
+        return f"{refused} {record.next_step}".strip()
     extent = {
         Cause.OOM: record.mem_mb and f" at {record.mem_mb} MB",
         Cause.TIMEOUT: record.runtime and f" of {record.runtime} min",
-    }.get(outcome.cause)
-    what = f"{_WHAT_HAPPENED[outcome.cause]}{extent or ''}"
+    }.get(record.outcome)
+    what = f"{_WHAT_HAPPENED[record.outcome]}{extent or ''}"
     sentences = [
-        f"Rule {record.job}, SLURM job {record.slurm_id}, {what}: {outcome.evidence}.",
-        outcome.hint,
-        sequel,
+        f"Rule {record.job}, SLURM job {record.slurm_id}, {what}: {record.evidence}.",
+        record.hint,
+        record.next_step,
         f"Log: {record.log}",
     ]
     return " ".join(filter(None, sentences))
 
 
-def sequel(last: Plan, step: Plan | Stop, cause: Cause, retries: int) -> str:
+def next_step(last: Plan, step: Plan | Stop, cause: Cause, retries: int) -> str:
     if isinstance(step, Stop):
         return step.reason
     request, before = step.request, last.request

@@ -6,6 +6,7 @@ from ..jobstep.spool import EXIT_OOM, Verdict
 from ..model.attempts import Cause, Diagnosis, SlurmStatus
 from ..slurm.messages import Messages
 
+STEP_OOM = "SLURM reports a step in state OUT_OF_MEMORY"
 _CAUSE_OF_STATE = {
     "NODE_FAIL": Cause.NODE_FAIL,
     "BOOT_FAIL": Cause.NODE_FAIL,
@@ -23,7 +24,6 @@ class Evidence:
     status: SlurmStatus | None = None
     messages: Messages = field(default_factory=Messages)
     requeued: bool = False  # SLURM runs it again, and `status` is of that later run
-    aborted: bool = False  # we cancelled it because SLURM reported a step's OOM
     ignore_oom: bool = False
     unstarted: bool = False  # the rule is known not to have run
 
@@ -34,8 +34,6 @@ def diagnose(evidence: Evidence) -> Diagnosis:
         return _requeued(evidence)
     if verdict and verdict.oom and not verdict.terminated:
         return Diagnosis(Cause.OOM, verdict.oom)
-    if evidence.aborted:
-        return Diagnosis(Cause.OOM, (verdict and verdict.oom) or _STEP_OOM)
     succeeded = _exited_cleanly(verdict, status) and not evidence.unstarted
     excused = succeeded and evidence.ignore_oom
     if messages.over_memory and not excused:
@@ -47,9 +45,6 @@ def diagnose(evidence: Evidence) -> Diagnosis:
     if not excused and (oom := _oom_by_slurm(evidence)):
         return Diagnosis(Cause.OOM, oom)
     return stopped or (Diagnosis(Cause.SUCCESS) if succeeded else _failed(evidence))
-
-
-_STEP_OOM = "SLURM reports a step in state OUT_OF_MEMORY"
 
 
 def _exited_cleanly(verdict: Verdict | None, status: SlurmStatus | None) -> bool:
@@ -83,7 +78,7 @@ def _oom_by_slurm(evidence: Evidence) -> str:
     if status and status.state == "OUT_OF_MEMORY":
         return "SLURM reports OUT_OF_MEMORY"
     if status and status.step_oom:
-        return _STEP_OOM
+        return STEP_OOM
     if status and status.exit_code == EXIT_OOM:
         return "the companion's exit code says that the kernel killed a process"
     return ""
@@ -109,4 +104,4 @@ def _failed(evidence: Evidence) -> Diagnosis:
         return Diagnosis(Cause.FAILED, f"SLURM reports {status.state}{but}")
     if verdict:
         return Diagnosis(Cause.FAILED, "the Snakemake in the job reported an error")
-    return Diagnosis(Cause.LOST, "SLURM no longer knows it, and it left no word")
+    return Diagnosis(Cause.LOST, "it is in neither squeue nor sacct, and wrote no result file")

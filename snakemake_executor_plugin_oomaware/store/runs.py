@@ -13,16 +13,17 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
+
+import msgspec
 
 from ..jobstep.spool import Spool, owner_only, read_json, write_json
-from ..model.attempts import Identity, LiveJob
+from ..model.attempts import Identity, LiveJob, Sizing
 from ..model.request import Request
 
 FORMAT = 1
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,10 +46,12 @@ class JournalEntry:
     request: Request
     asked_mb: int | None = None
     reason: str = ""
+    sizing: Sizing | None = None  # None in entries of 0.1.0
     # By output file, or by name for a job without any: a digest of the job's definition.
     definitions: Mapping[str, str] = field(default_factory=dict)
     newest_input: float = 0.0
     outputs: tuple[str, ...] = ()
+    rule_logs: tuple[str, ...] = ()
     ignore_oom: bool = False
     log_dir: str = ""
     staged_log: str = ""
@@ -62,6 +65,15 @@ class JournalEntry:
     @property
     def log(self) -> str:
         return f"{self.log_dir}/{self.slurm_id}.log" if self.slurm_id else ""
+
+
+@dataclass(frozen=True, slots=True)
+class _Event:
+    """One line of a journal."""
+
+    open: JournalEntry | None = None
+    id: tuple[str, str, str | None] | None = None  # token, SLURM id, cluster
+    close: str = ""
 
 
 def state_dir(workdir: Path) -> Path:
@@ -80,7 +92,7 @@ def new_run_id() -> str:
 def runs(state: Path) -> list[Run]:
     """Oldest first."""
     stored = (read_json(str(path)) for path in state.glob("runs/*/run.json"))
-    found = (_build(Run, run) for run in stored if "run_id" in run)
+    found = (msgspec.convert(run, Run) for run in stored if "run_id" in run)
     return sorted(found, key=lambda run: (run.started, run.run_id))
 
 
@@ -134,8 +146,8 @@ class Journal:
     def open_entries(self) -> list[JournalEntry]:
         entries: dict[str, JournalEntry] = {}
         for line in self._lines():
-            with suppress(ValueError, TypeError, KeyError, AttributeError):
-                _replay(json.loads(line), entries)
+            with suppress(ValueError, msgspec.ValidationError):
+                _replay(msgspec.convert(json.loads(line), _Event), entries)
         return list(entries.values())
 
     def remove_if_done(self) -> None:
@@ -191,22 +203,11 @@ def _store(state: Path, run: Run) -> None:
     write_json(str(run_dir(state, run.run_id) / "run.json"), {"format": FORMAT, **asdict(run)})
 
 
-def _replay(event: dict[str, Any], entries: dict[str, JournalEntry]) -> None:
-    if stored := event.get("open"):
-        request = _build(Request, stored["request"])
-        entry = _build(
-            JournalEntry, {**stored, "job": _build(Identity, stored["job"]), "request": request}
-        )
-        entries[entry.token] = entry
-    elif "id" in event:
-        token, slurm_id, cluster = event["id"]
+def _replay(event: _Event, entries: dict[str, JournalEntry]) -> None:
+    if event.open:
+        entries[event.open.token] = event.open
+    elif event.id and event.id[0] in entries:
+        token, slurm_id, cluster = event.id
         entries[token] = replace(entries[token], slurm_id=slurm_id, cluster=cluster)
     else:
-        del entries[event["close"]]
-
-
-def _build(kind: type[_T], stored: Mapping[str, Any]) -> _T:
-    """A dataclass from JSON, without the fields that only a later release knows."""
-    known = {each.name for each in fields(kind)}  # type: ignore[arg-type]
-    values = {name: stored[name] for name in known & stored.keys()}
-    return kind(**{name: tuple(v) if isinstance(v, list) else v for name, v in values.items()})
+        entries.pop(event.close, None)

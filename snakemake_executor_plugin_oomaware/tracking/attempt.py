@@ -1,56 +1,132 @@
-"""One submission of one job, and what becomes of it."""
+"""Attempts, the SLURM allocations that they run in, and the events that the tracker reports."""
 
-import os
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from pathlib import Path
+import glob
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 
 from ..jobstep.spool import Pulse, Spool, Ticket, Verdict
-from ..model.attempts import SlurmStatus
+from ..model.attempts import Diagnosis, SlurmStatus
+from ..model.request import Request
 from ..store.runs import Journal, JournalEntry
+
+
+class AttemptState(Enum):
+    QUEUED = auto()  # sbatch has yet to take it
+    SUBMITTED = auto()  # SLURM has it, or may have it; its Ticket tells whether it has started
+    CANCELLING = auto()  # we cancelled it, and wait until it is gone
+    WITHDRAWN = auto()  # it never ran and never will
+    ENDED = auto()
+
+
+_S = AttemptState
+TRANSITIONS = {
+    _S.QUEUED: {_S.SUBMITTED, _S.WITHDRAWN, _S.ENDED},
+    _S.SUBMITTED: {_S.CANCELLING, _S.WITHDRAWN, _S.ENDED},
+    _S.CANCELLING: {_S.WITHDRAWN, _S.ENDED},
+    _S.WITHDRAWN: set(),
+    _S.ENDED: set(),
+}
 
 
 @dataclass(eq=False, slots=True)
 class Attempt:
+    """One try at one job. Only the tracker changes its state."""
+
     entry: JournalEntry
+    allocation: "Allocation"
+    ticket: Ticket | None = None  # until it is written to the spool
+    state: AttemptState = AttemptState.QUEUED
+    cancelled_for: Diagnosis | None = None  # then SLURM's CANCELLED is not the cause
+
+    def move(self, state: AttemptState) -> None:
+        assert state in TRANSITIONS[self.state], f"an attempt went from {self.state} to {state}"
+        self.state = state
+
+    @property
+    def is_over(self) -> bool:
+        return not TRANSITIONS[self.state]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class SlurmJob:
+    """How to find a job in SLURM. An answer counts only while it is about this very object."""
+
+    name: str = ""
+    task: int | None = None  # its index, if it went out in a job array
+    slurm_id: str = ""  # "" until sbatch or squeue has told us
+    cluster: str | None = None
+    submitted: float = 0.0
+    restart: int = 0  # how often SLURM has requeued it
+    inherited: bool = False  # from an earlier run
+
+
+class Seen(Enum):
+    """What the latest poll showed of an allocation."""
+
+    ABSENT = auto()
+    ALIVE = auto()
+    STUCK = auto()  # pending, for a reason that may never clear
+    ENDED = auto()
+
+
+@dataclass(eq=False, slots=True)
+class Allocation:
+    """One SLURM job or array task: what is submitted, polled and cancelled."""
+
     journal: Journal
-    ticket: Callable[[], Ticket] | None = None  # None if an earlier run submitted it
+    request: Request
+    attempts: list[Attempt] = field(default_factory=list)  # those that are not over
+    token: str = ""  # of the Ticket that its batch script claims
+    job: SlurmJob = SlurmJob()
     arrayable: bool = False
 
-    restart: int = 0  # how often SLURM has requeued it
-    verdict: Verdict | None = None  # of that run
-    status: SlurmStatus | None = None  # from the latest poll that succeeded; None if it was absent
-    seen_alive: bool = False
-    aborted: bool = False
-    since: float | None = None  # when it was first found as it is now: ended, absent or hopeless
+    seen: Seen | None = None
+    since: float = 0.0  # when it was first seen like that, or last gave a sign of life
+    status: SlurmStatus | None = None
+    was_alive: bool = False
+    verdict: Verdict | None = None  # of its latest run
     last_heard: float = 0.0
 
     @property
     def spool(self) -> Spool:
         return self.journal.spool
 
-    def claimant(self) -> str:
-        """The id of the job that holds its Ticket, if one does. Unlike a Pulse, it needs no space.
+    def add(self, entry: JournalEntry, ticket: Ticket | None = None) -> Attempt:
+        self.attempts.append(Attempt(entry, self, ticket))
+        return self.attempts[-1]
 
-        It is not the id that sbatch named if a site's wrapper sent the job twice.
-        """
-        token = self.entry.token
-        own = self.spool.claim_path(token, self.entry.slurm_id)
-        if os.path.exists(own):
-            return self.entry.slurm_id
-        folder = Path(own).parent
-        ids = (path.name.split(".")[1] for path in folder.glob(f"{token}.*.*"))
-        return next((id_ for id_ in ids if os.path.exists(self.spool.claim_path(token, id_))), "")
+    def identify(self, slurm_id: str, cluster: str | None) -> None:
+        self.job = replace(self.job, slurm_id=slurm_id, cluster=cluster)
+        for attempt in self.attempts:
+            attempt.entry = replace(attempt.entry, slurm_id=slurm_id, cluster=cluster)
+
+    def last_pulse(self) -> Pulse | None:
+        pulses = (self.spool.pulse(attempt.entry.token) for attempt in self.attempts)
+        return max(filter(None, pulses), key=lambda pulse: pulse.heard, default=None)
+
+    def claimant(self) -> str:
+        """The job that has claimed its Ticket: another than sbatch named, if it was sent twice."""
+        claims = glob.glob(glob.escape(self.spool.claim_path(self.token, "\0")).replace("\0", "*"))
+        return claims[0].split(".")[-2] if claims else ""
 
 
 def unstarted(attempts: Collection[Attempt]) -> list[Attempt]:
-    """Those whose Ticket is still unclaimed, from one listing for each run."""
-    tickets = {journal: journal.spool.unclaimed() for journal in {a.journal for a in attempts}}
-    return [attempt for attempt in attempts if attempt.entry.token in tickets[attempt.journal]]
+    """Those whose Ticket is in the spool and unclaimed, from one listing for each run."""
+    journals = {attempt.allocation.journal for attempt in attempts}
+    tickets = {journal: journal.spool.unclaimed() for journal in journals}
+    return [a for a in attempts if a.entry.token in tickets[a.allocation.journal]]
 
 
 @dataclass(frozen=True, slots=True)
-class Ending:
+class Identified:
+    """The attempt's SLURM id is now known."""
+
+    attempt: Attempt
+
+
+@dataclass(frozen=True, slots=True)
+class EndEvent:
     """The end of one run of an attempt. Unless `requeued`, it is the attempt's last."""
 
     attempt: Attempt
@@ -60,24 +136,19 @@ class Ending:
     requeued: bool = False
     refusal: str = ""  # why SLURM would not take it, or could never start it
     unstarted: bool = False  # its Ticket was never claimed, whatever SLURM says of its id
-    never_arrived: bool = False  # sbatch gave no clear answer, and SLURM has no such job
+    void: bool = False  # it has no outcome, as SLURM never got it
 
 
-class Backoff:
-    """Waits that double after each failure."""
+@dataclass(frozen=True, slots=True)
+class Polled:
+    statuses: Sequence[SlurmStatus]
 
-    def __init__(self, first_s: float, longest_s: float) -> None:
-        self._first_s, self._longest_s = first_s, longest_s
-        self._failures = 0
-        self.until = 0.0
 
-    def failed(self, now: float) -> None:
-        self.until = now + min(self._longest_s, self._first_s * 2 ** min(self._failures, 16))
-        self._failures += 1
+@dataclass(frozen=True, slots=True)
+class Notice:
+    """Something that the user should hear, once."""
 
-    def succeeded(self) -> None:
-        self._failures, self.until = 0, 0.0
+    text: str
 
-    @property
-    def failing(self) -> bool:
-        return self._failures > 0
+
+TrackerEvent = Identified | EndEvent | Polled | Notice

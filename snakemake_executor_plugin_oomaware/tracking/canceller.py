@@ -1,51 +1,79 @@
 """Cancellations, batched, and repeated until SLURM has taken them."""
 
 import shlex
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
 
 from ..slurm.client import Slurm, on
 from ..slurm.commands import CommandError
-from ..store.runs import JournalEntry
-from .attempt import Backoff
+from .attempt import SlurmJob
+from .background import Background, Backoff
+
+
+class _Target(NamedTuple):
+    cluster: str | None
+    slurm_id: str
+    name: str  # only without an id. scancel ANDs the two, so each name needs a call of its own
 
 
 class Canceller:
-    def __init__(self, slurm: Slurm) -> None:
-        self._slurm = slurm
-        self._ids: dict[str | None, set[str]] = {}
-        self._names: set[tuple[str, str | None]] = set()
+    def __init__(self, slurm: Slurm, background: Background) -> None:
+        self._slurm, self._background = slurm, background
+        self._targets: set[_Target] = set()
+        self._call: Future[set[_Target]] | None = None
         self._backoff = Backoff(first_s=5, longest_s=60)
 
-    def add(self, slurm_id: str, cluster: str | None) -> None:
-        self._ids.setdefault(cluster, set()).add(slurm_id)
-
-    def add_entry(self, entry: JournalEntry) -> None:
-        if entry.slurm_id:
-            self.add(entry.slurm_id, entry.cluster)
-        else:
-            self._names.add((entry.name, entry.cluster))
+    def add(self, job: SlurmJob) -> None:
+        self._targets.add(_Target(job.cluster, job.slurm_id, "" if job.slurm_id else job.name))
 
     def step(self, now: float) -> None:
-        if (self._ids or self._names) and now >= self._backoff.until:
-            if self.flush():
+        if self._call and self._call.done():
+            if self._collect():
                 self._backoff.failed(now)
             else:
-                self._backoff.succeeded()
+                self._backoff.reset()
+        if self._call is None and now >= self._backoff.until:
+            self._start()
 
     def flush(self) -> list[str]:
-        """Try now. Return the commands that would cancel what is left."""
-        try:
-            for cluster, ids in list(self._ids.items()):
-                self._slurm.cancel(ids, cluster)
-                del self._ids[cluster]
-            for name, clusters in list(self._names):
-                self._slurm.cancel_named(name, clusters)
-                self._names.remove((name, clusters))
-        except CommandError:
-            return self._by_hand()
-        return []
-
-    def _by_hand(self) -> list[str]:
-        """scancel ANDs ids with a name, so each name needs a call of its own."""
-        calls = [[*on(cluster), *sorted(ids)] for cluster, ids in self._ids.items()]
-        calls += [[*on(cluster), "--me", f"--name={name}"] for name, cluster in self._names]
+        """Try once more, and wait. Return the commands that would cancel what is left."""
+        self._collect()
+        self._start()
+        self._collect()
+        calls = [[*on(cluster), *ids] for cluster, ids in _ids(self._targets).items()]
+        calls += [[*on(t.cluster), "--me", f"--name={t.name}"] for t in self._targets if t.name]
         return [shlex.join(["scancel", *call]) for call in calls]
+
+    def _start(self) -> None:
+        if self._targets:
+            self._call = self._background.start(partial(_cancel, self._slurm, self._targets))
+            self._targets = set()
+
+    def _collect(self) -> bool:
+        """True if the call has left something to cancel."""
+        left, self._call = self._call.result() if self._call else set(), None
+        self._targets |= left
+        return bool(left)
+
+
+def _cancel(slurm: Slurm, targets: set[_Target]) -> set[_Target]:
+    """Return those that SLURM did not take."""
+    left = set(targets)
+    with suppress(CommandError):
+        for cluster, ids in _ids(targets).items():
+            slurm.cancel(ids, cluster)
+            left -= {_Target(cluster, slurm_id, "") for slurm_id in ids}
+        for target in sorted(left, key=str):
+            slurm.cancel_named(target.name, target.cluster)
+            left.remove(target)
+    return left
+
+
+def _ids(targets: set[_Target]) -> dict[str | None, list[str]]:
+    ids: dict[str | None, list[str]] = {}
+    for target in sorted(targets, key=lambda target: (target.cluster or "", target.slurm_id)):
+        if target.slurm_id:
+            ids.setdefault(target.cluster, []).append(target.slurm_id)
+    return ids

@@ -1,173 +1,203 @@
-"""The queue in front of sbatch: alike attempts go as one array, and refusals are waited out."""
+"""The queue in front of sbatch: alike jobs go as one array, and refusals are waited out."""
 
 import itertools
 import os
 import re
-import time
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple, Protocol
 
 from ..model.attempts import Identity
 from ..model.request import Request
 from ..slurm.client import Slurm
 from ..slurm.sbatch import Accepted, Refusal, Submission, Trouble
 from ..store.runs import Journal
-from .attempt import Attempt, Backoff, Ending
-from .portions import Portions
-from .tracker import Listener, Tracker
+from .attempt import Allocation, Notice, SlurmJob
+from .background import Background, Backoff
 
 
-@dataclass(frozen=True)
-class Manners:
-    """How submissions are named and shaped."""
+class ClusterLimits(Protocol):
+    def array_limit(self, request: Request) -> int: ...
 
-    name_prefix: str = ""
-    array_limit: Callable[[Request], int] = lambda _: 1000
-    exclude: Callable[[Request], Sequence[str]] = lambda _: ()
+    def exclude(self, request: Request) -> Sequence[str]: ...
+
+
+class Answered(NamedTuple):
+    """The submitter is done with an allocation: SLURM has it or may have it, unless refused."""
+
+    allocation: Allocation
+    refusal: str = ""
+
+
+_Kind = tuple[str, Request, bool]  # rule, request, and whether they may form arrays
+
+
+@dataclass(slots=True)
+class _Queue:
+    """Allocations that could share an array."""
+
+    waiting: dict[Allocation, None] = field(default_factory=dict)
+    portion: int | None = None  # how many to offer at once, after a refusal
+    limited: bool = False  # by the number of jobs, so no refusal was about arrays as such
 
 
 class Submitter:
     def __init__(
         self,
         slurm: Slurm,
+        background: Background,
         journal: Journal,
-        tracker: Tracker,
-        listener: Listener,
-        manners: Manners,
-        clock: Callable[[], float] = time.time,
+        limits: ClusterLimits,
+        name_prefix: str = "",
     ) -> None:
-        self._slurm, self._journal, self._tracker = slurm, journal, tracker
-        self._listener, self._manners, self._clock = listener, manners, clock
-        self._queues: dict[Hashable, list[Attempt]] = {}
+        self._slurm, self._background, self._journal = slurm, background, journal
+        self._limits, self._name_prefix = limits, name_prefix
+        self._queues: dict[_Kind, _Queue] = {}
+        self._call: tuple[Future[Accepted | Refusal], _Kind, list[Allocation]] | None = None
         self._serial = itertools.count(1)
         self._backoff = Backoff(first_s=1, longest_s=30)
-        self._portions = Portions()
+        self._largest_array: int | None = None  # where the site allows less than it says
 
-    def add(self, attempt: Attempt) -> None:
-        entry = attempt.entry
-        kind = (entry.job.rule, entry.request) if attempt.arrayable else attempt
-        self._queues.setdefault(kind, []).append(attempt)
+    def add(self, allocation: Allocation) -> None:
+        self._queues.setdefault(_kind(allocation), _Queue()).waiting[allocation] = None
 
-    def take(self, rule: str) -> list[Attempt]:
-        """Remove and return the rule's queued attempts."""
-        kinds = [kind for kind, queue in self._queues.items() if queue[0].entry.job.rule == rule]
-        return [attempt for kind in kinds for attempt in self._queues.pop(kind)]
-
-    def __len__(self) -> int:
-        return sum(map(len, self._queues.values()))
-
-    def make_room(self) -> None:
-        """One of our jobs has ended, so a submit limit may let another in."""
-        if self._portions.rationed:
-            self._backoff.until = min(self._backoff.until, self._clock() + 1)
-
-    def step(self) -> bool:
-        """Call sbatch once, if anything is ready. True if there may be more to do right now."""
-        if not self._queues or self._clock() < self._backoff.until:
+    def remove(self, allocation: Allocation) -> bool:
+        """False while its sbatch is under way."""
+        queue = self._queues.get(_kind(allocation))
+        if queue is None or allocation not in queue.waiting:
             return False
-        kind, queue = next(iter(self._queues.items()))
-        size = self._portions.size(kind, self._manners.array_limit(queue[0].entry.request))
-        batch, self._queues[kind] = queue[:size], queue[size:]
-        if not self._queues[kind]:
-            del self._queues[kind]
-        submission = self._prepare(batch)
-        if self._issue_tickets(batch):
-            self._submit(kind, batch, submission)
-        return bool(self._queues)
-
-    def _issue_tickets(self, batch: list[Attempt]) -> bool:
-        """All or none: one whose files can't be written fails, and the others queue again."""
-        for attempt in batch:
-            assert attempt.ticket is not None
-            try:
-                os.makedirs(attempt.entry.log_dir, exist_ok=True)
-                attempt.spool.issue(attempt.entry.token, attempt.ticket())
-            except OSError as error:
-                for other in batch:
-                    other.spool.withdraw(other.entry.token)
-                    if other is not attempt:
-                        self.add(other)
-                why = f"its files can't be written: {error}"
-                self._listener.ended(Ending(attempt, refusal=why))
-                return False
+        del queue.waiting[allocation]
         return True
 
-    def _submit(self, kind: Hashable, batch: list[Attempt], submission: Submission) -> None:
-        self._journal.opened([attempt.entry for attempt in batch])
-        reply = self._slurm.submit(submission, self._journal.spool.folder)
+    def job_ended(self, now: float) -> None:
+        """A submit limit may now let another job in."""
+        if any(queue.limited for queue in self._queues.values()):
+            self._backoff.until = min(self._backoff.until, now + 1)
+
+    def step(self, now: float) -> Iterator[Answered | Notice]:
+        if self._call and self._call[0].done():
+            yield from self.collect(now)
+        while self._call is None and self._queues and now >= self._backoff.until:
+            kind, queue = next(iter(self._queues.items()))
+            if queue.waiting:
+                yield from self._offer(kind, queue, now)
+            else:
+                del self._queues[kind]
+
+    def collect(self, now: float) -> Iterator[Answered | Notice]:
+        """Take sbatch's answer, and wait for it if need be."""
+        if self._call is None:
+            return
+        (call, kind, batch), self._call = self._call, None
+        reply, queue = call.result(), self._queues[kind]
         if isinstance(reply, Accepted):
-            self._backoff.succeeded()
-            self._portions.accepted(kind, len(batch))
-            self._accept(batch, reply)
+            self._accepted(queue, batch, reply)
+            yield from map(Answered, batch)
         elif reply.trouble is Trouble.UNCERTAIN:
-            self._track(batch)
-            self._listener.warn(
+            yield from map(Answered, batch)
+            yield Notice(
                 f"sbatch gave no clear answer ({reply.words}). "
                 "Such jobs are looked for in the queue before they are submitted again."
             )
-        elif withdrawn := self._withdraw(batch):
-            self._refused(kind, withdrawn, reply)
-
-    def _accept(self, batch: list[Attempt], reply: Accepted) -> None:
-        for attempt in batch:
-            task = "" if attempt.entry.task is None else f"_{attempt.entry.task}"
-            slurm_id = reply.slurm_id + task
-            attempt.entry = replace(attempt.entry, slurm_id=slurm_id, cluster=reply.cluster)
-        self._track(batch)
-        self._journal.identified([attempt.entry for attempt in batch])
-        for attempt in batch:
-            self._listener.identified(attempt)
-
-    def _track(self, batch: list[Attempt]) -> None:
-        for attempt in batch:
-            self._tracker.add(attempt)
-
-    def _withdraw(self, batch: list[Attempt]) -> list[Attempt]:
-        """Return those that now can never run. One that runs despite a refusal is tracked."""
-        withdrawn = []
-        for attempt in batch:
-            if attempt.spool.withdraw(attempt.entry.token):
-                self._journal.closed(attempt.entry.token)
-                withdrawn.append(attempt)
-            else:
-                self._tracker.add(attempt)
-        return withdrawn
-
-    def _refused(self, kind: Hashable, batch: list[Attempt], refusal: Refusal) -> None:
-        alike = batch + self._queues.pop(kind, [])
-        if self._portions.shrink(kind, len(batch), refusal.trouble):
-            self._queues[kind] = alike
-        elif refusal.trouble in (Trouble.TOO_MANY, Trouble.TRANSIENT):
-            self._queues[kind] = alike  # at the back, as a limit may be one partition's alone
-            self._backoff.failed(self._clock())
-            self._listener.warn(f"Waiting to submit more jobs, as sbatch says: {refusal.words}")
         else:
-            for attempt in alike:
-                self._listener.ended(Ending(attempt, refusal=refusal.words))
+            withdrawn = dict.fromkeys(filter(self._withdraw, batch))
+            yield from (Answered(running) for running in batch if running not in withdrawn)
+            queue.waiting = withdrawn | queue.waiting
+            yield from self._refused(kind, len(batch), reply, now)
 
-    def _prepare(self, batch: list[Attempt]) -> Submission:
+    def _offer(self, kind: _Kind, queue: _Queue, now: float) -> Iterator[Answered]:
+        _, request, arrayable = kind
+        limits = (self._limits.array_limit(request), self._largest_array, queue.portion)
+        size = max(1, min(each for each in limits if each is not None)) if arrayable else 1
+        batch = list(itertools.islice(queue.waiting, size))
+        submission = self._prepare(batch, now)
+        for allocation in batch:
+            try:
+                self._write_tickets(allocation)
+            except OSError as error:  # this one fails, and the others stay queued
+                for other in batch:
+                    self._withdraw(other)
+                del queue.waiting[allocation]
+                yield Answered(allocation, f"its files can't be written: {error}")
+                return
+        for allocation in batch:
+            del queue.waiting[allocation]
+        self._journal.opened([a.entry for allocation in batch for a in allocation.attempts])
+        submit = partial(self._slurm.submit, submission, self._journal.spool.folder)
+        self._call = (self._background.start(submit), kind, batch)
+
+    def _accepted(self, queue: _Queue, batch: list[Allocation], reply: Accepted) -> None:
+        for allocation in batch:
+            task = "" if allocation.job.task is None else f"_{allocation.job.task}"
+            allocation.identify(reply.slurm_id + task, reply.cluster)
+        self._journal.identified([a.entry for allocation in batch for a in allocation.attempts])
+        self._backoff.reset()
+        if queue.limited:
+            queue.portion = max(queue.portion or 0, 2 * len(batch))
+        elif queue.portion:  # the jobs are fine, so it was the larger array that was not
+            self._largest_array = queue.portion
+
+    def _refused(
+        self, kind: _Kind, size: int, refusal: Refusal, now: float
+    ) -> Iterator[Answered | Notice]:
+        queue, trouble = self._queues[kind], refusal.trouble
+        queue.limited |= trouble is Trouble.TOO_MANY
+        if size > 1 and trouble is not Trouble.TRANSIENT:
+            queue.portion = 1 if trouble is Trouble.PERMANENT else size // 2
+        elif trouble in (Trouble.TOO_MANY, Trouble.TRANSIENT):
+            self._queues[kind] = self._queues.pop(kind)  # a limit may be one partition's alone
+            self._backoff.failed(now)
+            yield Notice(f"Waiting to submit more jobs, as sbatch says: {refusal.words}")
+        else:
+            del self._queues[kind]
+            yield from (Answered(allocation, refusal.words) for allocation in queue.waiting)
+
+    def _write_tickets(self, allocation: Allocation) -> None:
+        for attempt in allocation.attempts:
+            assert attempt.ticket is not None
+            os.makedirs(attempt.entry.log_dir, exist_ok=True)
+            self._journal.spool.issue(attempt.entry.token, attempt.ticket)
+
+    def _withdraw(self, allocation: Allocation) -> bool:
+        """False if it runs in spite of a refusal."""
+        if not self._journal.spool.withdraw(allocation.token):
+            return False
+        self._journal.closed(allocation.token)
+        return True
+
+    def _prepare(self, batch: list[Allocation], now: float) -> Submission:
         """Tokens and name are new at each try, so no leftover of an earlier one can be taken."""
-        first, array = batch[0].entry, len(batch) > 1
+        request, first, array = batch[0].request, batch[0].attempts[0].entry, len(batch) > 1
         tokens = [str(next(self._serial)) for _ in batch]
         rule = re.sub(r"[^\w+]", "_", first.job.rule)[:100]
-        name = f"{self._manners.name_prefix}{rule}.{self._journal.run_id[-6:]}.{tokens[0]}"
-        staged = array or "\\" in first.log_dir
-        shared_dir = (
-            os.path.dirname(first.log_dir) if first.job.wildcards and array else first.log_dir
+        name = f"{self._name_prefix}{rule}.{self._journal.run_id[-6:]}.{tokens[0]}"
+        staged = array or "\\" in first.log_dir  # one backslash turns off sbatch's %j and %a
+        shared = os.path.dirname(first.log_dir) if first.job.wildcards and array else first.log_dir
+        log = f"{shared}/.{name}" if staged else first.log_dir
+        for index, (allocation, token) in enumerate(zip(batch, tokens, strict=True)):
+            job = SlurmJob(name, index if array else None, cluster=request.clusters, submitted=now)
+            allocation.token, allocation.job = token, job
+            for attempt in allocation.attempts:
+                attempt.entry = replace(
+                    attempt.entry,
+                    token=token,
+                    name=name,
+                    task=job.task,
+                    cluster=job.cluster,
+                    submitted=now,
+                    staged_log=f"{log}.{index}" if staged else "",
+                )
+        comment = _comment(Identity(first.job.rule) if array else first.job)
+        return Submission(
+            name, request, tokens, log, staged, comment, self._limits.exclude(request)
         )
-        log = f"{shared_dir}/.{name}" if staged else first.log_dir
-        for index, (attempt, token) in enumerate(zip(batch, tokens, strict=True)):
-            attempt.entry = replace(
-                attempt.entry,
-                token=token,
-                name=name,
-                task=index if array else None,
-                staged_log=f"{log}.{index}" if staged else "",
-                submitted=self._clock(),
-                cluster=first.request.clusters,
-            )
-        exclude = self._manners.exclude(first.request)
-        return Submission(name, first.request, tokens, log, staged, _comment(first.job), exclude)
+
+
+def _kind(allocation: Allocation) -> _Kind:
+    entry = allocation.attempts[0].entry
+    return entry.job.rule, allocation.request, allocation.arrayable and "\\" not in entry.log_dir
 
 
 def _comment(job: Identity) -> str:

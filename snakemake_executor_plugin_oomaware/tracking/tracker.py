@@ -1,289 +1,340 @@
-"""The register of live attempts. Each one that enters leaves by exactly one final Ending.
+"""The owner of all attempts. Each one that enters is withdrawn or gets one final EndEvent.
 
 Verdicts, found by listing one folder, end most attempts at no cost to SLURM. Polls cover jobs
 that leave none, and confirm Verdicts that SLURM might contradict.
 """
 
-import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
-from typing import Protocol
 
 from ..jobstep.spool import Pulse
-from ..model.attempts import SlurmStatus
-from ..slurm.client import Slurm
-from ..slurm.status import ENDED
+from ..model.attempts import Cause, Diagnosis, SlurmStatus
+from ..policy.diagnosis import STEP_OOM
+from ..slurm.values import ENDED, State
 from ..store.runs import Journal
-from .attempt import Attempt, Ending
+from .attempt import (
+    Allocation,
+    Attempt,
+    AttemptState,
+    EndEvent,
+    Identified,
+    Notice,
+    Polled,
+    Seen,
+    SlurmJob,
+    TrackerEvent,
+)
 from .canceller import Canceller
-from .moves import Move, Timing, after_poll, condition, verdict_overdue
-from .poller import Poller
+from .moves import Move, Timing, after_poll, seen_as, verdict_overdue
+from .poller import Answer, Poller
+from .submitter import Answered, Submitter
 
 _PATIENCE_WITHOUT_ACCOUNTING = 2.5
-
-
-class Listener(Protocol):
-    def identified(self, attempt: Attempt) -> None:
-        """Its SLURM id is now known."""
-
-    def ended(self, ending: Ending) -> None: ...
-
-    def polled(self, statuses: Iterable[SlurmStatus]) -> None: ...
-
-    def warn(self, message: str) -> None: ...
+_Events = Iterator[TrackerEvent]
 
 
 class Tracker:
     def __init__(
         self,
-        slurm: Slurm,
-        listener: Listener,
+        submitter: Submitter,
+        poller: Poller,
+        canceller: Canceller,
         timing: Timing,
-        *,
-        use_accounting: bool = True,
-        clock: Callable[[], float] = time.time,
+        clock: Callable[[], float],
     ) -> None:
-        self._listener, self._timing, self._clock = listener, timing, clock
-        self._poller = Poller(slurm, timing, listener.warn, use_accounting=use_accounting)
-        self._canceller = Canceller(slurm)
-        self._live: dict[Journal, dict[str, Attempt]] = {}
-        self._awaiting_verdict: dict[Attempt, None] = {}  # ended, says SLURM
+        self._submitter, self._poller, self._canceller = submitter, poller, canceller
+        self._timing, self._clock = timing, clock
+        self._out: dict[Journal, dict[str, Allocation]] = {}  # what SLURM has, by run and token
+        self._awaiting_verdict: dict[Allocation, None] = {}
 
-    def attempts(self) -> list[Attempt]:
-        return [attempt for theirs in self._live.values() for attempt in theirs.values()]
+    def submit(self, allocation: Allocation) -> None:
+        self._submitter.add(allocation)
 
-    def add(self, attempt: Attempt) -> None:
-        now = self._clock()
-        self._live.setdefault(attempt.journal, {})[attempt.entry.token] = attempt
+    def follow(self, allocation: Allocation) -> None:
+        """Track what SLURM has, or may have."""
+        now, job = self._clock(), allocation.job
+        self._out.setdefault(allocation.journal, {})[allocation.token] = allocation
+        for attempt in allocation.attempts:
+            attempt.move(AttemptState.SUBMITTED)
+            attempt.ticket = None
         self._poller.expect(now)
-        if attempt.ticket is None:  # inherited, and perhaps long gone
-            pulse = attempt.spool.pulse(attempt.entry.token)
-            attempt.since = attempt.last_heard = pulse.heard if pulse else attempt.entry.submitted
-        if attempt.ticket is None or not attempt.entry.slurm_id:
-            self._poller.hasten(now, news=True)
+        if job.inherited:  # and perhaps long gone
+            pulse = allocation.last_pulse()
+            allocation.last_heard = pulse.heard if pulse else 0.0
+            allocation.seen, allocation.since = Seen.ABSENT, allocation.last_heard or job.submitted
+        if job.inherited or not job.slurm_id:
+            self._poller.hasten(now)
 
-    def step(self) -> None:
-        self._read_verdicts()
-        if not self._live:
-            self._poller.rest()
-        elif self._poller.is_due(self._clock()):
-            self._poll()
+    def step(self) -> _Events:
+        """Do what is due. Each event is to be handled before the next is asked for."""
+        yield from self._read_verdicts()
+        for news in self._poller.collect(self._clock()):
+            yield from self._take_answer(news) if isinstance(news, Answer) else [news]
         now = self._clock()
-        for attempt in list(self._awaiting_verdict):
-            if verdict_overdue(attempt, now, self._timing) and not self._still_beats(attempt, now):
-                self._end(attempt)
+        for allocation in list(self._awaiting_verdict):
+            if verdict_overdue(allocation, now, self._timing):
+                yield from self._check_pulse(allocation)
+            if allocation in self._awaiting_verdict and verdict_overdue(
+                allocation, now, self._timing
+            ):
+                yield from self._end(allocation)
+        yield from self._take_replies(self._submitter.step(now))
+        if self._poller.is_due(now):
+            self._poller.ask([allocation.job for allocation in self._allocations()], now)
         self._canceller.step(now)
 
-    def recall(self, attempt: Attempt) -> bool:
-        """Take an attempt back if it has not started. Then it has no Ending, and never runs."""
-        if not attempt.spool.withdraw(attempt.entry.token):
+    def withdraw(self, attempt: Attempt) -> bool:
+        """Take an attempt back if it has not started. Then it has no EndEvent, and never runs."""
+        allocation = attempt.allocation
+        if attempt.state is AttemptState.QUEUED:
+            if not self._submitter.remove(allocation):
+                return False
+        elif allocation.spool.withdraw(attempt.entry.token):
+            self._cancel(allocation)
+        else:
             return False
-        self._cancel(attempt)
-        self._forget(attempt)
+        self._close(attempt, AttemptState.WITHDRAWN)
         return True
 
-    def abort(self, attempt: Attempt) -> None:
+    def cancel(self, attempt: Attempt, cause: Diagnosis | None = None) -> None:
         """Cancel it, and follow it until it is gone."""
-        self._cancel(attempt)
-        self._poller.hasten(self._clock(), news=True)
+        if attempt.state is AttemptState.SUBMITTED:
+            attempt.move(AttemptState.CANCELLING)
+            attempt.cancelled_for = cause
+            self._cancel(attempt.allocation)
+            self._poller.hasten(self._clock())
 
-    def cancel(self, attempts: Collection[Attempt]) -> list[str]:
-        """Stop tracking and cancel. Return the commands that would end what is left."""
+    def finish_submitting(self) -> _Events:
+        return self._take_replies(self._submitter.collect(self._clock()))
+
+    def stop(self, attempts: Collection[Attempt]) -> list[str]:
+        """Cancel these and stop tracking. Return the commands that would end what is left."""
         for attempt in attempts:
-            if not self.recall(attempt):
-                self._disown(attempt)
+            if not self.withdraw(attempt):
+                # It may take KillWait to go, or miss the scancel, so it stays in the journal.
+                allocation, claimant = attempt.allocation, attempt.allocation.claimant()
+                entry = replace(attempt.entry, slurm_id=claimant or attempt.entry.slurm_id)
+                self._canceller.add(allocation.job)
+                self._canceller.add(replace(allocation.job, slurm_id=entry.slurm_id))
+                allocation.spool.release(entry.token, entry.slurm_id)
+                allocation.journal.opened([replace(entry, cancelled=True)])
         return self._canceller.flush()
 
-    def _disown(self, attempt: Attempt) -> None:
-        """It may take KillWait to go, or miss the scancel. A next run must see it gone first."""
-        self._canceller.add_entry(attempt.entry)
-        entry = replace(attempt.entry, slurm_id=attempt.claimant() or attempt.entry.slurm_id)
-        self._canceller.add_entry(entry)
-        attempt.spool.release(entry.token, entry.slurm_id)
-        attempt.journal.opened([replace(entry, cancelled=True)])
-        self._drop(attempt)
+    def _allocations(self) -> list[Allocation]:
+        return [allocation for theirs in self._out.values() for allocation in theirs.values()]
 
-    def _read_verdicts(self) -> None:
-        for journal, attempts in list(self._live.items()):
+    def _take_replies(self, replies: Iterable[Answered | Notice]) -> _Events:
+        for reply in replies:
+            if isinstance(reply, Notice):
+                yield reply
+            elif reply.refusal:
+                for attempt in list(reply.allocation.attempts):
+                    yield from self._report(EndEvent(attempt, refusal=reply.refusal))
+            else:
+                self.follow(reply.allocation)
+                if reply.allocation.job.slurm_id:
+                    yield from map(Identified, list(reply.allocation.attempts))
+
+    def _read_verdicts(self) -> _Events:
+        for journal, allocations in list(self._out.items()):
             for token, restart in sorted(journal.spool.verdicts()):
-                attempt = attempts.get(token)
-                if attempt and (restart, True) > (attempt.restart, attempt.verdict is not None):
-                    self._take_verdict(attempt, restart)
+                allocation = allocations.get(token)
+                if allocation is None or restart < allocation.job.restart + bool(
+                    allocation.verdict
+                ):
+                    continue
+                if verdict := journal.spool.verdict(token, restart):  # else not readable yet
+                    yield from self._heed(allocation, verdict.pulse)
+                    allocation.verdict = verdict
+                    if verdict.conclusive or allocation in self._awaiting_verdict:
+                        yield from self._end(allocation)
+                    else:
+                        self._poller.hasten(self._clock())
 
-    def _take_verdict(self, attempt: Attempt, restart: int) -> None:
-        verdict = attempt.spool.verdict(attempt.entry.token, restart)
-        if verdict is None:
-            return  # not readable yet; the next listing tries again
-        self._heed(attempt, verdict.pulse)
-        attempt.verdict = verdict
-        if verdict.conclusive or attempt in self._awaiting_verdict:
-            self._end(attempt)
-        else:
-            self._poller.hasten(self._clock(), news=True)
-
-    def _poll(self) -> None:
-        poll = self._poller.poll(self.attempts(), self._clock)
-        now = self._clock()
-        patience = _PATIENCE_WITHOUT_ACCOUNTING if poll.accounting_down else 1.0
-        for cluster, stray in poll.strays:
+    def _take_answer(self, answer: Answer) -> _Events:
+        for cluster, stray in answer.strays:
             if stray.state not in ENDED:
-                self._canceller.add(stray.slurm_id, cluster and stray.cluster)
-        moves = set()
-        for attempt, status in poll.statuses.items():
-            if attempt in self._awaiting_verdict and status is None:
-                continue  # purged since it was seen to end
-            if not self._observe(attempt, status, now):
-                moves.add(Move.LOOK_AGAIN)
+                self._canceller.add(SlurmJob("", None, stray.slurm_id, cluster and stray.cluster))
+        patience = _PATIENCE_WITHOUT_ACCOUNTING if self._poller.accounting_down else 1.0
+        unclaimed = {journal: journal.spool.unclaimed() for journal in self._out if answer.gaps}
+        look_again = False
+        for allocation in self._allocations():
+            if allocation.job not in answer.statuses or not allocation.attempts:
                 continue
-            while (move := after_poll(attempt, now, self._timing, patience)) is Move.NOTE_REQUEUE:
-                self._requeued(attempt)
-            self._make(move, attempt)
-            moves.add(move)
-        if Move.LOOK_AGAIN in moves:
-            self._poller.hasten(now, news=False)
-        self._listener.polled(filter(None, poll.statuses.values()))
+            status = answer.statuses[allocation.job]
+            if allocation.job in answer.gaps and allocation.token in unclaimed[allocation.journal]:
+                # A task that is cancelled before it starts may leave no record, only a gap.
+                status = SlurmStatus(allocation.job.slurm_id, State.CANCELLED)
+            if status is None and allocation in self._awaiting_verdict:
+                continue  # purged since it was seen to end
+            yield from self._observe(allocation, status)
+            move = Move.LOOK_AGAIN
+            if allocation.seen and allocation.attempts:
+                move = after_poll(allocation, answer.asked, self._timing, patience)
+                yield from self._make(move, allocation)
+            look_again |= move is Move.LOOK_AGAIN
+        if look_again:
+            self._poller.hasten(self._clock(), news=False)
+        yield Polled([status for status in answer.statuses.values() if status])
 
-    def _observe(self, attempt: Attempt, status: SlurmStatus | None, now: float) -> bool:
-        """False if the job's own word has overtaken this status."""
-        if status and not attempt.entry.slurm_id:
-            self._identify(attempt, status.slurm_id, attempt.entry.cluster and status.cluster)
-        if attempt.since is None or condition(status) != condition(attempt.status):
-            attempt.since = now
-        attempt.status = status
-        self._awaiting_verdict.pop(attempt, None)
-        if status:
-            attempt.seen_alive |= status.state not in (*ENDED, "COMPLETING")
-        if not attempt.verdict and condition(status) in ("absent", "ended"):
-            self._still_beats(attempt, now)
-        return attempt.status is status
+    def _observe(self, allocation: Allocation, status: SlurmStatus | None) -> _Events:
+        """Take in SLURM's word. `seen` is None afterwards if the job's own has overtaken it."""
+        seen = seen_as(status)
+        if status and not allocation.job.slurm_id:
+            cluster = allocation.job.cluster and status.cluster
+            yield from self._identify(allocation, status.slurm_id, cluster)
+        if status and status.state != State.COMPLETING:
+            allocation.was_alive |= seen is not Seen.ENDED
+            yield from self._note_requeues(allocation, status.restarts)
+        if seen is not allocation.seen:
+            allocation.seen, allocation.since = seen, self._clock()
+        allocation.status = status
+        self._awaiting_verdict.pop(allocation, None)
+        if seen in (Seen.ABSENT, Seen.ENDED) and not allocation.verdict:
+            yield from self._check_pulse(allocation)
 
-    def _still_beats(self, attempt: Attempt, now: float) -> bool:
-        """Whatever SLURM says, a job with a new Pulse is running, and its grace starts again."""
-        pulse = attempt.spool.pulse(attempt.entry.token)
-        if pulse is None or pulse.heard == attempt.last_heard:
-            return False
-        self._heed(attempt, pulse)
-        given_up = attempt.status is not None and attempt.status.state == "NODE_FAIL"
-        if given_up and pulse.heard > (attempt.since or now):
-            self._listener.warn(
-                f"SLURM has given up the node of job {attempt.entry.slurm_id}, but the job "
-                "still reports. It is not submitted again while it does."
-            )
-        attempt.since, attempt.last_heard = now, pulse.heard
-        return True
+    def _check_pulse(self, allocation: Allocation) -> _Events:
+        """Whatever SLURM says, a job with a new Pulse is running, and the wait starts again."""
+        pulse = allocation.last_pulse()
+        if pulse is None or pulse.heard == allocation.last_heard:
+            return
+        yield from self._heed(allocation, pulse)
+        status = allocation.status
+        if allocation.seen and pulse.heard > allocation.since:
+            gone = "has given up the node of" if status else "does not list"
+            if status is None or status.state == State.NODE_FAIL:
+                yield Notice(
+                    f"SLURM {gone} job {allocation.job.slurm_id}, but the job still reports. "
+                    "It is not submitted again while it does."
+                )
+        allocation.since, allocation.last_heard = self._clock(), pulse.heard
 
-    def _make(self, move: Move, attempt: Attempt) -> None:
-        token, status = attempt.entry.token, attempt.status
+    def _make(self, move: Move, allocation: Allocation) -> _Events:
+        spool, token = allocation.spool, allocation.token
         if move is Move.END:
-            self._end(attempt)
-        elif move is Move.AWAIT_VERDICT and attempt.spool.withdraw(token):
-            self._report(Ending(attempt, status=status, unstarted=True))
+            yield from self._end(allocation)
+        elif move is Move.AWAIT_VERDICT and spool.withdraw(token):
+            yield from self._end_unstarted(allocation)
         elif move is Move.AWAIT_VERDICT:
-            self._awaiting_verdict[attempt] = None
-        elif move is Move.ABORT:
-            attempt.aborted = True
-            self.abort(attempt)
-        elif move is Move.GIVE_UP_LOOKING and self.recall(attempt):
-            self._listener.ended(Ending(attempt, never_arrived=True))
-        elif move is Move.GIVE_UP_PENDING and status:
-            self._give_up_pending(attempt, status)
+            self._awaiting_verdict[allocation] = None
+        elif move is Move.CANCEL_FOR_OOM:
+            for attempt in allocation.attempts:
+                self.cancel(attempt, Diagnosis(Cause.OOM, STEP_OOM))
+        elif move is Move.GIVE_UP_LOOKING and spool.withdraw(token):
+            self._cancel(allocation)
+            yield from self._end_unstarted(allocation)
+        elif move is Move.GIVE_UP_PENDING:
+            yield from self._give_up_pending(allocation)
 
-    def _give_up_pending(self, attempt: Attempt, status: SlurmStatus) -> None:
-        if not self.recall(attempt):
-            claimant = attempt.claimant()
-            if claimant == status.slurm_id and not attempt.restart:
-                return  # it has just started after all
-            self._cancel(attempt)
-            if self._follow(attempt, claimant):
-                return
-            self._forget(attempt)
-        why = f"it would pend for ever, with the reason {status.reason}"
-        self._listener.ended(Ending(attempt, status=status, refusal=why))
+    def _give_up_pending(self, allocation: Allocation) -> _Events:
+        status = allocation.status
+        assert status is not None
+        claimant = "" if allocation.spool.withdraw(allocation.token) else allocation.claimant()
+        if claimant == status.slurm_id and not allocation.job.restart:
+            return  # it has just started after all
+        self._cancel(allocation)
+        yield from self._follow_claimant(allocation, claimant)
+        if allocation.seen:
+            why = f"it would pend for ever, with the reason {status.reason}"
+            for attempt in list(allocation.attempts):
+                yield from self._report(EndEvent(attempt, status=status, refusal=why))
 
-    def _end(self, attempt: Attempt) -> None:
-        verdict = attempt.verdict
+    def _end(self, allocation: Allocation) -> _Events:
+        """Report the end, unless the job's own files show that it runs under another id or anew."""
+        job, verdict = allocation.job, allocation.verdict
         if verdict and verdict.conclusive:
-            self._report(Ending(attempt, verdict, verdict.pulse))
-        elif ending := self._last_look(attempt):
-            self._report(ending)
+            allocation.status = None
+        elif allocation.spool.withdraw(allocation.token):  # first: no Pulse can begin after this
+            yield from self._end_unstarted(allocation)
+        elif pulse := allocation.last_pulse():
+            yield from self._heed(allocation, pulse)
+        else:
+            yield from self._follow_claimant(allocation, allocation.claimant())
+        if allocation.job is job:
+            for attempt in list(allocation.attempts):
+                yield from self._report(_last_run(attempt))
 
-    def _report(self, ending: Ending) -> None:
-        try:
-            self._listener.ended(ending)
-        finally:
-            self._forget(ending.attempt)
+    def _end_unstarted(self, allocation: Allocation) -> _Events:
+        status, void = allocation.status, not allocation.job.slurm_id
+        for attempt in list(allocation.attempts):
+            yield from self._report(EndEvent(attempt, status=status, unstarted=True, void=void))
 
-    def _last_look(self, attempt: Attempt) -> Ending | None:
-        """None if the job's own files show that SLURM's word was not about its latest run."""
-        token, spool = attempt.entry.token, attempt.spool
-        if spool.withdraw(token):  # first, so that no Pulse can begin after our look
-            lost_reply = not attempt.entry.slurm_id
-            return Ending(attempt, status=attempt.status, unstarted=True, never_arrived=lost_reply)
-        pulse = spool.pulse(token)
-        if self._heed(attempt, pulse) if pulse else self._follow(attempt, attempt.claimant()):
-            return None
-        verdict = attempt.verdict or spool.verdict(token, attempt.restart)
-        if pulse and pulse.restart < attempt.restart:
-            # A job that SLURM requeued when its work was already done reruns as a no-op.
-            earlier = spool.verdict(token, pulse.restart)
-            if earlier and earlier.conclusive and not verdict:
-                return Ending(attempt, earlier, earlier.pulse)
-            pulse = None
-        return Ending(attempt, verdict, verdict.pulse if verdict else pulse, attempt.status)
+    def _report(self, end: EndEvent) -> _Events:
+        yield end  # first, so that after a crash the journal lacks no job that history lacks
+        self._close(end.attempt, AttemptState.ENDED)
+        self._submitter.job_ended(self._clock())
 
-    def _heed(self, attempt: Attempt, pulse: Pulse) -> bool:
-        """Catch up with the job's own word. True if that makes SLURM's last word stale."""
-        other, later = self._follow(attempt, pulse.slurm_id), attempt.restart < pulse.restart
-        while attempt.restart < pulse.restart:
-            self._requeued(attempt)
-        if later:
-            self._doubt(attempt)
-        return other or later
+    def _heed(self, allocation: Allocation, pulse: Pulse) -> _Events:
+        """Catch up with what the job says of itself."""
+        yield from self._follow_claimant(allocation, pulse.slurm_id)
+        yield from self._note_requeues(allocation, pulse.restart)
 
-    def _follow(self, attempt: Attempt, runner: str) -> bool:
-        """True if it is news who runs it: sbatch's answer was lost, or a twin won the Ticket."""
-        if runner in ("", attempt.entry.slurm_id):
-            return False
-        self._identify(attempt, runner, attempt.entry.cluster)
-        self._doubt(attempt)
-        return True
+    def _follow_claimant(self, allocation: Allocation, claimant: str) -> _Events:
+        """The job that holds the Ticket is ours: sbatch's answer was lost, or a twin won."""
+        if claimant not in ("", allocation.job.slurm_id):
+            self._forget_status(allocation)
+            yield from self._identify(allocation, claimant, allocation.job.cluster)
 
-    def _doubt(self, attempt: Attempt) -> None:
-        """Drop what SLURM last said of it."""
-        attempt.status = attempt.since = None
-        self._awaiting_verdict.pop(attempt, None)
+    def _note_requeues(self, allocation: Allocation, restarts: int) -> _Events:
+        while allocation.job.restart < restarts:
+            ends = [_requeued_run(attempt) for attempt in allocation.attempts]
+            allocation.job = replace(allocation.job, restart=allocation.job.restart + 1)
+            allocation.verdict = None
+            self._forget_status(allocation)
+            yield from ends
 
-    def _requeued(self, attempt: Attempt) -> None:
-        token, restart = attempt.entry.token, attempt.restart
-        verdict = attempt.verdict or attempt.spool.verdict(token, restart)
-        pulse = verdict.pulse if verdict else attempt.spool.pulse(token)
-        attempt.restart, attempt.verdict = restart + 1, None
-        pulse = pulse if pulse and pulse.restart == restart else None
-        self._listener.ended(Ending(attempt, verdict, pulse, requeued=True))
+    def _forget_status(self, allocation: Allocation) -> None:
+        allocation.seen = allocation.status = None
+        self._awaiting_verdict.pop(allocation, None)
 
-    def _identify(self, attempt: Attempt, slurm_id: str, cluster: str | None) -> None:
-        attempt.entry = replace(attempt.entry, slurm_id=slurm_id, cluster=cluster)
-        attempt.journal.identified([attempt.entry])
-        self._listener.identified(attempt)
+    def _identify(self, allocation: Allocation, slurm_id: str, cluster: str | None) -> _Events:
+        allocation.identify(slurm_id, cluster)
+        allocation.journal.identified([attempt.entry for attempt in allocation.attempts])
+        yield from map(Identified, list(allocation.attempts))
 
-    def _cancel(self, attempt: Attempt) -> None:
+    def _cancel(self, allocation: Allocation) -> None:
         """Without an id it goes by name, which takes a whole array and so waits for the last."""
-        entry = attempt.entry
-        others = (other for other in self._live[attempt.journal].values() if other is not attempt)
-        if entry.slurm_id:
-            self._canceller.add_entry(entry)
-        elif all(other.entry.name != entry.name for other in others):
-            self._canceller.add_entry(entry)
-            self._poller.given_up.add(entry.name)
+        job = allocation.job
+        others = (each for each in self._out[allocation.journal].values() if each is not allocation)
+        if job.slurm_id:
+            self._canceller.add(job)
+        elif all(other.job.name != job.name for other in others):
+            self._canceller.add(job)
+            self._poller.given_up.add(job.name)
 
-    def _forget(self, attempt: Attempt) -> None:
-        self._drop(attempt)
-        attempt.journal.closed(attempt.entry.token)
-        attempt.spool.discard(attempt.entry.token, attempt.entry.slurm_id, attempt.restart)
+    def _close(self, attempt: Attempt, state: AttemptState) -> None:
+        allocation, entry = attempt.allocation, attempt.entry
+        was_out = attempt.state is not AttemptState.QUEUED
+        attempt.move(state)
+        allocation.attempts.remove(attempt)
+        if was_out:
+            allocation.journal.closed(entry.token)
+            allocation.spool.discard(entry.token, entry.slurm_id, allocation.job.restart)
+            theirs = self._out[allocation.journal]
+            del theirs[allocation.token]
+            if not theirs:
+                del self._out[allocation.journal]
+            self._awaiting_verdict.pop(allocation, None)
 
-    def _drop(self, attempt: Attempt) -> None:
-        theirs = self._live[attempt.journal]
-        del theirs[attempt.entry.token]
-        if not theirs:
-            del self._live[attempt.journal]
-        self._awaiting_verdict.pop(attempt, None)
+
+def _requeued_run(attempt: Attempt) -> EndEvent:
+    spool, restart = attempt.allocation.spool, attempt.allocation.job.restart
+    verdict = spool.verdict(attempt.entry.token, restart)
+    pulse = verdict.pulse if verdict else spool.pulse(attempt.entry.token)
+    return EndEvent(
+        attempt, verdict, pulse if pulse and pulse.restart == restart else None, requeued=True
+    )
+
+
+def _last_run(attempt: Attempt) -> EndEvent:
+    allocation, token = attempt.allocation, attempt.entry.token
+    spool, restart = allocation.spool, allocation.job.restart
+    verdict = allocation.verdict or spool.verdict(token, restart)
+    pulse = verdict.pulse if verdict else spool.pulse(token)
+    if pulse and pulse.restart < restart:
+        # A job that SLURM requeued when its work had already ended reruns as a no-op.
+        earlier = spool.verdict(token, pulse.restart)
+        if earlier and not earlier.terminated:
+            return EndEvent(attempt, earlier, earlier.pulse)
+        pulse = None
+    return EndEvent(attempt, verdict, pulse, allocation.status)

@@ -95,7 +95,6 @@ def test_newer_messages_read_from_source(line, cause):
         (Evidence(verdict(conclusive=True), status("CANCELLED")), Cause.SUCCESS),
         (Evidence(None, status("TIMEOUT"), KILL), Cause.OOM),
         (Evidence(None, status("CANCELLED"), KILL), Cause.CANCELLED),
-        (Evidence(None, status("CANCELLED"), aborted=True), Cause.OOM),
         (Evidence(verdict(1, terminated=True), requeued=True), Cause.PREEMPTED),
         (Evidence(requeued=True), Cause.NODE_FAIL),
     ],

@@ -5,7 +5,6 @@ import threading
 
 import pytest
 
-from snakemake_executor_plugin_oomaware.model.attempts import Identity
 from snakemake_executor_plugin_oomaware.model.request import Request
 from snakemake_executor_plugin_oomaware.slurm.client import Slurm
 from snakemake_executor_plugin_oomaware.slurm.commands import (
@@ -14,7 +13,8 @@ from snakemake_executor_plugin_oomaware.slurm.commands import (
     Commands,
     without_enclosing_job,
 )
-from snakemake_executor_plugin_oomaware.store.runs import JournalEntry
+from snakemake_executor_plugin_oomaware.tracking.attempt import SlurmJob
+from snakemake_executor_plugin_oomaware.tracking.background import Threads
 from snakemake_executor_plugin_oomaware.tracking.canceller import Canceller
 
 
@@ -78,10 +78,10 @@ def test_a_banner_does_not_turn_too_late_into_a_failure(slurm, fake):
 
 
 def test_what_could_not_be_cancelled_comes_as_commands_that_would_work(slurm, fake):
-    canceller = Canceller(slurm)
-    canceller.add("8", None)
-    canceller.add("9_1", "north")
-    canceller.add_entry(JournalEntry("1", Identity("work"), 1, Request(), name="work.abc.1"))
+    canceller = Canceller(slurm, Threads())
+    canceller.add(SlurmJob(slurm_id="8"))
+    canceller.add(SlurmJob(slurm_id="9_1", cluster="north"))
+    canceller.add(SlurmJob("work.abc.1"))
 
     fake("scancel", "echo 'Welcome' >&2; exit 1")
     assert canceller.flush() == [

@@ -1,4 +1,4 @@
-"""Random runs of the real submitter, tracker and diagnosis against a SLURM that misbehaves.
+"""Random runs of the real engine against a SLURM that misbehaves.
 
     python -m tests.unit.simulation 10000
 
@@ -34,13 +34,15 @@ def play_many(seeds):
 
 
 def _run_to_the_end(world, state):
-    wanted = {f"out{number}": "first" for number in range(world.random.randint(1, 5))}
+    wanted = {f"out{number}": "first" for number in range(world.random.randint(1, 6))}
     controller = Controller(world, state, wanted)
     while wanted:
         assert world.now < _DEADLINE_S, "it does not end"
         try:
             controller.step()
             world.pass_time(world.random.choice((0.2, 1, 3, 6)))
+            if world.fault("kill -9", 0.005):
+                raise Killed
             if not world.fault("Ctrl-C", 0.004):
                 continue
             controller.interrupt()
@@ -51,5 +53,6 @@ def _run_to_the_end(world, state):
             if world.fault("rule changed", 0.2):
                 wanted[output] = f"as of {world.now}"
         controller = Controller(world, state, wanted)
-    controller.check_nothing_is_open()
+    world.faults_end = world.now
+    controller.finish()
     world.drain()

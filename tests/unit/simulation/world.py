@@ -1,6 +1,8 @@
 """SLURM, its nodes and the companions on them. It knows what really ran, and checks promises."""
 
 from collections import Counter
+from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,6 +19,19 @@ _EXIT_CODES = {"success": 0, "failure": 1, "oom": EXIT_OOM, "terminated": 1}
 
 class Killed(BaseException):
     """kill -9 of the controlling Snakemake."""
+
+
+class Call(Future):
+    """A command under way. The world goes on while someone waits for it."""
+
+    def __init__(self, world):
+        super().__init__()
+        self._world = world
+
+    def result(self, timeout=None):
+        while not self.done():
+            self._world.pass_time(1)
+        return super().result()
 
 
 @dataclass(eq=False)
@@ -39,6 +54,7 @@ class Job:
     token: str
     starts: float
     disk_full: bool
+    mem_mb: int
     state: str = "PENDING"
     reason: str = ""
     restarts: int = 0
@@ -59,6 +75,8 @@ class Job:
 class World:
     random: object
     now: float = 1.0
+    faults_end: float = FAULTS_END_S
+    ran_out: set = field(default_factory=set)  # the ids of jobs that did
     jobs: list = field(default_factory=list)
     latest: dict = field(default_factory=dict)  # the last Work on each output
     seen: Counter = field(default_factory=Counter)
@@ -66,7 +84,8 @@ class World:
 
     def __post_init__(self):
         choose = self.random.choice
-        self.has_accounting = choose((True, True, False))
+        self.settings = {"status_command": choose(("sacct", "sacct", "squeue"))}
+        self._need_mb = choose((200, 200, 500))
         self._min_job_age, self._accounting_lag = choose((2, 300)), choose((0, 0, 100))
         self._max_submit, self._max_array = choose((2, 99, 99)), choose((1, 2, 99, 99))
         self._roughness = choose((0.3, 1, 3))
@@ -79,7 +98,7 @@ class World:
         self.story.append(f"{self.now:7.1f} {event} {detail}")
 
     def fault(self, name, chance, detail=""):
-        if self.now < FAULTS_END_S and self.random.random() < chance * self._roughness:
+        if self.now < self.faults_end and self.random.random() < chance * self._roughness:
             self.note(name, detail)
             return True
         return False
@@ -110,8 +129,36 @@ class World:
 
     # What the code under test calls.
 
+    def start(self, command):
+        """The world goes on while a request is under way, and again while its answer is."""
+        call = Call(self)
+
+        def arrive():
+            try:
+                answer = command()
+            except CommandError as error:
+                self._after(self._delay(), lambda failure=error: call.set_exception(failure))
+            else:
+                self._after(self._delay(), lambda: call.set_result(answer))
+
+        if self.fault("kill -9", 0.005):
+            raise Killed
+        self._after(self._delay(), arrive)
+        return call
+
+    def run(self, argv):
+        raise CommandError(argv[0], "this cluster keeps its limits to itself")
+
+    def raise_memory(self, ids, _, request):
+        self._reach("slurmctld")
+        if self.fault("scontrol refuses", 0.3):
+            raise CommandError("scontrol", "Access/permission denied")
+        for job in self.jobs:
+            if job.id in ids and job.state == "PENDING":
+                self.note("resized in place", job.id)
+                job.mem_mb = request.mem_mb
+
     def submit(self, submission, spool):
-        self._travel()
         if refusal := self._refusal(len(submission.tokens)):
             return Refusal(refusal, refusal.name)
         if self.fault("sbatch: late arrival", 0.04):
@@ -120,7 +167,6 @@ class World:
         if self.fault("sbatch: sent twice", 0.04):
             self._enter(submission, spool)
         slurm_id = self._enter(submission, spool)
-        self._travel()
         if self.fault("sbatch: reply lost", 0.08):
             return Refusal(Trouble.UNCERTAIN, "timed out")
         if self.fault("sbatch: accepted but says no", 0.04):
@@ -133,7 +179,6 @@ class World:
         rows = [job.status() for job in kept]
         if self.fault("unknown state", 0.03):
             rows = [SlurmStatus(row.slurm_id, "?", exit_code=0, name=row.name) for row in rows]
-        self._travel()
         return rows
 
     def accounting(self, ids, *_):
@@ -157,14 +202,10 @@ class World:
 
     # The controller.
 
-    def _travel(self):
-        """The world goes on while a request or its answer is under way."""
-        self.pass_time(self.random.choice((0, 0, 0.2, 0.2, 2, 12)))
-        if self.fault("kill -9", 0.01):
-            raise Killed
+    def _delay(self):
+        return self.random.choice((0, 0, 0.2, 0.2, 2, 12))
 
     def _reach(self, daemon):
-        self._travel()
         if self.now < self._down_until[daemon]:
             raise CommandError(daemon, "is down")
 
@@ -183,7 +224,8 @@ class World:
             slurm_id = f"{self._last_id}" + f"_{index}" * (len(submission.tokens) > 1)
             starts = self.now + self.random.choice((0, 1, 10, 100))
             disk_full = self.fault("disk full", 0.08, slurm_id)
-            job = Job(slurm_id, submission.name, Spool(spool), token, starts, disk_full)
+            mem_mb = submission.request.mem_mb
+            job = Job(slurm_id, submission.name, Spool(spool), token, starts, disk_full, mem_mb)
             if self.fault("pends for ever", 0.02, slurm_id):
                 job.reason = "PartitionTimeLimit"
             self.jobs.append(job)
@@ -251,8 +293,12 @@ class World:
         self.note("started", f"{job.id} on {output}")
         assert output not in self.latest or self.latest[output].done, "two live copies"
         fate = self.random.choice(("success", "success", "success", "failure", "oom"))
+        if job.mem_mb < self._need_mb:
+            fate = "oom"
         ends = self.now + self.random.choice((0, 3, 20, 150))
-        pulse = Pulse(job.id, restart=job.restarts, started=self.now)
+        pulse = Pulse(
+            job.id, restart=job.restarts, started=self.now, mem_mb=job.mem_mb, request_mb=job.mem_mb
+        )
         job.state, job.work = "RUNNING", Work(output, definition, pulse, fate, ends)
         self.latest[output] = job.work
         return self._beat(job)
@@ -265,6 +311,8 @@ class World:
     def _finish(self, job):
         work, job.work = job.work, None
         work.done, job.exit_code = True, _EXIT_CODES[work.fate]
+        if work.fate == "oom":
+            self.ran_out.add(job.id)
         self.note("finished", f"{job.id} {work.fate}")
         verdict = Verdict(
             *(work.pulse._replace(heard=self.now), job.exit_code),
@@ -284,7 +332,8 @@ class World:
 
     def _pronounce(self, job, verdict):
         def write():
-            job.spool.write_verdict(job.token, verdict)
+            with suppress(FileNotFoundError):  # its run has ended and tidied up
+                job.spool.write_verdict(job.token, verdict)
 
         if job.disk_full:
             return

@@ -8,10 +8,12 @@ from typing import Any
 from ..model.attempts import AttemptRecord, Cause, SlurmStatus
 from ..policy.sizing.planner import Plan
 from ..slurm.status import is_held, may_wait_long
+from ..slurm.values import State
 from ..units import counted
 from . import wording
 
 _MOST_NAMED = 5
+_PROGRESS_S = 30.0
 
 
 @dataclass(slots=True)
@@ -24,7 +26,7 @@ class _Shortage:
     finished_with: list[int] = field(default_factory=list)
 
 
-class Narrator:
+class Messages:
     def __init__(self, logger: Any, *, quiet: bool) -> None:
         self._logger, self._quiet = logger, quiet
         self._said: set[object] = set()
@@ -34,17 +36,17 @@ class Narrator:
         self._shortages: dict[tuple[str, Cause], _Shortage] = {}
         self._main_reason = ""
         self._last_progress = ""
+        self._next_progress: float | None = None
 
     def info(self, message: str) -> None:
         self._logger.info(message)
 
-    def alert(self, message: str) -> None:
+    def warn(self, message: str) -> None:
         self._logger.warning(message)
 
-    def warn(self, message: str) -> None:
-        """Say it once per run."""
+    def warn_once(self, message: str) -> None:
         if self._is_news(message):
-            self.alert(message)
+            self.warn(message)
 
     def resized(self, rule: str, plan: Plan) -> None:
         """Say it once for all of a rule's jobs that get the same."""
@@ -56,14 +58,14 @@ class Narrator:
         stuck: dict[tuple[bool, str], list[str]] = {}
         for status in statuses:
             reason = status.reason.partition(",")[0]
-            if status.state == "PENDING" and reason:
+            if status.state == State.PENDING and reason:
                 reasons[reason] += 1
             held = is_held(status)
             if (held or may_wait_long(status)) and self._is_news((status.slurm_id, held)):
                 stuck.setdefault((held, reason or status.state), []).append(status.slurm_id)
         self._main_reason = max(reasons, key=reasons.__getitem__, default="")
         for (held, reason), ids in stuck.items():
-            self.alert(
+            self.warn(
                 f"SLURM job {name_some(ids)} is held ({reason}) until `scontrol release`."
                 if held
                 else f"SLURM job {name_some(ids)} pends with the reason {reason}, which may last."
@@ -89,6 +91,12 @@ class Narrator:
 
     def retrying_after_oom(self) -> None:
         self._oom_retries += 1
+
+    def progress_is_due(self, now: float) -> bool:
+        due = self._next_progress is not None and now >= self._next_progress
+        if due or self._next_progress is None:
+            self._next_progress = now + _PROGRESS_S
+        return due
 
     def progress(self, *, running: int, pending: int) -> None:
         reason = f" (mostly {self._main_reason})" if pending and self._main_reason else ""

@@ -5,31 +5,30 @@ folder. The job has seen its outputs, so waiting is right, whatever `--latency-w
 """
 
 import os
-import time
 from contextlib import suppress
 
-from .task import Task
+from .job import ActiveJob
 
 _CACHE_S = 65.0
 
 
-class Arrivals:
+class OutputWait:
     def __init__(self, latency_wait: float) -> None:
         self._patience = max(_CACHE_S, latency_wait)
-        self._waiting: dict[Task, tuple[list[str], float]] = {}
+        self._waiting: dict[ActiveJob, tuple[list[str], float]] = {}
 
-    def expect(self, task: Task, paths: list[str]) -> None:
-        self._waiting[task] = (paths, time.monotonic() + self._patience)
+    def add(self, job: ActiveJob, now: float) -> None:
+        self._waiting[job] = (list(job.spec.awaited_outputs), now + self._patience)
 
-    def step(self) -> list[Task]:
+    def step(self, now: float) -> list[ActiveJob]:
         """Those whose outputs are all there, or for which it is now Snakemake's turn to wait."""
         ready = []
-        for task, (paths, deadline) in list(self._waiting.items()):
+        for job, (paths, deadline) in list(self._waiting.items()):
             while paths and _is_visible(paths[-1]):
                 paths.pop()
-            if not paths or time.monotonic() >= deadline:
-                del self._waiting[task]
-                ready.append(task)
+            if not paths or now >= deadline:
+                del self._waiting[job]
+                ready.append(job)
         return ready
 
 

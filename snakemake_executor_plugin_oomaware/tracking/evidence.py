@@ -1,0 +1,103 @@
+"""Gathering the evidence on an ended attempt, for policy to judge and history to keep."""
+
+from dataclasses import replace
+
+from ..model.attempts import AttemptRecord, Cause, Diagnosis, SlurmStatus
+from ..model.job import JobSpec, OomMatchers
+from ..policy.diagnosis import Evidence, diagnose
+from ..policy.tool_errors import refine
+from ..slurm.messages import parse_messages
+from ..store import logs
+from ..store.runs import JournalEntry
+from .attempt import EndEvent
+
+_MOST_FILES = 20  # of a job's logs and outputs
+
+
+def diagnosis_of(end: EndEvent, job: JobSpec | None, matchers: OomMatchers) -> Diagnosis:
+    """`job` is None for an earlier run's attempt that this run has not adopted."""
+    if end.refusal:
+        return Diagnosis(Cause.FAILED, end.refusal)
+    attempt, verdict, status = end.attempt, end.verdict, end.status
+    if attempt.cancelled_for and not (verdict and verdict.oom):
+        return attempt.cancelled_for
+    entry = attempt.entry
+    # A cgroup leaves SLURM nothing to add to a conclusive Verdict, and a job that was requeued
+    # and did not start again has only an earlier run's words in its logs.
+    told = verdict is not None and verdict.conclusive and verdict.enforced
+    stale = end.pulse is None and attempt.allocation.job.restart > end.requeued
+    text = "" if told or stale else logs.latest_run(logs.tail(entry.log))
+    raw_id = (end.pulse and end.pulse.raw_id) or (status and status.raw_id) or ""
+    evidence = Evidence(
+        verdict=verdict,
+        status=None if attempt.cancelled_for else status,
+        messages=parse_messages(text, {entry.slurm_id, raw_id}),
+        requeued=end.requeued,
+        ignore_oom=entry.ignore_oom,
+        unstarted=end.unstarted,
+    )
+    diagnosis = attempt.cancelled_for or diagnose(evidence)
+    if diagnosis.cause != Cause.FAILED:
+        return diagnosis
+    rule_logs = job.logs[:_MOST_FILES] if job and end.pulse else ()
+    text = "\n".join([text, *map(logs.tail, rule_logs)])
+    exit_codes = verdict.rule_exit_codes if verdict else ()
+    return refine(diagnosis, matchers, exit_codes, text, job.commands if job else ())
+
+
+def record_of(run_id: str, entry: JournalEntry, diagnosis: Diagnosis, now: float) -> AttemptRecord:
+    """All that is known of an attempt that never ran."""
+    request = entry.request
+    return AttemptRecord(
+        run_id=run_id,
+        job=entry.job,
+        attempt=entry.attempt,
+        outcome=diagnosis.cause,
+        evidence=diagnosis.evidence,
+        hint=diagnosis.hint,
+        asked_mb=entry.asked_mb,
+        mem_mb=request.node_mem_mb,
+        reason=entry.reason,
+        sizing=entry.sizing,
+        runtime=request.runtime,
+        cpus=request.node_cpus,
+        nodes=request.nodes or 1,
+        submitted=entry.submitted or now,
+        ended=now,
+        slurm_id=entry.slurm_id,
+        partition=request.partition or "",
+        log=entry.log,
+        outputs=entry.outputs[:_MOST_FILES],
+        rule_logs=entry.rule_logs[:_MOST_FILES],
+    )
+
+
+def with_measurements(record: AttemptRecord, end: EndEvent) -> AttemptRecord:
+    """The job's own word counts first, then SLURM's, then what we asked for."""
+    status, pulse = end.status or SlurmStatus("", ""), end.pulse
+    record = replace(
+        record,
+        mem_mb=status.mem_mb or record.mem_mb,
+        runtime=record.runtime or status.runtime,
+        wall_s=status.elapsed_s,
+        node=status.nodes,
+        partition=status.partition or record.partition,
+    )
+    if pulse is None:
+        return record
+    # Without a Verdict, the Pulse is from some time before the end. It shows only a lower bound.
+    last = end.verdict is not None
+    return replace(
+        record,
+        mem_mb=pulse.mem_mb or record.mem_mb,
+        cpus=pulse.cpus,
+        nodes=pulse.nodes,
+        peak_mb=pulse.peak_mb if last or record.outcome != Cause.SUCCESS else None,
+        cpu_s=pulse.cpu_s,
+        wall_s=(not last and record.wall_s) or pulse.heard - pulse.started,
+        queue_s=max(0.0, pulse.started - record.submitted),
+        ended=pulse.heard if last else record.ended,
+        node=pulse.node or record.node,
+        partition=pulse.partition or record.partition,
+        curve=end.verdict.curve if end.verdict and record.outcome == Cause.OOM else (),
+    )

@@ -1,0 +1,46 @@
+"""One outcome per attempt, never two live copies, no success without proof, and an end."""
+
+import pytest
+
+from snakemake_executor_plugin_oomaware.jobstep.spool import Spool
+from snakemake_executor_plugin_oomaware.model.attempts import SlurmStatus
+from snakemake_executor_plugin_oomaware.tracking import moves, poller
+from snakemake_executor_plugin_oomaware.tracking.adoption import Adoption
+from snakemake_executor_plugin_oomaware.tracking.tracker import Tracker
+from tests.unit.simulation import play_many
+
+SEEDS = range(200)
+
+
+def test_every_promise_is_kept():
+    seen = play_many(SEEDS)
+
+    causes = ("success", "failed", "oom", "timeout", "preempted", "node_fail", "cancelled", "lost")
+    events = {"adopted", "Ctrl-C", "free retry", "resized in place", "scontrol refuses"}
+    assert {f"outcome: {cause}" for cause in causes} | events <= seen.keys()
+
+
+def completed(jobs, _):
+    return {job: SlurmStatus(job.slurm_id or "1", "COMPLETED", exit_code=0) for job in jobs}
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "broken"),
+    [
+        pytest.param(poller, "_match", completed, id="takes every job for completed"),
+        pytest.param(Spool, "withdraw", lambda *_: True, id="assumes that it has not started"),
+        pytest.param(moves, "ENDED", moves.ENDED | {"?"}, id="unknown means ended"),
+        pytest.param(moves, "ENDED", moves.ENDED | {"COMPLETING"}, id="completing means ended"),
+        pytest.param(Tracker, "_give_up_pending", lambda *_: (), id="waits for a hopeless job"),
+        pytest.param(Tracker, "_check_pulse", lambda *_: (), id="ignores pulses"),
+        pytest.param(Tracker, "_close", lambda *_: None, id="keeps ended attempts"),
+        pytest.param(Tracker, "withdraw", lambda *_: True, id="replaces a job that still waits"),
+        pytest.param(Adoption, "making", lambda *_: [], id="ignores earlier runs"),
+    ],
+)
+def test_a_broken_engine_is_caught(monkeypatch, owner, name, broken):
+    monkeypatch.setattr(owner, name, broken)
+    promises = "two live|outcome|without proof|while its command runs|does not end|orphan"
+
+    with pytest.raises(AssertionError, match=rf"^seed \d+: .*({promises})"):
+        play_many(SEEDS)
