@@ -59,6 +59,19 @@ class ExecutorSettings(ExecutorSettingsBase):
         "fit: also lower generous requests. off: neither.",
         "MODE",
     )
+    fit_runtime: bool = _flag(
+        False, "Lower generous time limits by history, so that backfill can start jobs sooner."
+    )
+    scouts: int = _flag(
+        0,
+        "Start only this many jobs of a rule without history, until one has succeeded. "
+        "Default: 0, which holds none back.",
+        "N",
+    )
+    scout_wait: str = _flag("30m", "Wait for scouts no longer than this. Default: 30m.", "TIME")
+    oom_patterns: Optional[str] = _flag(
+        None, "The resource oom_patterns for rules that set none, as in java,python.", "PATTERNS"
+    )
     history_dir: Optional[Path] = _flag(
         None, "Keep the history here. Default: .snakemake/oomaware/history.", "DIR"
     )
@@ -71,6 +84,15 @@ class ExecutorSettings(ExecutorSettingsBase):
     partition_config: Optional[Path] = _flag(
         None, "Choose partitions by this file. Default: $SNAKEMAKE_SLURM_PARTITIONS.", "FILE"
     )
+    memory_as: Optional[str] = _flag(
+        None,
+        "How to ask for memory. node: --mem. per-cpu: --mem-per-cpu. cpus: as enough CPUs. "
+        "none: not at all. Default: as the rule does.",
+        "FORM",
+    )
+    ignore_site_limits: bool = _flag(
+        False, "Don't hold growth to the limits that scontrol and sacctmgr show."
+    )
     qos: Optional[str] = _flag(None, "The QOS of jobs whose rule names none.", "NAME")
     reservation: Optional[str] = _flag(None, "Submit into this reservation.", "NAME")
     no_account: bool = _flag(False, "Pass no account, even if slurm_account is set.")
@@ -80,7 +102,18 @@ class ExecutorSettings(ExecutorSettingsBase):
         None, "Avoid these nodes, besides those that fail during the run.", "NODES"
     )
     jobname_prefix: Optional[str] = _flag(None, "Start each job's name with this.", "TEXT")
+    jobname: Optional[str] = _flag(
+        None,
+        "Name jobs by this template of {rule}, {wildcards} and {wildcards.NAME}. Default: {rule}.",
+        "TEMPLATE",
+    )
     no_srun: bool = _flag(False, "Run jobs in the batch step, which saves SLURM a step per job.")
+
+    # Short jobs
+    direct: bool = _flag(False, "Run plain shell: jobs without starting a Snakemake in them.")
+    pack: Optional[str] = _flag(
+        None, "Let short jobs of one rule share SLURM jobs of about this length, as in 30m.", "TIME"
+    )
 
     # Tracking
     init_seconds_before_status_checks: int = _flag(

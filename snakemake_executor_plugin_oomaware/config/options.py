@@ -7,20 +7,22 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 from ..errors import UsageError
 from ..model.attempts import Cause
 from ..model.request import MEMORY_FLOOR_MB, Request
+from ..policy.job_names import JobName
 from ..policy.placement.partition_choice import PartitionFile
 from ..policy.sizing.planner import RETRYABLE, Ceiling, SizingOptions
+from ..policy.tool_errors import parse_patterns
 from ..settings import ExecutorSettings
 from ..tracking.moves import Timing
-from ..units import as_unquoted_clock, parse_minutes, parse_seconds, parse_size
+from ..units import OFF, as_unquoted_clock, parse_minutes, parse_seconds, parse_size
 from . import partition_file
 
 _T = TypeVar("_T")
-_OFF = ("off", "false", "no", "none", "never")  # YAML turns a bare `off` or `no` into False
+MemoryForm = Literal["node", "per-cpu", "cpus", "none"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,11 @@ class Config:
     partitions: PartitionFile | None
     array_rules: frozenset[str] | None  # None: all
     exclude: tuple[str, ...]
-    name_prefix: str
+    job_name: JobName
+    memory_as: MemoryForm | None
+    oom_patterns: tuple[str, ...]
+    scout_wait_s: float
+    pack_minutes: int | None
     default_clusters: str | None
 
     def complete(self, request: Request) -> Request:
@@ -65,7 +71,7 @@ def load(settings: ExecutorSettings, limits: Mapping[str, int], base: Path) -> C
 
     numbers: dict[str, Any] = {name: read(name, parse) for name, parse in _NUMBERS.items()}
     settings = replace(settings, **numbers)
-    read("status_command", _status_command)
+    read("status_command", _one_of("sacct", "squeue"))
     if settings.requeue and settings.no_requeue:
         raise UsageError("Set only one of --oomaware-requeue and --oomaware-no-requeue.")
     rules = SizingOptions(
@@ -89,7 +95,16 @@ def load(settings: ExecutorSettings, limits: Mapping[str, int], base: Path) -> C
         partitions=partition_file.load(base / file) if file else None,
         array_rules=read("array_jobs", _array_rules),
         exclude=read("exclude_failed_nodes", _nodes) or (),
-        name_prefix=read("jobname_prefix", _prefix) or "",
+        job_name=replace(
+            read("jobname", JobName.parse) or JobName(),
+            prefix=read("jobname_prefix", _prefix) or "",
+        ),
+        memory_as=read("memory_as", _one_of(*get_args(MemoryForm))),
+        oom_patterns=read("oom_patterns", parse_patterns) or (),
+        scout_wait_s=read("scout_wait", _wait) or math.inf,
+        pack_minutes=read(
+            "pack", lambda text: None if text.lower() in (*OFF, "0") else _time(text)
+        ),
         default_clusters=os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS"),
     )
 
@@ -118,7 +133,7 @@ def _number(
 
 
 def _factor(text: str) -> float:
-    return 1.0 if text in _OFF else float(text.removesuffix("x"))
+    return 1.0 if text in OFF else float(text.removesuffix("x"))
 
 
 def _fraction(text: str) -> float:
@@ -129,14 +144,19 @@ def _seconds(text: str) -> int:
     return math.ceil(parse_seconds(f"{text}s" if text[-1:].isdecimal() else text))
 
 
+def _count(text: str) -> int:
+    return 0 if text in OFF else int(text)
+
+
 def _days(text: str) -> int:
-    if text in _OFF:
+    if text in OFF:
         return 0
     return int(text) if text[-1:].isdecimal() else math.ceil(parse_seconds(text) / 86400)
 
 
 _NUMBERS = {
     "growth": _number(_factor, 1, 1000, "write a factor of 1 or more, such as 1.5"),
+    "scouts": _number(_count, 0, math.inf, "write a number of jobs, such as 3"),
     "array_limit": _number(int, 2, math.inf, "write 2 or more, such as 500"),
     "init_seconds_before_status_checks": _number(
         _seconds, 1, math.inf, "write seconds, such as 20"
@@ -147,10 +167,18 @@ _NUMBERS = {
 }
 
 
-def _status_command(text: str) -> str:
-    if text not in ("sacct", "squeue"):
-        raise ValueError("write sacct or squeue")
-    return text
+def _one_of(*words: str) -> Callable[[str], Any]:
+    def parse(text: str) -> str:
+        if (word := text.lower().replace("_", "-")) not in words:
+            raise ValueError(f"write {', '.join(words[:-1])} or {words[-1]}")
+        return word
+
+    return parse
+
+
+def _wait(text: str) -> float:
+    _time(text)
+    return parse_seconds(text)
 
 
 def _ceilings(own: int | None, flag: str, snakemakes: int | None) -> tuple[Ceiling, ...]:
@@ -194,16 +222,13 @@ def _causes(text: str) -> frozenset[Cause]:
 
 
 def _learning(text: str) -> Any:
-    mode = "off" if text.lower() in _OFF else text.lower()
-    if mode not in ("raise", "fit", "off"):
-        raise ValueError("write raise, fit or off")
-    return mode
+    return _one_of("raise", "fit", "off")("off" if text.lower() in OFF else text)
 
 
 def _array_rules(text: str) -> frozenset[str] | None:
     if text.lower() in ("all", "on", "true"):
         return None
-    return frozenset() if text.lower() in _OFF else frozenset(_names(text))
+    return frozenset() if text.lower() in OFF else frozenset(_names(text))
 
 
 def _prefix(text: str) -> str:

@@ -71,7 +71,7 @@ class Engine:
         self._messages, self._clock = messages, clock
         timing = replace(config.timing, poll=min(config.timing.poll, clusters.longest_poll_s))
         self._tracker = Tracker(
-            Submitter(slurm, background, files.journal, clusters, config.name_prefix),
+            Submitter(slurm, background, files.journal, clusters, config.job_name),
             Poller(slurm, background, timing, use_accounting=clusters.has_accounting),
             Canceller(slurm, background),
             timing,
@@ -262,6 +262,7 @@ class Engine:
                 self._move(job, JobState.READY)
             return
         matchers = job.plan.declared.oom.matchers if job and job.plan else OomMatchers()
+        matchers = replace(matchers, patterns=matchers.patterns or self._config.oom_patterns)
         record = self._record(end, evidence.diagnosis_of(end, job.spec if job else None, matchers))
         self._learn(record, end)
         if job is None:

@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 
 from ..model.attempts import Identity
 from ..model.request import Request
+from ..policy.job_names import JobName, comment
 from ..slurm.client import Slurm
 from ..slurm.sbatch import Accepted, Refusal, Submission, Trouble
 from ..store.runs import Journal
@@ -31,7 +32,13 @@ class Answered(NamedTuple):
     refusal: str = ""
 
 
-_Kind = tuple[str, Request, bool]  # rule, request, and whether they may form arrays
+class _Kind(NamedTuple):
+    """What the tasks of an array have in common."""
+
+    rule: str
+    name: str
+    request: Request
+    arrayable: bool
 
 
 @dataclass(slots=True)
@@ -50,10 +57,10 @@ class Submitter:
         background: Background,
         journal: Journal,
         limits: ClusterLimits,
-        name_prefix: str = "",
+        job_name: JobName,
     ) -> None:
         self._slurm, self._background, self._journal = slurm, background, journal
-        self._limits, self._name_prefix = limits, name_prefix
+        self._limits, self._job_name = limits, job_name
         self._queues: dict[_Kind, _Queue] = {}
         self._call: tuple[Future[Accepted | Refusal], _Kind, list[Allocation]] | None = None
         self._serial = itertools.count(1)
@@ -61,11 +68,11 @@ class Submitter:
         self._largest_array: int | None = None  # where the site allows less than it says
 
     def add(self, allocation: Allocation) -> None:
-        self._queues.setdefault(_kind(allocation), _Queue()).waiting[allocation] = None
+        self._queues.setdefault(self._kind(allocation), _Queue()).waiting[allocation] = None
 
     def remove(self, allocation: Allocation) -> bool:
         """False while its sbatch is under way."""
-        queue = self._queues.get(_kind(allocation))
+        queue = self._queues.get(self._kind(allocation))
         if queue is None or allocation not in queue.waiting:
             return False
         del queue.waiting[allocation]
@@ -108,9 +115,8 @@ class Submitter:
             yield from self._refused(kind, len(batch), reply, now)
 
     def _offer(self, kind: _Kind, queue: _Queue, now: float) -> Iterator[Answered]:
-        _, request, arrayable = kind
-        limits = (self._limits.array_limit(request), self._largest_array, queue.portion)
-        size = max(1, min(each for each in limits if each is not None)) if arrayable else 1
+        limits = (self._limits.array_limit(kind.request), self._largest_array, queue.portion)
+        size = max(1, min(each for each in limits if each is not None)) if kind.arrayable else 1
         batch = list(itertools.islice(queue.waiting, size))
         submission = self._prepare(batch, now)
         for allocation in batch:
@@ -171,8 +177,7 @@ class Submitter:
         """Tokens and name are new at each try, so no leftover of an earlier one can be taken."""
         request, first, array = batch[0].request, batch[0].attempts[0].entry, len(batch) > 1
         tokens = [str(next(self._serial)) for _ in batch]
-        rule = re.sub(r"[^\w+]", "_", first.job.rule)[:100]
-        name = f"{self._name_prefix}{rule}.{self._journal.run_id[-6:]}.{tokens[0]}"
+        name = f"{self._job_name.of(first.job)}.{self._journal.run_id[-6:]}.{tokens[0]}"
         staged = array or "\\" in first.log_dir  # one backslash turns off sbatch's %j and %a
         shared = os.path.dirname(first.log_dir) if first.job.wildcards and array else first.log_dir
         log = f"{shared}/.{name}" if staged else first.log_dir
@@ -189,18 +194,11 @@ class Submitter:
                     submitted=now,
                     staged_log=f"{log}.{index}" if staged else "",
                 )
-        comment = _comment(Identity(first.job.rule) if array else first.job)
-        return Submission(
-            name, request, tokens, log, staged, comment, self._limits.exclude(request)
-        )
+        about = comment(Identity(first.job.rule) if array else first.job)
+        about = re.sub(r"[^\w.,+=@ -]", "_", about)[:200]
+        return Submission(name, request, tokens, log, staged, about, self._limits.exclude(request))
 
-
-def _kind(allocation: Allocation) -> _Kind:
-    entry = allocation.attempts[0].entry
-    return entry.job.rule, allocation.request, allocation.arrayable and "\\" not in entry.log_dir
-
-
-def _comment(job: Identity) -> str:
-    values = "_".join(job.wildcards.values()).replace("/", "_")
-    comment = f"rule_{job.rule}_wildcards_{values}" if values else f"rule_{job.rule}"
-    return re.sub(r"[^\w.,+=@ -]", "_", comment)[:200]
+    def _kind(self, allocation: Allocation) -> _Kind:
+        entry = allocation.attempts[0].entry
+        arrayable = allocation.arrayable and "\\" not in entry.log_dir
+        return _Kind(entry.job.rule, self._job_name.of(entry.job), allocation.request, arrayable)
