@@ -4,6 +4,7 @@
 # ruff: noqa: UP045, RUF009
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Optional
@@ -106,6 +107,15 @@ class ExecutorSettings(ExecutorSettingsBase):
         None,
         "Name jobs by this template of {rule}, {wildcards} and {wildcards.NAME}. Default: {rule}.",
         "TEMPLATE",
+    )
+    sbatch_options: Sequence[str] = field(
+        default=(),
+        metadata={
+            "help": "Options of sbatch, without dashes, made of resources with your own names, "
+            "as in mem={resources.mem_gb}G.",
+            "metavar": "OPTION",
+            "nargs": "+",
+        },
     )
     no_srun: bool = _flag(False, "Run jobs in the batch step, which saves SLURM a step per job.")
 

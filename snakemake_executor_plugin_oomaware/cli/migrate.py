@@ -1,9 +1,10 @@
-"""`oomaware migrate`: convert a profile of the `slurm` executor."""
+"""`oomaware migrate`: convert a profile of the `slurm` or `cluster-generic` executor."""
 
 import argparse
 import difflib
 import os
 import re
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
@@ -22,9 +23,10 @@ def register(subparsers: Subparsers) -> None:
         subparsers,
         "migrate",
         run,
-        summary="convert a profile of the slurm executor",
-        description="Show the changes that turn a profile of the slurm executor into one for "
-        "oomaware. Comments, order and line ends are kept; the Snakefile needs no change.",
+        summary="convert a slurm, cluster-generic or Snakemake 7 profile",
+        description="Show the changes that turn a profile of the slurm or cluster-generic "
+        "executor, or of Snakemake 7, into one for oomaware. Comments, order and line ends are "
+        "kept; the Snakefile needs no change. Exits with 1 if something is left for you to do.",
         example="oomaware migrate profiles/slurm\noomaware migrate profiles/slurm --write",
     )
     parser.add_argument("profile", metavar="PROFILE", help="a folder, a file or a profile's name")
@@ -44,15 +46,35 @@ def run(args: argparse.Namespace) -> int:
     _show_diff(path, text, migration.text)
     for note in migration.notes:
         terminal.note(note)
+    if problems := [*migration.problems, *_refusals(migration.text)]:
+        terminal.note("Not converted, and left for you to do:")
+        for problem in problems:
+            terminal.note(f"  - {problem}")
     if migration.text == text:
-        terminal.note(f"{path} needs no change.")
+        complete = not problems and not migration.notes
+        terminal.note(f"{path} needs no change." if complete else "Nothing was written.")
     elif args.write:
         # Some versions of Snakemake take any file that starts with `config.yaml` for the profile.
         backup = overwrite(path, migration.text.encode(), label="slurm")
         terminal.note(f"Wrote {path}. The original is in {backup}.")
     else:
         terminal.note("Nothing was written. Add --write to apply this.")
-    return Exit.OK
+    return Exit.NO if problems else Exit.OK
+
+
+def _refusals(text: str) -> Iterator[str]:
+    """What would stop a run with this profile before its first job."""
+    from ..adapter.profiles import read_profile
+    from ..config import options
+
+    try:
+        settings, unknown = read_profile(text)
+        for key in unknown:
+            yield f"Snakemake refuses the key `{key}`. Remove it, or install the plugin it is for."
+        settings.partition_config = None  # it is found only from the profile's own folder
+        options.load(settings, {}, Path())
+    except (ValueError, UsageError) as error:
+        yield f"Snakemake will not run with this profile: {error}"
 
 
 def _locate(profile: str) -> Path:

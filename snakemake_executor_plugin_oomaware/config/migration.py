@@ -1,18 +1,21 @@
-"""Turn the text of a `slurm` profile into that of an `oomaware` profile.
+"""Turn the text of a profile for SLURM into that of an `oomaware` profile.
 
 The text is edited in place, at the positions that the YAML parser reports, so that comments,
 order, quoting and line ends stay as they are.
 """
 
 import re
+import sys
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import yaml
 
 from ..errors import UsageError
+from ..slurm.extra import split_extra
+from . import submit_command
 from .yaml_text import compose
 
 # What follows `slurm-` in the other executor's settings, and `oomaware-` in ours.
@@ -26,20 +29,34 @@ SHARED_SETTINGS = frozenset(
         "status-command",
     }
 )
-_ARRAYS_NOTE = "Job arrays are on by default. `oomaware-array-jobs: none` turns them off."
+_EXECUTORS = ("slurm", "cluster-generic", "cluster-sync")
+_SUBMIT_KEYS = ("cluster", "cluster-sync", "cluster-generic-submit-cmd", "cluster-sync-submit-cmd")
+# Keys that become comments, with the reason. Nothing is lost with these.
+_UNNEEDED = {
+    r"slurm-jobstep-.*": "is internal to the slurm executor",
+    r"cluster-(generic-)?(status|cancel|sidecar)(-cmd|-nargs)?": "is done by the executor itself",
+    r"reason|overwrite-shellcmd|log-service": "is gone since Snakemake 8",
+}
+# These did something that the user has to carry over.
+_UNSUPPORTED = {
+    "cluster-config": "move its values to default-resources and set-resources",
+    "jobscript": "if it sets up the job's environment, move that to `precommand`",
+    "immediate-submit": "Snakemake must keep running; see `oomaware submit`",
+    "stats": "see `oomaware report`",
+    "no-shared-fs": "nodes must share .snakemake with the submit host",
+    "keep-remote": "use keep-storage-local-copies",
+    "default-remote-provider": "use default-storage-provider",
+    "default-remote-prefix": "use default-storage-prefix",
+    "log-handler-script": "use a logger plugin",
+    "wms-monitor": "use a logger plugin",
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Migration:
     text: str
-    notes: tuple[str, ...] = ()  # what the user should know or do
-
-
-@dataclass(frozen=True, slots=True, order=True)
-class _Edit:
-    start: int
-    end: int
-    text: str
+    notes: tuple[str, ...]  # what the user should know
+    problems: tuple[str, ...]  # what is not converted, or keeps the profile from running
 
 
 def migrate(text: str, path: Path) -> Migration:
@@ -47,110 +64,192 @@ def migrate(text: str, path: Path) -> Migration:
     root = compose(text, path)
     if not isinstance(root, yaml.MappingNode):
         raise UsageError(f"{path}: not a profile; expected lines such as `executor: slurm`")
-    blocks = list(_blocks(root))
-    pairs = [(_name(key.value), value) for block in blocks for key, value in block.value]
-    executors = [str(value.value) for name, value in pairs if name == "executor" and value.value]
-    if executors and not any(re.fullmatch(r"slurm|oomaware|\?.*", name) for name in executors):
-        raise UsageError(f"{path}: its executor is {executors[0]!r}; only `slurm` can be migrated")
-    result = text
-    for edit in sorted({e for block in blocks for e in _edits(text, block)}, reverse=True):
-        result = result[: edit.start] + edit.text + result[edit.end :]
-    if result != text:
-        _verify(text, result, path)
-    notes = [note for block in blocks for note in _key_notes(block)]
-    if "slurm" in executors and not any(name.endswith("-array-jobs") for name, _ in pairs):
-        notes.append(_ARRAYS_NOTE)
-    if "slurm" in executors and not any(name in ("retries", "restart-times") for name, _ in pairs):
-        notes.append("A job comes back larger only if it has retries: add `retries: 3`.")
-    if not {"slurm", "oomaware"} & set(executors):
-        notes.append("The profile does not name the executor: pass `--executor oomaware`.")
-    return Migration(result, tuple(notes))
+    before = list(_settings(root))
+    executors = [s.text for s in before if s.name == "executor" and s.text]
+    if executors and not any(e in (*_EXECUTORS, "oomaware") or e[0] == "?" for e in executors):
+        raise UsageError(
+            f"{path}: its executor is {executors[0]!r}; only `slurm` and `cluster-generic` "
+            "profiles can be migrated"
+        )
+    editor = _Editor(text, path, has_executor=bool(executors))
+    for setting in before:
+        editor.convert(setting)
+    result = editor.result()
+    after = editor.verified(before, result)
+    if set(executors) & set(_EXECUTORS[1:]) and not any(s.name in _SUBMIT_KEYS for s in before):
+        editor.problems.append("The profile has no submit command, so none was converted.")
+    notes = [*editor.notes, *_advice(after, changed=result != text)]
+    return Migration(result, tuple(notes), (*editor.problems, *_refused_extras(after)))
 
 
-def _name(key: object) -> str:
+@dataclass(frozen=True, slots=True)
+class _Setting:
+    key: yaml.Node
+    value: yaml.Node
+    siblings: Collection[str]
+
+    @property
+    def name(self) -> str:
+        return _name(self.key)
+
+    @property
+    def text(self) -> str:
+        return self.value.value.strip() if isinstance(self.value, yaml.ScalarNode) else ""
+
+    @property
+    def is_off(self) -> bool:
+        return self.text.lower() in ("", "false", "no", "off", "null", "~")
+
+
+def _name(key: yaml.Node) -> str:
     """Snakemake takes `--jobs` for `jobs`."""
-    return str(key).removeprefix("--")
+    return str(key.value).removeprefix("--")
 
 
-def _holds_settings(key: object) -> bool:
-    """A template's `?if` or `?for`, or a YAML merge."""
-    return str(key).startswith(("?", "<<"))
-
-
-def _blocks(node: yaml.Node | None) -> Iterator[yaml.MappingNode]:
-    """The mappings whose keys are settings."""
+def _settings(node: yaml.Node | None) -> Iterator[_Setting]:
+    """Also those in a template's `?if` or `?for`, and in a YAML merge."""
     if isinstance(node, yaml.MappingNode):
-        yield node
+        names = {_name(key) for key, _ in node.value}
         for key, value in node.value:
-            if _holds_settings(key.value):
-                yield from _blocks(value)
+            if _name(key).startswith(("?", "<<")):
+                yield from _settings(value)
+            else:
+                yield _Setting(key, value, names)
 
 
-def _new_name(name: str, siblings: Collection[str]) -> str | None:
-    """None for a key that has to go."""
-    setting = name.removeprefix("slurm-")
-    if name.startswith("slurm-jobstep-"):
-        return None
-    if setting == name or setting not in SHARED_SETTINGS:
-        return name
-    return None if f"oomaware-{setting}" in siblings else f"oomaware-{setting}"
+@dataclass
+class _Editor:
+    text: str
+    path: Path
+    has_executor: bool
+    notes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    _edits: dict[tuple[int, int], str] = field(default_factory=dict)
+    _touched: set[str] = field(default_factory=set)  # keys that were changed, removed or added
+
+    def convert(self, setting: _Setting) -> None:
+        name = setting.name
+        ours = name.replace("slurm-", "oomaware-", 1)
+        if name == "executor" and setting.text in _EXECUTORS:
+            self._touched.add(name)
+            self._replace(setting.value, setting.text, "oomaware")
+        elif name in ("slurm", *_SUBMIT_KEYS):
+            self._comment_out(setting, {} if setting.is_off else self._in_place_of(setting))
+        elif name.startswith("slurm-") and name.removeprefix("slurm-") in SHARED_SETTINGS:
+            if ours in setting.siblings:
+                self._comment_out(setting, {})
+                self.notes.append(f"`{name}` becomes a comment, because `{ours}` is set already.")
+            else:
+                self._touched |= {name, ours}
+                self._replace(setting.key, name, ours)
+        elif name in _UNSUPPORTED:
+            self._comment_out(setting, {})
+            if not setting.is_off:
+                self.problems.append(f"`{name}` becomes a comment: {_UNSUPPORTED[name]}.")
+        elif why := next((why for key, why in _UNNEEDED.items() if re.fullmatch(key, name)), None):
+            self._comment_out(setting, {})
+            self.notes.append(f"`{name}` {why}, and becomes a comment.")
+        elif name.startswith(("slurm-", "slurm_")):
+            self.notes.append(f"`{name}` is not a setting of the slurm executor 2.8, and stays.")
+
+    def result(self) -> str:
+        text = self.text
+        for (start, end), new in sorted(self._edits.items(), reverse=True):
+            text = text[:start] + new + text[end:]
+        return text
+
+    def verified(self, before: list[_Setting], result: str) -> list[_Setting]:
+        """The settings in `result`, if no other has changed than those that were meant to."""
+
+        def untouched(settings: list[_Setting]) -> list[tuple[str, str]]:
+            kept = (each for each in settings if each.name not in self._touched)
+            return [(each.name, yaml.serialize(each.value)) for each in kept]
+
+        with suppress(UsageError):
+            after = list(_settings(compose(result, self.path)))
+            if untouched(after) == untouched(before):
+                return after
+        raise UsageError(
+            f"{self.path}: can't be edited safely, perhaps because of a YAML anchor, tag or "
+            "`{...}`. Write each setting as a plain `key: value` line, and try again."
+        )
+
+    def _in_place_of(self, setting: _Setting) -> dict[str, object]:
+        """What stands for `slurm: true` or a submit command."""
+        new: dict[str, object] = {} if self.has_executor else {"executor": "oomaware"}
+        if setting.name == "slurm":
+            return new
+        try:
+            conversion = submit_command.convert(setting.text)
+        except ValueError as error:
+            raise UsageError(
+                f"{self.path}: can't convert `{setting.name}`: {error}. Replace it with an sbatch "
+                "line such as `sbatch --mem={resources.mem_gb}G`, and try again."
+            ) from None
+        self.notes += conversion.notes
+        self.problems += conversion.problems
+        for name, value in conversion.settings.items():
+            if name in setting.siblings:
+                self.problems.append(f"`{name}` is set already, and does not become {value}.")
+            else:
+                new[name] = value
+        return new
+
+    def _replace(self, node: yaml.Node, old: str, new: str) -> None:
+        start, end = node.start_mark.index, node.end_mark.index
+        self._edits[start, end] = new.join(self.text[start:end].rsplit(old, 1))
+
+    def _comment_out(self, setting: _Setting, new: dict[str, object]) -> None:
+        """Turn the setting into a comment, below the new settings that take its place."""
+        self._touched |= {setting.name, *new}
+        start = setting.key.start_mark.index
+        end = max(setting.key.end_mark.index, setting.value.end_mark.index)
+        old = self.text[start:end].rstrip()
+        dumped = yaml.safe_dump(new, sort_keys=False, width=sys.maxsize, allow_unicode=True)
+        lines = dumped.replace("\n- ", "\n  - ").splitlines() if new else []
+        line_end = "\r\n" if "\r\n" in self.text else "\n"
+        added = "".join(line + line_end + " " * setting.key.start_mark.column for line in lines)
+        comment = "# " + re.sub(r"(\r\n|\r|\n)", r"\1# ", old)
+        self._edits[start, start + len(old)] = added + comment
 
 
-def _names(block: yaml.MappingNode) -> list[str]:
-    return [_name(key.value) for key, _ in block.value]
+def _advice(settings: list[_Setting], *, changed: bool) -> Iterator[str]:
+    names = {setting.name for setting in settings}
+    if not any(s.name == "executor" and s.text == "oomaware" for s in settings):
+        yield "The profile does not name the executor: pass `--executor oomaware`."
+    elif changed:
+        if "oomaware-array-jobs" not in names:
+            yield "Job arrays are on by default. `oomaware-array-jobs: none` turns them off."
+        if not names & {"retries", "restart-times"}:
+            yield "A job comes back larger only if it has retries: add `retries: 3`."
+    if "executor" in names and "jobs" not in names:
+        yield "The profile does not say how many jobs may run at once: pass `--jobs 100`."
 
 
-def _edits(text: str, block: yaml.MappingNode) -> Iterator[_Edit]:
-    names = _names(block)
-    for name, (key, value) in zip(names, block.value, strict=True):
-        new = _new_name(name, names)
-        if new is None:
-            yield _commented_out(text, key, value)
-        elif new != name:
-            yield _replaced(text, key, name, new)
-        elif name == "executor" and value.value == "slurm":
-            yield _replaced(text, value, "slurm", "oomaware")
+def _refused_extras(settings: list[_Setting]) -> Iterator[str]:
+    """Flags in `slurm_extra` that would fail a job. An expression is checked only in a run."""
+    options = [s.value for s in settings if s.name == "oomaware-sbatch-options"]
+    if any("{resources.slurm_extra}" in yaml.serialize(node) for node in options):
+        return  # then its flags are read like those of the submit command
+    resources = (s.value for s in settings if s.name in ("default-resources", "set-resources"))
+    for node, text in (found for value in resources for found in _extras(value)):
+        if text.lstrip("'\" ").startswith("-"):
+            try:
+                split_extra(text)
+            except ValueError as error:
+                yield f"Line {node.start_mark.line + 1}, slurm_extra: {error}."
 
 
-def _replaced(text: str, node: yaml.Node, old: str, new: str) -> _Edit:
-    start, end = node.start_mark.index, node.end_mark.index
-    return _Edit(start, end, new.join(text[start:end].rsplit(old, 1)))
-
-
-def _commented_out(text: str, key: yaml.Node, value: yaml.Node) -> _Edit:
-    start = key.start_mark.index
-    lines = text[start : max(key.end_mark.index, value.end_mark.index)].rstrip()
-    return _Edit(start, start + len(lines), "# " + re.sub(r"(\r\n|\r|\n)", r"\1# ", lines))
-
-
-def _key_notes(block: yaml.MappingNode) -> Iterator[str]:
-    names = _names(block)
-    for name in names:
-        new = _new_name(name, names)
-        if name.startswith("slurm-jobstep-"):
-            yield f"`{name}` is internal to the slurm executor and becomes a comment."
-        elif new is None:
-            yield f"`{name}` becomes a comment, because its `oomaware-` form is set already."
-        elif new.startswith(("slurm-", "slurm_")):
-            yield f"`{name}` is not a setting of the slurm executor 2.8, and stays. Check it."
-
-
-def _unedited(text: str, path: Path) -> list[tuple[str, str]]:
-    """The settings that a migration must leave alone, with their values."""
-    return [
-        (name, yaml.serialize(value))
-        for block in _blocks(compose(text, path))
-        for name, (_, value) in zip(_names(block), block.value, strict=True)
-        if not re.match(r"executor$|slurm-|oomaware-", name) and not _holds_settings(name)
-    ]
-
-
-def _verify(before: str, after: str, path: Path) -> None:
-    with suppress(UsageError):
-        if _unedited(after, path) == _unedited(before, path):
-            return
-    raise UsageError(
-        f"{path}: can't be edited safely, perhaps because of a YAML anchor, tag or `{{...}}`. "
-        "By hand, set `executor: oomaware`, remove `slurm-jobstep-*` and rename each other "
-        "`slurm-NAME` to `oomaware-NAME`."
-    )
+def _extras(node: yaml.Node) -> Iterator[tuple[yaml.Node, str]]:
+    """Each `slurm_extra: TEXT` and `[RULE:]slurm_extra=TEXT`."""
+    if isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            if key.value == "slurm_extra" and isinstance(value, yaml.ScalarNode):
+                yield value, value.value
+            else:
+                yield from _extras(value)
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            yield from _extras(item)
+    elif match := re.fullmatch(r"(?:\w+:)?slurm_extra=(.*)", node.value, re.DOTALL):
+        yield node, match[1]

@@ -14,6 +14,7 @@ from ..model.attempts import Cause
 from ..model.request import MEMORY_FLOOR_MB, Request
 from ..policy.job_names import JobName
 from ..policy.placement.partition_choice import PartitionFile
+from ..policy.sbatch_options import SbatchOptions
 from ..policy.sizing.planner import RETRYABLE, Ceiling, SizingOptions
 from ..policy.tool_errors import parse_patterns
 from ..settings import ExecutorSettings
@@ -35,6 +36,7 @@ class Config:
     array_rules: frozenset[str] | None  # None: all
     exclude: tuple[str, ...]
     job_name: JobName
+    sbatch_options: SbatchOptions
     memory_as: MemoryForm | None
     oom_patterns: tuple[str, ...]
     scout_wait_s: float
@@ -84,7 +86,7 @@ def load(settings: ExecutorSettings, limits: Mapping[str, int], base: Path) -> C
             read("max_runtime", _time), "--oomaware-max-runtime", limits.get("runtime")
         ),
     )
-    file = settings.partition_config
+    file, listed = settings.partition_config, settings.sbatch_options
     return Config(
         settings,
         rules,
@@ -99,6 +101,8 @@ def load(settings: ExecutorSettings, limits: Mapping[str, int], base: Path) -> C
             read("jobname", JobName.parse) or JobName(),
             prefix=read("jobname_prefix", _prefix) or "",
         ),
+        sbatch_options=read("sbatch_options", lambda _: SbatchOptions.parse(listed))
+        or SbatchOptions(),
         memory_as=read("memory_as", _one_of(*get_args(MemoryForm))),
         oom_patterns=read("oom_patterns", parse_patterns) or (),
         scout_wait_s=read("scout_wait", _wait) or math.inf,

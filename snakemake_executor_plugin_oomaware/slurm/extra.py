@@ -34,6 +34,11 @@ _LONG = {
     "-A": "--account",
     "-C": "--constraint",
     "-x": "--exclude",
+    "-c": "--cpus-per-task",
+    "-n": "--ntasks",
+    "-N": "--nodes",
+    "-G": "--gpus",
+    "-D": "--chdir",
     "--cluster": "--clusters",
 }
 _VALUE_IS_OPTIONAL = {"--nice", "--exclusive", "--propagate", "--no-kill", "--oom-kill-step"}
@@ -44,7 +49,7 @@ def split_extra(text: str) -> tuple[str, ...]:
     words = _split(text)
     if len(words) == 1 and text.strip()[0] in "'\"":  # a layer that a profile left over
         words = _split(words[0])
-    for flag, value, spelled in _options(words):
+    for flag, value, spelled in parse_options(words):
         if flag in _VALUE_IS_OPTIONAL and len(spelled) > 1:
             raise ValueError(f"sbatch would take {value!r} for a script; write '{flag}={value}'")
         owned = flag if flag in OWNED else _abbreviated(flag)
@@ -55,7 +60,7 @@ def split_extra(text: str) -> tuple[str, ...]:
 
 def take(words: Sequence[str], wanted: str) -> tuple[str | None, tuple[str, ...]]:
     """The value of a long option, however it is spelled, and the words without it."""
-    options = list(_options(words))
+    options = list(parse_options(words))
     values = [value for flag, value, _ in options if flag == wanted]
     rest = tuple(word for flag, _, spelled in options if flag != wanted for word in spelled)
     return (values[-1] if values else None), rest
@@ -78,7 +83,7 @@ def _split(text: str) -> list[str]:
         raise ValueError(f"{str(error).lower()}; write for example {example}") from error
 
 
-def _options(words: Sequence[str]) -> Iterator[tuple[str, str, list[str]]]:
+def parse_options(words: Sequence[str]) -> Iterator[tuple[str, str, list[str]]]:
     """Each option's long name, its value and the words that spell it."""
     waiting = list(words)
     while waiting:

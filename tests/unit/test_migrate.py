@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+import yaml
 
 from snakemake_executor_plugin_oomaware import cli
 from snakemake_executor_plugin_oomaware.config.migration import migrate
@@ -135,7 +136,12 @@ def test_what_needs_a_word(before, after, note):
     [
         ("executor: &e slurm\nprofile-name: *e", "can't be edited safely"),
         ("{slurm-jobstep-x: 1, jobs: 2}", "can't be edited safely"),
-        ("executor: cluster-generic", "only `slurm`"),
+        ("executor: kubernetes", "only `slurm`"),
+        ("cluster: slurm-submit.py", "not a plain sbatch line"),
+        ("cluster: qsub -pe smp {threads}", "not a plain sbatch line"),
+        ("cluster: sbatch -p $(pick {rule})", "runs other commands"),
+        ("cluster: sbatch wrapper.sh", "'wrapper.sh' is not an option"),
+        ("cluster: sbatch -J 'open", "closing quotation"),
         ("executor:\N{NO-BREAK SPACE}slurm\njobs: 1", "no-break space"),
         ("", "not a profile"),
     ],
@@ -143,3 +149,93 @@ def test_what_needs_a_word(before, after, note):
 def test_what_is_refused(text, complaint):
     with pytest.raises(UsageError, match=complaint):
         migrated(text)
+
+
+GENERIC = """\
+executor: cluster-generic
+cluster-generic-submit-cmd:
+  mkdir -p logs/{rule} &&
+  sbatch
+    --partition={resources.partition}
+    --qos={resources.qos}
+    --cpus-per-task={threads}
+    --mem={resources.mem_gb}G
+    --job-name=smk-{rule}-{wildcards}
+    --output=logs/{rule}/{rule}-%j.out
+    --parsable
+cluster-generic-status-cmd: status.sh
+jobs: 5  # no more
+"""
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_cluster_generic_profile_is_converted_once(profile, capsys, newline):
+    profile.write_bytes(GENERIC.replace("\n", newline).encode())
+    write(profile)
+    text = profile.read_bytes().decode()
+    assert yaml.safe_load(text) == {
+        "executor": "oomaware",
+        "oomaware-jobname": "smk-{rule}-{wildcards}",
+        "oomaware-logdir": "logs",
+        "oomaware-sbatch-options": ["partition={resources.partition}", "mem={resources.mem_gb}G"],
+        "jobs": 5,
+    }
+    assert text.count("\n") == text.count(newline)
+    assert text.endswith(f"jobs: 5  # no more{newline}")
+    write(profile)
+    assert "needs no change" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("command", "options"),
+    [
+        ("sbatch", None),
+        ("/usr/bin/sbatch --mem {resources.mem_mb} -t {resources.runtime} -c {threads}", None),
+        ("sbatch -pshort -A 'my lab'", ["partition=short", "account=my lab"]),
+        ("|\n  mkdir -p x\n  sbatch -p a \\\n    -t 5\n", ["partition=a", "time=5"]),
+        (">\n  sbatch -p a \\\n  -t 5\n", ["partition=a", "time=5"]),
+        ("sbatch -p a | awk '{{print $4}}'", ["partition=a"]),
+        ("sbatch -N 1 -n {resources.cpus}", ["cpus-per-task={resources.cpus}"]),
+        ("sbatch -N 2 -n 8", ["nodes=2", "ntasks=8"]),
+        ("sbatch --exclusive {resources.more}", ["exclusive", "{resources.more}"]),
+        ("sbatch --mail-user=${{USER}}@x --export=ALL", ["mail-user=${USER}@x"]),
+    ],
+)
+def test_forms_of_the_sbatch_line(command, options, monkeypatch):
+    monkeypatch.setenv("USER", "me")
+    migration = migrated(f"cluster: {command}")
+    settings = yaml.safe_load(migration.text)
+    assert (settings["executor"], settings.get("oomaware-sbatch-options")) == ("oomaware", options)
+    assert migration.problems == ()
+
+
+def test_snakemake_7s_own_slurm_support():
+    text = migrated("slurm: true\nreason: true\nslurm-qos: a\n").text
+    assert yaml.safe_load(text) == {"executor": "oomaware", "oomaware-qos": "a"}
+
+
+@pytest.mark.parametrize(
+    ("text", "left"),
+    [
+        ("cluster: sbatch --mem={cluster.mem}", "--mem={cluster.mem} is left out"),
+        ("cluster: sbatch --export=NONE", "--export=NONE is left out"),
+        ("cluster: sbatch --mem=0", "--mem=0 is left out"),
+        ("cluster: module load slurm && sbatch", "`module load slurm` is no longer run"),
+        ("cluster: sbatch\ncluster-config: cluster.yaml", "move its values"),
+        ("executor: cluster-generic", "no submit command"),
+        ("executor: oomaware\nimmediate-submit: true", "Snakemake must keep running"),
+        ("executor: oomaware\nkubernetes-namespace: x", "refuses the key `kubernetes-namespace`"),
+        ("executor: oomaware\nslurm-logdri: x", "refuses the key `slurm-logdri`"),
+        ("executor: oomaware\nlatency-wait: soon", "invalid int value: 'soon'"),
+        ("executor: oomaware\noomaware-growth: 0", "Bad --oomaware-growth"),
+        ("default-resources: [slurm_extra='-t 5']", "slurm_extra: it can't set --time"),
+        ("set-resources: {a: {slurm_extra: --mem=4G}}", "slurm_extra: it can't set --mem"),
+        ("set-resources: ['a:slurm_extra=-J x']", "slurm_extra: it can't set --job-name"),
+    ],
+)
+def test_what_is_left_to_do_is_listed(profile, capsys, text, left):
+    profile.write_text(text)
+    assert cli.main(["migrate", str(profile)]) == 1
+    said = capsys.readouterr().err
+    assert left in said.partition("Not converted")[2]
+    assert "needs no change" not in said

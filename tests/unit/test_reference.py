@@ -32,7 +32,7 @@ def test_every_setting_is_listed_with_its_default():
         shown = listed.pop(usage.strip())
         if setting.default is False:
             assert shown == "off"
-        elif setting.default is not None:
+        elif setting.default not in (None, ()):
             assert shown == f"`{str(setting.default).removesuffix('.0')}`"
     assert listed == {}
 

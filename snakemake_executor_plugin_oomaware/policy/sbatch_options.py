@@ -1,0 +1,149 @@
+"""`--oomaware-sbatch-options`: sbatch options made of resources that have the user's own names.
+
+`mem={resources.mem_gb}G` turns a job's `mem_gb=4` into `mem_mb=4096` before anything else reads
+its resources, and a grant of 8192 MB back into `mem_gb=8` for the rule.
+"""
+
+import math
+import os
+import re
+import shlex
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from ..model.job import Resources
+from ..slurm import values
+from ..slurm.extra import parse_options, split_extra
+from ..units import parse_minutes
+
+FIELD = re.compile(r"\{(?:threads|resources\.(\w+)|resources\[(\w+)\])\}")
+# The resource that stands for each option. Any other option goes into slurm_extra.
+RESOURCES = {
+    "mem": "mem_mb",
+    "mem-per-cpu": "mem_mb_per_cpu",
+    "time": "runtime",
+    "partition": "slurm_partition",
+    "account": "slurm_account",
+    "qos": "qos",
+    "constraint": "constraint",
+    "clusters": "clusters",
+    "cpus-per-task": "cpus_per_task",
+    "nodes": "nodes",
+    "ntasks": "tasks",
+    "gres": "gres",
+    "gpus": "gpu",
+}
+_GROWING = ("mem", "mem-per-cpu", "time")
+_MEMORY_NAMES = {"mem", "mem_mb", "mem_mib", "mem_mb_per_cpu"}
+
+
+@dataclass(frozen=True, slots=True)
+class SbatchOptions:
+    # Each is `NAME=VALUE`, `NAME`, or a resource alone, which holds options as sbatch takes them.
+    templates: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, items: Iterable[str]) -> Self:
+        """Raise ValueError for an option that can't be used."""
+        templates = tuple(os.path.expandvars(item).strip().lstrip("-") for item in items)
+        for template in templates:
+            name, plain = template.partition("=")[0], FIELD.sub("1", template)
+            if FIELD.fullmatch(template):
+                continue
+            if re.search(r"[{}]", plain):
+                raise ValueError("an option may use only {threads} and {resources.NAME}")
+            if not re.fullmatch(r"[a-z][a-z-]+", name):
+                raise ValueError("write long options, such as mem={resources.mem_gb}G")
+            if name not in RESOURCES:
+                split_extra(f"--{name}")
+            elif plain == template and not _read(name, plain.partition("=")[2]):
+                raise ValueError(f"--{name} needs a value other than 0")
+        return cls(templates)
+
+    def apply(self, resources: Resources) -> Resources:
+        """The resources under our names, without the user's. Raise ValueError for a bad value."""
+        if not self.templates:
+            return resources
+        used = {name for template in self.templates for name in _names(template)}
+        result = {name: value for name, value in resources.items() if name not in used}
+        given = dict(self._filled(resources))
+        extra = [
+            shlex.quote(f"--{option}={value}" if value else f"--{option}")
+            for option, value in given.items()
+            if option not in RESOURCES
+        ]
+        if extra:
+            result["slurm_extra"] = " ".join([*extra, str(result.get("slurm_extra", ""))]).strip()
+        if given.keys() & {"mem", "mem-per-cpu"}:
+            result = {name: value for name, value in result.items() if name not in _MEMORY_NAMES}
+        return result | {RESOURCES[o]: _read(o, given[o]) for o in given if o in RESOURCES}
+
+    def own_grant(self, resources: Resources, grant: Resources) -> Resources:
+        """The user's resources for memory and time, in their own units, in step with the grant."""
+        own: dict[str, int | str] = {}
+        for template in self.templates:
+            option, _, value = template.partition("=")
+            names, text = _names(value), _fill(value, resources)
+            if option in _GROWING and len(names) == 1 and text:
+                written, asked = _lookup(names[0], resources), int(_read(option, text))
+                granted = int(grant.get(RESOURCES[option], asked))
+                same = granted == asked or not asked
+                own[names[0]] = written if same else _rewrite(option, written, asked, granted)
+        return own
+
+    def _filled(self, resources: Resources) -> Iterator[tuple[str, str]]:
+        """Each option and its value. One whose resource is missing or empty is left out."""
+        for template in self.templates:
+            if (text := _fill(template, resources)) is None:
+                continue
+            if FIELD.fullmatch(template):
+                for flag, value, _ in parse_options(shlex.split(text)):
+                    yield flag.lstrip("-"), value
+            else:
+                option, _, value = text.partition("=")
+                yield option, value
+
+
+def _names(template: str) -> list[str]:
+    return [name for match in FIELD.finditer(template) if (name := match[1] or match[2])]
+
+
+def _lookup(name: str, resources: Resources) -> int | str:
+    if name == "mem" and isinstance(resources.get(name), str):
+        name = "mem_mb"  # Snakemake has turned `mem=4` into "4 MB"
+    return resources.get(name, "")
+
+
+def _fill(template: str, resources: Resources) -> str | None:
+    def value(match: re.Match[str]) -> str:
+        return str(_lookup(match[1] or match[2] or "_cores", resources)).strip()
+
+    return FIELD.sub(value, template) if all(map(value, FIELD.finditer(template))) else None
+
+
+def _read(option: str, text: str) -> int | str:
+    """Sizes and times mean what they mean to sbatch: 1G is 1024 MB, and 10:30 is 11 minutes."""
+    if option == "time":
+        try:
+            return parse_minutes(f"0:{text}" if re.fullmatch(r"\d+:\d+", text) else text)
+        except ValueError:
+            raise ValueError(f"--time={text} is not a time such as 90 or 1-12:00:00") from None
+    if option in _GROWING:
+        if (size := values.megabytes(text)) is None:
+            raise ValueError(f"--{option}={text} is not a size such as 4000 or 16G")
+        return math.ceil(size)
+    return int(text) if text.isdecimal() and text[0] != "0" else text
+
+
+def _rewrite(option: str, written: int | str, asked: int, granted: int) -> int | str:
+    """The granted amount, spelled as the rule spelled its own, and rounded down."""
+    if isinstance(written, int):
+        return max(1, written * granted // asked)
+    if written.isdecimal():
+        return str(_rewrite(option, int(written), asked, granted))
+    if option == "time":
+        hours, minutes = divmod(granted, 60)
+        clock = f"{hours // 24}-{hours % 24:02}" if "-" in written else f"{hours:02}"
+        return f"{clock}:{minutes:02}:00"
+    return f"{granted // 1024}G" if granted % 1024 == 0 else f"{granted}M"
