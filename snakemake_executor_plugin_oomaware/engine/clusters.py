@@ -1,17 +1,21 @@
 """Each cluster's limits, asked for once per run."""
 
+import functools
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from ..config.options import Config
+from ..model.attempts import SlurmStatus
 from ..model.cluster import Cluster
 from ..model.request import Request
+from ..policy.placement import pending
 from ..policy.placement.placer import Placer
 from ..slurm import hostlist
 from ..slurm.commands import CommandError, Commands
 from ..slurm.survey import survey
-from ..slurm.values import number
+from ..slurm.values import State, number
 
 _ASK_AGAIN_S = 300.0
 
@@ -21,9 +25,29 @@ class ClusterCache:
         self._config, self._commands, self._warn = config, commands, warn
         self._known: dict[str | None, tuple[Cluster, Placer, float]] = {}
         self._failed_nodes: dict[str, None] = {}  # in order of failure
+        self._cached_objection = functools.lru_cache(maxsize=1024)(self._objection)
 
     def placer(self, request: Request) -> Placer:
         return self._look_up(request.clusters)[1]
+
+    def complete(self, request: Request) -> Request:
+        """A request as written, with what the run says for every job, in the site's form."""
+        request = self._config.complete(request)
+        return self.placer(request).shaped(request)
+
+    def accepted(self, request: Request) -> None:
+        """A job with this request has started."""
+        self.placer(request).accepted(request)
+
+    def doubt(self, request: Request) -> str:
+        """Our own reading of why SLURM refused a request; "" if we have none."""
+        return self.placer(request).doubt(request)
+
+    def objection(self, request: Request, status: SlurmStatus) -> str:
+        """Why a pending job can never start, if SLURM's reason and our reading agree on that."""
+        if status.state != State.PENDING or status.reason in ("", "Priority", "Resources"):
+            return ""
+        return self._cached_objection(request, replace(status, slurm_id="", raw_id="", name=""))
 
     @property
     def home(self) -> Cluster:
@@ -32,7 +56,8 @@ class ClusterCache:
     def array_limit(self, request: Request) -> int:
         cluster = self._look_up(request.clusters)[0]
         limit = min(self._config.settings.array_limit, cluster.max_array_tasks)
-        return min(limit, cluster.max_submit or limit)
+        ignored = self._config.settings.ignore_site_limits
+        return limit if ignored else min(limit, cluster.max_submit or limit)
 
     def avoid(self, nodes: str) -> None:
         self._failed_nodes |= dict.fromkeys(hostlist.expand(nodes))
@@ -53,11 +78,22 @@ class ClusterCache:
         kept_s = number(self.home.config.get("MinJobAge", "").partition(" ")[0])
         return max(5.0, kept_s / 2) if kept_s and not self.has_accounting else math.inf
 
+    def _objection(self, request: Request, status: SlurmStatus) -> str:
+        ignored = self._config.settings.ignore_site_limits
+        cluster = Cluster() if ignored else self._look_up(request.clusters)[0]
+        return pending.objection(cluster, request, status)
+
     def _look_up(self, clusters: str | None) -> tuple[Cluster, Placer]:
         known = self._known.get(clusters)
         if known is None or time.monotonic() >= known[2]:
             cluster, good_for_s = self._survey(clusters)
-            placer = Placer(cluster, self._config.fallbacks, self._config.partitions)
+            placer = Placer(
+                cluster,
+                self._config.fallbacks,
+                self._config.partitions,
+                memory_as=self._config.memory_as,
+                ignore_limits=self._config.settings.ignore_site_limits,
+            )
             known = self._known[clusters] = (cluster, placer, time.monotonic() + good_for_s)
         return known[:2]
 

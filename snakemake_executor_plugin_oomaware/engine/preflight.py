@@ -16,25 +16,24 @@ from .clusters import ClusterCache
 
 
 def check(
-    workflow: WorkflowView, config: Config, sites: ClusterCache, warn: Callable[[str], None]
+    workflow: WorkflowView, config: Config, clusters: ClusterCache, warn: Callable[[str], None]
 ) -> None:
     _check_surroundings(workflow)
     for rule in sorted((config.array_rules or set()) - workflow.rule_names):
         warn(f"--oomaware-array-jobs names {rule}, which is not a rule of this workflow.")
     requests = {}
     for rule, resources in workflow.sample_resources():
-        requests[rule] = config.complete(read_declared(resources, rule, resources).request)
+        requests[rule] = clusters.complete(read_declared(resources, rule, resources).request)
         for mistake in mistakes(resources, rule):
             warn(mistake)
     if all(request.clusters == config.default_clusters for request in requests.values()):
-        sites.placer(config.complete(Request())).check_names()
+        clusters.placer(clusters.complete(Request())).check_fallbacks()
     for rule, request in requests.items():
-        placer = sites.placer(request)
-        try:
-            placer.check(request)
-            _check_runtime(request, placer)
-        except UsageError as error:
-            raise UsageError(f"Rule {rule}: {error}") from error
+        placer = clusters.placer(request)
+        if unknown := placer.unknown_partition(request):
+            warn(f"Rule {rule} may be refused by SLURM: {unknown}.")
+        if mistake := _clock_as_runtime(request, placer):
+            warn(f"Rule {rule} may be refused by SLURM: {mistake}.")
 
 
 def _check_surroundings(workflow: WorkflowView) -> None:
@@ -48,15 +47,14 @@ def _check_surroundings(workflow: WorkflowView) -> None:
             raise UsageError(f"{program} was not found on PATH: run this on a SLURM login node.")
 
 
-def _check_runtime(request: Request, placer: Placer) -> None:
+def _clock_as_runtime(request: Request, placer: Placer) -> str:
     """A runtime that fits the cluster only as seconds was most likely written as a clock."""
     minutes = request.runtime or 0
     clock = as_unquoted_clock(str(minutes))
-    if not (clock and placer.place(request).obstacle):
-        return
-    meant = minutes // 60
-    if not placer.place(replace(request, runtime=meant)).obstacle:
-        raise UsageError(
-            f"bad resource runtime={minutes}: {placer.place(request).obstacle}. If a profile says "
-            f"{clock}, YAML has turned that into seconds: write {meant}m."
-        )
+    meant = replace(request, runtime=minutes // 60)
+    if not (clock and placer.place(request).obstacle) or placer.place(meant).obstacle:
+        return ""
+    return (
+        f"{placer.place(request).obstacle}. If a profile says {clock}, YAML has turned that into "
+        f"seconds: write {meant.runtime}m"
+    )

@@ -52,6 +52,10 @@ class SlurmStatus:
     cluster: str = ""
     raw_id: str = ""
     name: str = ""
+    cpus: int | None = None  # per node
+    tres: str = ""  # what it has or waits for, as in "cpu=2,mem=1G,node=1"
+    qos: str = ""
+    account: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,8 @@
 """What a cluster has and allows. Memory is in MB, time in minutes; None is no limit."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +15,8 @@ class NodeKind:
     reserved_mb: int = 0  # MemSpecLimit
     features: frozenset[str] = frozenset()
     gpus: tuple[tuple[str, int], ...] = ()  # (model or "", count)
+    core_cpus: int = 1  # the CPUs that SLURM counts in one core
+    socket_cpus: int = 1
 
     def gpu_count(self, model: str | None = None) -> int:
         return sum(n for name, n in self.gpus if not model or name.lower() == model.lower())
@@ -31,6 +34,9 @@ class Partition:
     qos: str | None = None
     public: bool = True  # it takes jobs, and is neither hidden nor for root only
     restrictions: tuple[str, ...] = ()  # such as "AllowGroups=physics"
+    default_mem_per_cpu: int | None = None
+    default_mem_per_node: int | None = None
+    allocates: Literal["cpu", "core", "socket", "node"] = "cpu"  # the least that a job is given
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +47,11 @@ class Quota:
     # By setting and resource, as in ("MaxTRES", "mem"); MaxWall and MaxSubmit have resource "".
     limits: Mapping[tuple[str, str], int] = field(default_factory=dict)
     flags: frozenset[str] = frozenset()
+    limit_factor: float | None = None  # a QOS's, for the TRES limits of associations
+
+    def scaled(self, factor: float) -> Self:
+        limits = {key: int(n * factor) if key[1] else n for key, n in self.limits.items()}
+        return replace(self, limits=limits)
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,13 +93,8 @@ class Cluster:
         return bool(stores or not self.config)
 
     @property
-    def enforces_partition_limits(self) -> bool:
-        """Whether sbatch refuses a job above a partition's limit, or lets it pend for ever."""
-        return bool(self.options("EnforcePartLimits") - {"no"})
-
-    @property
     def may_reroute(self) -> bool:
-        """Whether a plugin of the site may pick the partition of a job that names none."""
+        """Whether a plugin of the site may pick the partition or QOS of a job that names none."""
         plugins = self.options("JobSubmitPlugins") | self.options("CliFilterPlugins")
         harmless = {"log", "logging", "require_timelimit", "syslog", "throttle"}
         return any(plugin.rpartition("/")[2] not in harmless for plugin in plugins)
@@ -105,7 +111,9 @@ class Cluster:
         place = self.partitions.get(partition or "")
         of_partition = self.qos.get(place.qos.lower()) if place and place.qos else None
         order = (own, of_partition) if "OverPartQOS" in own.flags else (of_partition, own)
-        return tuple(filter(None, (*order, association.quota if association else None)))
+        quotas = tuple(filter(None, order))
+        factor = next((quota.limit_factor for quota in quotas if quota.limit_factor), 1.0)
+        return (*quotas, association.quota.scaled(factor)) if association else quotas
 
     def _association(self, partition: str | None, account: str | None) -> Association | None:
         wanted = (account or self.default_account or "").lower()

@@ -39,7 +39,7 @@ def read_request(resources: Resources, rule: str, first_mem_mb: int | None = Non
         mpi_tasks=read.count("mpi_tasks"),
         partition=re.sub(r"\s", "", read.text("slurm_partition") or "") or None,
         clusters=read.text("cluster") or read.text("clusters") or read.text("slurm_cluster"),
-        account=re.split(r"[\s,]", read.text("slurm_account") or "")[0] or None,
+        account=(read.text("slurm_account") or "").partition(",")[0].strip() or None,
         qos=read.text("qos"),
         constraint=read.text("constraint"),
         extra=read.value("slurm_extra", split_extra, unquote=False) or (),
@@ -59,6 +59,8 @@ def read_oom_options(resources: Resources, rule: str) -> OomOptions:
     read = _Reader(resources, rule)
     return OomOptions(
         ignore=bool(read.value("oom_ignore", parse_bool)),
+        direct=read.value("oom_direct", parse_bool) is not False,
+        pack=read.value("oom_pack", parse_bool) is not False,
         max_mem_mb=read.value("oom_max_mem_mb", parse_size) or None,
         matchers=OomMatchers(
             read.value("oom_patterns", parse_patterns) or (),
@@ -116,11 +118,14 @@ def _with_tasks(request: Request, read: _Reader) -> Request:
     if request.mpi:
         per_node = read.count("tasks_per_node")
         return replace(request, tasks=tasks, tasks_per_node=per_node, tasks_per_gpu=per_gpu)
+    default = 1 if read.text("tasks") is None else None  # tasks=0 asks for no flag
     if not request.gpus:
-        return replace(request, tasks=tasks or 1)
+        return replace(request, tasks=tasks or default)
     if "tasks_per_gpu" not in read.resources:
         per_gpu = tasks
-    return replace(request, tasks=None if per_gpu or request.nodes else 1, tasks_per_gpu=per_gpu)
+    if per_gpu or request.nodes:
+        return replace(request, tasks_per_gpu=per_gpu)
+    return replace(request, tasks=1 if tasks else default)
 
 
 def _with_cpus(request: Request, read: _Reader) -> Request:

@@ -1,15 +1,20 @@
 """A tool's own out-of-memory errors, which involve no kernel kill and nothing of SLURM's."""
 
+import math
 import re
+import time
+from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+
+import regex
 
 from ..model.attempts import Cause, Diagnosis
 from ..model.job import OomMatchers
 
 _LANGUAGES = {
     "java": r"java\.lang\.OutOfMemoryError|insufficient memory for the Java Runtime"
-    r"|Could not reserve enough space for \w* ?object heap",
+    r"|Could not reserve enough space for \w{0,30} ?object heap",
     "python": r"\b(?:_?Array)?MemoryError\b",
     "cpp": r"\bstd::bad_alloc\b|\bSt9bad_alloc\b",
     "r": r"cannot allocate (?:vector|memory block) of size|vector memory (?:exhausted|limit)",
@@ -19,12 +24,17 @@ PRESETS = {
     **_LANGUAGES,
     "common": "|".join([*_LANGUAGES.values(), r"Cannot allocate memory|memory exhausted"]),
 }
-_GPU = re.compile(
+_GPU = (
     r"(?:CUDA|HIP)(?: error:)? out of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
     r"|CU(?:BLAS|DNN)_STATUS_ALLOC_FAILED|(?:torch\.(?:cuda\.)?|cupy\.cuda\.memory\.)OutOfMemoryError"
-    r"|OOM when allocating tensor.*GPU"
+    r"|OOM when allocating tensor.{0,300}GPU"
 )
-_LONGEST_LINE = 2000  # bounds the work of a user's regular expression
+_LONGEST_LINE = 2000
+_ECHO = (12, 60)  # a command's line is recognised by this many of its first characters
+_MOST_REPEATS = 100_000  # the library writes out each repeat when it compiles a pattern
+_SEARCH_S = 1.0  # for one pattern, in all of a job's logs
+_MOST_TIMEOUTS = 3  # then a pattern is given up for the rest of the run
+_timeouts: Counter[str] = Counter()
 
 
 def parse_patterns(text: str) -> tuple[str, ...]:
@@ -33,9 +43,12 @@ def parse_patterns(text: str) -> tuple[str, ...]:
     if all(name in PRESETS for name in names):
         return tuple(PRESETS[name] for name in names)
     example = f"write presets ({', '.join(PRESETS)}) or a regular expression such as 'heap.*full'"
+    repeats = (int(count) or 1 for count in re.findall(r"(?<!\\)\{(\d+)[,}]", text))
+    if math.prod(repeats) > _MOST_REPEATS:
+        raise ValueError(f"its counts in braces are too large; {example}")
     try:
-        matches_anything = re.search(text, "")
-    except re.error as error:
+        matches_anything = regex.search(text, "", timeout=_SEARCH_S)
+    except (regex.error, TimeoutError, RecursionError, OverflowError) as error:
         raise ValueError(f"{error}; {example}") from error
     if matches_anything:
         raise ValueError(f"it would match any log; {example}")
@@ -60,17 +73,22 @@ def refine(
     if outcome.cause != Cause.FAILED:
         return outcome
     lines = _without_echoes(logs, commands)
-    if line := _find(_GPU.pattern, lines):
+    if line := _find(_GPU, lines):
         return Diagnosis(Cause.GPU_OOM, f"its log says {line!r}")
-    for pattern in matchers.patterns:
-        if line := _find(pattern, lines):
-            return Diagnosis(Cause.OOM, f"oom_patterns matches {line!r} in its log")
+    for pattern in dict.fromkeys(matchers.patterns):
+        found = _find(pattern, lines) if pattern in PRESETS.values() else _try(pattern, lines)
+        if found:
+            return Diagnosis(Cause.OOM, f"oom_patterns matches {found!r} in its log")
+        if found is None:
+            advice = "Write one without nested repeats, such as 'heap.*full'."
+            hint = f"oom_patterns {pattern!r} took too long to match, and was given up. {advice}"
+            outcome = replace(outcome, hint=hint)
     if codes := matchers.exit_codes.intersection(exit_codes):
         return Diagnosis(Cause.OOM, f"its command exited with {min(codes)}, one of oom_exit_codes")
     for name, pattern in PRESETS.items():
         if line := _find(pattern, lines):
             remedy = f'To have such a failure retried with more memory, set oom_patterns="{name}".'
-            return replace(outcome, hint=f"Its log says {line!r}. {remedy}")
+            return replace(outcome, hint=f"{outcome.hint} Its log says {line!r}. {remedy}".lstrip())
     return outcome
 
 
@@ -80,21 +98,43 @@ def _without_echoes(logs: str, commands: Iterable[str]) -> list[str]:
     def shape(line: str) -> str:
         return re.sub(r"\d+|\s+", "", line)
 
-    spoken = {shape(line) for command in commands for line in command.splitlines()}
-    echoes = [line for line in spoken if len(line) >= 12]
+    shortest, longest = _ECHO
+    spoken = {shape(line)[:longest] for command in commands for line in command.splitlines()}
+    starts = {line[:shortest] for line in spoken if len(line) >= shortest}
+
+    def is_echo(line: str) -> bool:
+        return any(
+            line[at : at + length] in spoken
+            for at in range(len(line))
+            if line[at : at + shortest] in starts
+            for length in range(shortest, longest + 1)
+        )
+
     lines = (
         line[start : start + _LONGEST_LINE]
         for line in logs.splitlines()
         for start in range(0, len(line), _LONGEST_LINE // 2)
     )
-    shapes = ((line, shape(line)) for line in lines)
-    return [line for line, shaped in shapes if not any(echo in shaped for echo in echoes)]
+    return [line for line in lines if not (starts and is_echo(shape(line)))]
 
 
-def _find(pattern: str, lines: list[str]) -> str:
+def _try(pattern: str, lines: list[str]) -> str | None:
+    """`_find` for a user's pattern; None if it takes too long."""
+    if _timeouts[pattern] < _MOST_TIMEOUTS:
+        try:
+            return _find(pattern, lines, time.monotonic() + _SEARCH_S)
+        except (TimeoutError, MemoryError):
+            _timeouts[pattern] += 1
+    return None
+
+
+def _find(pattern: str, lines: list[str], deadline: float | None = None) -> str:
     """The matching part of the last line that matches, with a little context."""
-    search = re.compile(pattern).search
+    search = regex.compile(pattern).search
     for line in reversed(lines):
-        if match := search(line):
+        left = deadline and deadline - time.monotonic()
+        if left is not None and left <= 0:
+            raise TimeoutError
+        if match := search(line, timeout=left):
             return line[max(0, match.start() - 60) : match.end() + 100].strip()
     return ""

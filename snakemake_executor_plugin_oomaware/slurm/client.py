@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..model.attempts import SlurmStatus
 from ..model.request import Request
@@ -34,22 +34,17 @@ class Slurm:
 
     def submit(self, submission: Submission, spool: str) -> Accepted | Refusal:
         """The script goes by pipe and the environment by `--export`, so neither is on disk."""
-        argv = ["sbatch", *self.common_arguments, *sbatch.arguments(submission, self.workdir)]
-        try:
-            stdout = self.commands.run(
-                argv,
-                stdin=script(submission, self.companion, spool),
-                env={**without_enclosing_job(os.environ), **self.job_environment},
-                timeout=SBATCH_TIMEOUT_S,
-            )
-        except CommandError as error:
-            if error.timed_out:
-                return Refusal(Trouble.UNCERTAIN, str(error))
-            return sbatch.classify(error.message)
-        reply = sbatch.parse_reply(stdout)
+        said = self._sbatch(submission, script(submission, self.companion, spool))
+        reply = sbatch.parse_reply(said) if isinstance(said, str) else said
         if isinstance(reply, Accepted) and reply.cluster == self.local_cluster:
             return Accepted(reply.slurm_id)  # --clusters would make each query need slurmdbd
         return reply
+
+    def test_only(self, request: Request) -> Refusal | None:
+        """Whether sbatch would refuse the request. It submits nothing."""
+        submission = Submission("oomaware-test", request, ["test"], self.workdir)
+        said = self._sbatch(submission, "#!/bin/sh\nexit 0\n", "--test-only")
+        return None if isinstance(said, str) else said
 
     def queue(self, clusters: str | None) -> list[SlurmStatus]:
         """All of the user's jobs that the controller remembers, in one cheap call."""
@@ -81,12 +76,47 @@ class Slurm:
             jobs = f"JobId={','.join(_by_array(some))}"
             self._change(["scontrol", *on(cluster), "update", jobs, f"{setting}={request.mem_mb}"])
 
+    def resize(self, ids: Collection[str], cluster: str | None, old: Request, new: Request) -> None:
+        """Change memory and time, as `can_resize` allows. Jobs that have started keep theirs.
+
+        The exception is a lower time limit, which SLURM also applies to a running job.
+        """
+        settings = []
+        if new.mem_mb != old.mem_mb:
+            settings.append(f"MinMemory{'CPU' if new.mem_per == 'cpu' else 'Node'}={new.mem_mb}")
+        if new.runtime != old.runtime:
+            settings.append(f"TimeLimit={new.runtime}")
+        for some in _chunks(sorted(ids) if settings else []):
+            jobs = f"JobId={','.join(_by_array(some))}"
+            self._change(["scontrol", *on(cluster), "update", jobs, *settings])
+
+    def _sbatch(self, submission: Submission, text: str, *flags: str) -> str | Refusal:
+        arguments = [*flags, *self.common_arguments, *sbatch.arguments(submission, self.workdir)]
+        env = {**without_enclosing_job(os.environ), **self.job_environment}
+        try:
+            return self.commands.run(
+                ["sbatch", *arguments], stdin=text, env=env, timeout=SBATCH_TIMEOUT_S
+            )
+        except CommandError as error:
+            if error.timed_out:
+                return Refusal(Trouble.UNCERTAIN, str(error))
+            return sbatch.classify(error.message)
+
     def _change(self, argv: list[str]) -> None:
         try:
             self.commands.run(argv)
         except CommandError as error:
             if not _only_too_late(error.message):
                 raise
+
+
+def can_resize(old: Request, new: Request) -> bool:
+    """Whether `scontrol update` can turn a pending job's request into the other."""
+    memory = old.mem_mb == new.mem_mb or bool(old.mem_mb and new.mem_mb and new.mem_per != "gpu")
+    runtime = old.runtime == new.runtime or bool(new.runtime)
+    if new.mem_as != "cpus":
+        old = replace(old, granted_cpus=new.granted_cpus)  # SLURM's doing, and no part of the job
+    return memory and runtime and replace(old, mem_mb=new.mem_mb, runtime=new.runtime) == new
 
 
 def _only_too_late(stderr: str) -> bool:

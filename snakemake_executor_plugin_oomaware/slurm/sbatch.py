@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from ..model.request import Request
@@ -34,6 +34,7 @@ class Trouble(Enum):
     TOO_MANY = auto()  # a limit on submitted jobs
     BAD_ARRAY = auto()
     PERMANENT = auto()
+    UNKNOWN = auto()  # such as a site's own words, which may mean any of these
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,22 +43,35 @@ class Refusal:
     words: str
 
 
+_OWN_LINE = re.compile(r"sbatch: (error|fatal):|(sbatch: )?allocation failure:")
+_LAST_WORD = re.compile(r"submission failed|allocation failure")  # the latter with --test-only
 _TROUBLES = {
     Trouble.UNCERTAIN: r"Socket timed out|Zero Bytes were|\((receive|send|shutdown) failure\)"
     r"|Message (receive|send) failure|Connection (reset|timed out)|Unexpected message received",
-    Trouble.TOO_MANY: r"(QOS|Assoc)\w*Submit",
+    Trouble.TOO_MANY: r"(QOS|Assoc)(Max|Grp)Submit|MaxSubmitJob",
     Trouble.TRANSIENT: r"Unable to contact slurm controller|in standby mode|Rate limit exceeded"
     r"|Resource temporarily unavailable|Unable to create job record|MaxJobCount limit"
     r"|Requested nodes are busy|Required partition not available|Connection refused"
     r"|Communication connection failure|problem talking to the database"
     r"|System submissions disabled",
     Trouble.BAD_ARRAY: r"Invalid job array specification",
+    Trouble.PERMANENT: r"Invalid (partition name|account or account|node name|time specified)"
+    r"|Invalid (qos|feature|license|wckey|generic resource \(gres\)|--[\w-]+) specification"
+    r"|Invalid (Trackable RESource|GRES specification|numeric value)|No partition specified"
+    r"|(Node|Task|CPU) count specification invalid|More processors requested than permitted"
+    r"|Requested (node configuration is not|nodes not in|time limit is invalid|reservation is inv)"
+    r"|Memory required by task is not|group not permitted to use|Access denied to requested res"
+    r"|Pathname of a file|Job dependency problem|are mutually exclusive"
+    r"|(unrecognized|invalid) option|option \S+ (is ambiguous|requires an arg|doesn't allow)"
+    r"|(QOS|Assoc)Max\w+Per(Job|Node)|QOSMin|Max(Cpu|Memory|Node|GRES|Billing)Per(User|Account)",
 }
 
 
 def arguments(submission: Submission, workdir: str) -> list[str]:
-    request = submission.request
+    request = _with_cpus_for_memory(submission.request)
     own_exclude, extra = take(request.extra, "--exclude")
+    if len(submission.tokens) > 1:
+        extra = _with_mail_for_each_task(extra)
     gpus = f"{request.gpu_model}:{request.gpus}" if request.gpu_model else request.gpus
     memory = "mem" if request.mem_per == "node" else f"mem-per-{request.mem_per}"
     options = {
@@ -101,14 +115,34 @@ def parse_reply(stdout: str) -> Accepted | Refusal:
 def classify(stderr: str) -> Refusal:
     """A site's banner may speak of errors too, so sbatch's own lines count if there are any."""
     lines = [line.strip() for line in stderr.splitlines() if line.strip()]
-    lines = [line for line in lines if re.match(r"sbatch: (error|fatal):", line)] or lines
+    lines = list(filter(_OWN_LINE.match, lines)) or lines
     words = "; ".join(dict.fromkeys(line.removeprefix("sbatch: error: ") for line in lines))
     # sbatch reports its own retries as errors too, so only its last word on the job counts.
     # When a policy refuses, an earlier line names the limit.
-    last = next((line for line in reversed(lines) if "submission failed" in line), words)
+    last = next((line for line in reversed(lines) if _LAST_WORD.search(line)), words)
     decisive = words if "accounting/QOS policy" in last else last
     found = (trouble for trouble, pattern in _TROUBLES.items() if re.search(pattern, decisive))
-    return Refusal(next(found, Trouble.PERMANENT), words)
+    return Refusal(next(found, Trouble.UNKNOWN), words)
+
+
+def _with_cpus_for_memory(request: Request) -> Request:
+    """Under `mem_as="cpus"`, sbatch is asked for CPUs, and for no memory."""
+    if request.mem_as not in ("cpus", "none"):
+        return request
+    request = replace(request, mem_mb=None)
+    if request.mem_as == "none" or request.mem_cpus == request.node_cpus:
+        return request
+    if request.cpus_per_gpu:
+        return replace(request, cpus_per_gpu=request.mem_cpus // request.node_gpus)
+    return replace(request, cpus_per_task=request.mem_cpus // request.node_tasks)
+
+
+def _with_mail_for_each_task(extra: tuple[str, ...]) -> tuple[str, ...]:
+    """SLURM otherwise sends one mail for a whole array."""
+    events, _ = take(extra, "--mail-type")
+    if not events or {"NONE", "ARRAY_TASKS"} & set(events.upper().split(",")):
+        return extra
+    return (*extra, f"--mail-type={events},ARRAY_TASKS")
 
 
 def _output(submission: Submission) -> str:

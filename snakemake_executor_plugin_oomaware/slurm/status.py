@@ -7,17 +7,12 @@ from datetime import datetime
 from functools import lru_cache
 
 from ..model.attempts import SlurmStatus
-from .values import ENDED as ENDED
 from .values import State, expand_ids, minutes, number, seconds, tres
 
-# The name comes last, as only it can hold the separator.
-SQUEUE_FORMAT = ",".join(
-    f"{field}:|"
-    for field in (
-        *("JobArrayID", "JobID", "State", "Reason", "exit_code", "DerivedEC", "RestartCnt"),
-        *("PreemptTime", "NodeList", "tres-alloc", "TimeLimit", "TimeUsed", "Partition"),
-        *("Cluster", "Name"),
-    )
+# The name comes last, as only it can hold the separator. Partition, QOS and account share a cell.
+SQUEUE_FORMAT = (
+    "JobArrayID:|,JobID:|,State:|,Reason:|,exit_code:|,DerivedEC:|,RestartCnt:|,PreemptTime:|,"
+    "NodeList:|,tres-alloc:|,TimeLimit:|,TimeUsed:|,Partition:;,QOS:;,Account:|,Cluster:|,Name:|"
 )
 SACCT_FORMAT = (
     "JobID,JobIDRaw,State,ExitCode,DerivedExitCode,NodeList,AllocTRES,Timelimit,Elapsed,"
@@ -26,13 +21,10 @@ SACCT_FORMAT = (
 
 _HELD_STATES = {"REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD"}
 _HELD = re.compile(r"JobHeld|JobHold|ReservationDeleted|requeued.(in.)?(held|special)")
-_NEVER_CLEARS = re.compile(
-    r"DependencyNeverSatisfied|InvalidAccount|InvalidQOS|(QOS|Assoc)Max\w*Per(Job|Node)(Limit)?"
-    r"|QOSMin\w*"
-)
-_NEVER_CLEARS_IN_PARTITION = re.compile(
-    r"PartitionTimeLimit|PartitionConfig|MaxMemPerLimit|BadConstraints|QOSNotAllowed"
-    r"|AccountNotAllowed"
+_LASTING = re.compile(
+    r"DependencyNeverSatisfied|Invalid(Account|QOS)|(QOS|Assoc)Max\w*Per(Job|Node)|QOSMin"
+    r"|Partition(TimeLimit|Config)|MaxMemPerLimit|BadConstraints|(QOS|Account)NotAllowed"
+    r"|Job's.(QOS|account).not.(permitted|known)"
 )
 _NEEDS_AN_ADMIN = re.compile(r"Partition(NodeLimit|Down|Inactive)|ReqNodeNotAvail")
 _OOM_STATUS = ("0:125", "253")
@@ -44,13 +36,16 @@ def is_held(status: SlurmStatus) -> bool:
     )
 
 
+def lasting_reason(status: SlurmStatus) -> bool:
+    """Whether it pends for a reason that waiting does not clear.
+
+    That alone proves nothing: the reason may be of one partition in a list, or a passing mistake.
+    """
+    return status.state == State.PENDING and bool(_LASTING.match(status.reason))
+
+
 def is_hopeless(status: SlurmStatus) -> bool:
-    """Whether it pends for a reason that can never clear."""
-    if status.state != State.PENDING:
-        return False
-    # With several partitions, the reason is that of whichever SLURM tried last.
-    in_one = "," not in status.partition and _NEVER_CLEARS_IN_PARTITION.fullmatch(status.reason)
-    return bool(in_one or _NEVER_CLEARS.fullmatch(status.reason))
+    return lasting_reason(status) and "," not in status.partition
 
 
 def may_wait_long(status: SlurmStatus) -> bool:
@@ -65,7 +60,8 @@ def parse_squeue(text: str) -> list[SlurmStatus]:
         if len(cells) < 15:
             continue
         ids, raw_id, state, reason, exit_code, derived, restarts, preempted, *rest = cells
-        nodes, got, limit, used, partition, cluster, name = rest
+        nodes, got, limit, used, where, cluster, name = rest
+        partition, qos, account, *_ = f"{where};;".replace("(null)", "").split(";")
         found += [
             SlurmStatus(
                 slurm_id,
@@ -76,13 +72,17 @@ def parse_squeue(text: str) -> list[SlurmStatus]:
                 preempted=preempted[:1].isdecimal(),
                 restarts=number(restarts) or 0,
                 nodes=nodes,
-                mem_mb=_node_memory(got),
+                mem_mb=_per_node(got, "mem"),
+                cpus=_per_node(got, "cpu"),
                 runtime=minutes(limit) or None,
                 elapsed_s=seconds(used),
                 partition=partition,
                 cluster=cluster,
                 raw_id=raw_id,
                 name=name.removesuffix("|"),
+                tres=got,
+                qos=qos,
+                account=account,
             )
             for slurm_id in expand_ids(ids)
         ]
@@ -111,7 +111,8 @@ def parse_sacct(text: str, submitted_after: float) -> list[SlurmStatus]:
                 exit_code=_exit_code(exit_code),
                 step_oom=derived in _OOM_STATUS,
                 nodes="" if nodes == "None assigned" else nodes,
-                mem_mb=_node_memory(got),
+                mem_mb=_per_node(got, "mem"),
+                cpus=_per_node(got, "cpu"),
                 runtime=minutes(limit) or None,
                 elapsed_s=seconds(used),
                 partition=partition,
@@ -134,9 +135,9 @@ def _exit_code(text: str) -> int | None:
 
 
 @lru_cache
-def _node_memory(text: str) -> int | None:
+def _per_node(text: str, resource: str) -> int | None:
     amounts = tres(text)
-    return round(amounts.get("mem", 0) / (amounts.get("node") or 1)) or None
+    return round(amounts.get(resource, 0) / (amounts.get("node") or 1)) or None
 
 
 def _timestamp(text: str) -> float:

@@ -4,13 +4,17 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from ..model.cluster import Cluster, NodeKind, Partition
 from .values import minutes, number
 
 _SETTING = re.compile(r"^(\w+) += ?(.*)$", re.MULTILINE)
 _FIELD = re.compile(r"(?<!\S)(\w+)=(\S*)")
-_NODE_SHAPE = ("CPUEfctv", "CPUTot", "RealMemory", "MemSpecLimit", "AvailableFeatures", "Gres")
+_NODE_SHAPE = (
+    *("CPUEfctv", "CPUTot", "Sockets", "CoresPerSocket"),
+    *("RealMemory", "MemSpecLimit", "AvailableFeatures", "Gres"),
+)
 _NODE_FIELD = re.compile(rf" ({'|'.join(_NODE_SHAPE)}|Partitions|State)=(\S*)")
 _NODE_LINE = re.compile(r"^NodeName=(\S+)(.*)$", re.MULTILINE)
 _FREE_TEXT = re.compile(r" (?:Reason|Comment|Extra)=")
@@ -77,15 +81,15 @@ def _partition(fields: Mapping[str, str], nodes: Nodes, config: Mapping[str, str
     kinds = nodes.by_partition.get(name, ())
     # Cloud nodes that are powered down may go unlisted, and may be the largest.
     complete = sum(len(kind.names) for kind in kinds) >= (number(fields.get("TotalNodes")) or 0)
-    has_own_cap = any(number(fields.get(key)) for key in ("MaxMemPerNode", "MaxMemPerCPU"))
-    caps = fields if has_own_cap else config
+    max_per_node, max_per_cpu = _memory_setting("Max", fields, config)
+    default_per_node, default_per_cpu = _memory_setting("Def", fields, config)
     shut = "YES" in (fields.get("Hidden"), fields.get("RootOnly"))
     return Partition(
         name=name,
         nodes=kinds if complete else (),
         max_runtime=minutes(fields.get("MaxTime", "")),
-        max_mem_per_node=number(caps.get("MaxMemPerNode")) or None,
-        max_mem_per_cpu=number(caps.get("MaxMemPerCPU")) or None,
+        max_mem_per_node=max_per_node,
+        max_mem_per_cpu=max_per_cpu,
         max_cpus_per_node=number(fields.get("MaxCPUsPerNode")),
         max_nodes=number(fields.get("MaxNodes")),
         qos=None if fields.get("QoS", "N/A") == "N/A" else fields["QoS"],
@@ -93,7 +97,35 @@ def _partition(fields: Mapping[str, str], nodes: Nodes, config: Mapping[str, str
         restrictions=tuple(
             f"{key}={fields[key]}" for key in _ACCESS if fields.get(key, "ALL") not in ("ALL", "NO")
         ),
+        # SLURM takes the maximum for the default, where there is none.
+        default_mem_per_cpu=default_per_cpu or (None if default_per_node else max_per_cpu),
+        default_mem_per_node=default_per_node or (None if default_per_cpu else max_per_node),
+        allocates=_allocates(fields, config),
     )
+
+
+def _memory_setting(
+    kind: str, partition: Mapping[str, str], config: Mapping[str, str]
+) -> tuple[int | None, int | None]:
+    """Per node and per CPU. A partition that sets neither has the cluster's."""
+    for source in (partition, config):
+        per_node, per_cpu = (number(source.get(f"{kind}MemPer{unit}")) for unit in ("Node", "CPU"))
+        if per_node or per_cpu:
+            return per_node or None, per_cpu or None
+    return None, None
+
+
+def _allocates(
+    partition: Mapping[str, str], config: Mapping[str, str]
+) -> Literal["cpu", "core", "socket", "node"]:
+    exclusive = partition.get("OverSubscribe") == "EXCLUSIVE"
+    if exclusive or partition.get("Exclusive") in ("NODE", "TOPO"):  # the latter since 26.05
+        return "node"
+    if config.get("SelectType") == "select/linear":
+        return "node"
+    settings = (source.get("SelectTypeParameters", "") for source in (partition, config))
+    unit = re.search(r"\bCR_(CPU|CORE|SOCKET)(_MEMORY)?\b", ",".join(settings).upper())
+    return "cpu" if not unit or unit[1] == "CPU" else "core" if unit[1] == "CORE" else "socket"
 
 
 def _node_kind(names: list[str], fields: Mapping[str, str]) -> NodeKind | None:
@@ -102,6 +134,7 @@ def _node_kind(names: list[str], fields: Mapping[str, str]) -> NodeKind | None:
     if not cpus or not memory:
         return None
     reserved = number(fields["MemSpecLimit"]) or 0
+    socket_cpus = max(1, (number(fields["CPUTot"]) or cpus) // (number(fields["Sockets"]) or cpus))
     return NodeKind(
         names=frozenset(names),
         cpus=cpus,
@@ -109,6 +142,8 @@ def _node_kind(names: list[str], fields: Mapping[str, str]) -> NodeKind | None:
         reserved_mb=reserved,
         features=frozenset(fields["AvailableFeatures"].split(",")) - {"", "(null)"},
         gpus=tuple(_gpus(fields["Gres"])),
+        core_cpus=max(1, socket_cpus // (number(fields["CoresPerSocket"]) or socket_cpus)),
+        socket_cpus=socket_cpus,
     )
 
 

@@ -55,8 +55,8 @@ def megabytes(text: str) -> float | None:
 
 
 def tres(text: str) -> dict[str, float]:
-    """The amounts in `cpu=4,mem=2G,node=1`, with memory in MB."""
-    found = re.findall(r"(?:^|,)(cpu|mem|node)=(\d+(?:\.\d+)?)([KMGTP]?)(?=,|$)", text)
+    """The amounts in `cpu=4,mem=2G,gres/gpu=1`, with memory in MB."""
+    found = re.findall(r"(?:^|,)([^=,]+)=(\d+(?:\.\d+)?)([KMGTP]?)(?=,|$)", text)
     return {
         name: (megabytes(amount + unit) or 0) * (1024**2 if unit and name != "mem" else 1)
         for name, amount, unit in found

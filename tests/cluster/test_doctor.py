@@ -12,6 +12,7 @@ def left_behind(project):
 
 
 @pytest.mark.site(SITES["trixie"])
+@pytest.mark.cgroups
 def test_on_a_cgroup_site(project):
     told = project.run("oomaware", "doctor").stdout
 
@@ -38,6 +39,7 @@ def test_on_an_overmemorykill_site(project):
 
 
 @pytest.mark.site(SITES["no-accounting"])
+@pytest.mark.cgroups
 def test_on_a_site_that_enforces_nothing(project):
     project.cluster.reconfigure(cgroup_conf=("ConstrainRAMSpace=no", "ConstrainSwapSpace=no"))
 

@@ -7,10 +7,14 @@ from unittest import mock
 import pytest
 
 from snakemake_executor_plugin_oomaware.config import partition_file
+from snakemake_executor_plugin_oomaware.model.attempts import SlurmStatus
 from snakemake_executor_plugin_oomaware.model.cluster import Cluster
 from snakemake_executor_plugin_oomaware.model.request import Request
+from snakemake_executor_plugin_oomaware.policy.placement.pending import objection
 from snakemake_executor_plugin_oomaware.policy.placement.placer import Placer
 from snakemake_executor_plugin_oomaware.slurm.commands import CommandError
+from snakemake_executor_plugin_oomaware.slurm.sbatch import Refusal, Trouble, classify
+from snakemake_executor_plugin_oomaware.slurm.status import SQUEUE_FORMAT, parse_squeue
 from snakemake_executor_plugin_oomaware.slurm.survey import survey
 from tests import lab
 
@@ -23,6 +27,9 @@ PARTITIONS = (
     lab.Partition("fewcpus", "MaxMemPerCPU=500 MaxCPUsPerNode=6"),
     lab.Partition("governed", "QOS=ofpartition"),
     lab.Partition("secret", "Hidden=YES MaxMemPerNode=1000"),
+    lab.Partition("vip", "Hidden=YES AllowQos=roomy"),
+    lab.Partition("owned", "Hidden=YES AllowAccounts=tight"),
+    lab.Partition("single", "Hidden=YES MaxNodes=1"),
 )
 RECORDS = (
     "add qos ofpartition MaxTRES=mem=3000 MaxWall=20",
@@ -31,9 +38,13 @@ RECORDS = (
     "add qos strict MaxTRESPerNode=mem=2G MaxWall=10 Flags=DenyOnLimit",
     "add qos peruser MaxTRESPerUser=mem=2500,cpu=4",
     "add qos long MaxWall=120 Flags=PartitionTimeLimit",
+    "add qos doubled LimitFactor=2",
+    "add qos relative Flags=Relative MaxTRES=mem=50",
+    "add qos odd MaxTRES=node=1 MinTRES=cpu=2 MaxTRESMins=cpu=100",
     "add account tight MaxTRES=mem=1500 MaxWall=15",
     "add user labuser account=tight",
-    "modify user labuser set QOS=normal,roomy,over,strict,peruser,long MaxSubmitJobs=50",
+    "modify user labuser set QOS=normal,roomy,over,strict,peruser,long"
+    ",doubled,relative,odd MaxSubmitJobs=50",
 )
 MEMORY = {
     "MaxMemPerNode": (Request(), 4000),
@@ -53,6 +64,7 @@ MEMORY = {
     "DenyOnLimit": (Request(partition="big", qos="strict", runtime=5), 2048),
     "per user": (Request(partition="big", qos="peruser"), 2500),
     "inherited from the account": (Request(partition="big", account="tight"), 1500),
+    "LimitFactor": (Request(partition="big", account="tight", qos="doubled"), 3000),
     "QOS before account": (Request(partition="big", account="tight", qos="roomy"), 6000),
 }
 RUNTIME = {
@@ -62,7 +74,15 @@ RUNTIME = {
     "MaxWall of the account": (Request(account="tight"), 15),
     "PartitionTimeLimit": (Request(qos="long"), 120),
 }
-PASSING_REASONS = {"None", "Priority"}
+BARRED = {
+    "AllowQos": Request(partition="vip"),
+    "AllowAccounts": Request(partition="owned"),
+    "MaxNodes": Request(partition="single", nodes=2, tasks=2),
+    "MaxTRES": Request(qos="odd", nodes=2, tasks=2, runtime=1),
+    "MinTRES": Request(qos="odd", runtime=1),
+    "MaxTRESMins": Request(qos="odd", cpus_per_task=4, runtime=30),
+}
+PASSING_REASONS = {"", "Priority"}
 
 
 @dataclass(frozen=True)
@@ -77,8 +97,8 @@ class Slurm:
             raise CommandError(argv[0], result.output)
         return result.stdout
 
-    def fate(self, request: Request, *more: str) -> str:
-        """One of refused, pends and runs, on a cluster that is otherwise idle."""
+    def fate(self, request: Request, *more: str) -> str | Refusal | SlurmStatus:
+        """On an idle cluster: the word runs, sbatch's refusal, or the job that pends."""
         flags = {
             {"node": "mem", "cpu": "mem-per-cpu"}[request.mem_per]: request.mem_mb,
             "time": request.runtime,
@@ -89,19 +109,18 @@ class Slurm:
         words = [f"--{flag}={value}" for flag, value in flags.items() if value]
         try:
             job = self.run(["sbatch", "--parsable", "-o/dev/null", *words, *more, "--wrap=true"])
-        except CommandError:
-            return "refused"
+        except CommandError as error:
+            return classify(error.message)
         fate = lab.wait_until(lambda: self._settled(job.strip()), what=f"job {job} to settle")
         self.run(["scancel", job.strip()])
         return fate
 
-    def _settled(self, job: str) -> str | None:
-        state, reason = (
-            self.run(["squeue", "-ah", "-tall", "-j", job, "-o%T|%r"]).strip().split("|")
-        )
-        if state == "PENDING":
-            return None if reason in PASSING_REASONS else "pends"
-        return "runs" if state == "COMPLETED" else None
+    def _settled(self, job: str) -> str | SlurmStatus | None:
+        squeue = ["squeue", "-ah", "-tall", "-j", job, "-O", SQUEUE_FORMAT]
+        [status] = parse_squeue(self.run(squeue))
+        if status.state == "PENDING":
+            return None if status.reason in PASSING_REASONS else status
+        return "runs" if status.state == "COMPLETED" else None
 
 
 @pytest.fixture(scope="module", params=["NO", "ALL"], ids="EnforcePartLimits={}".format)
@@ -127,12 +146,31 @@ def site(slurm: Slurm) -> Cluster:
         return survey(slurm, environ={})
 
 
-def assert_is_the_edge(slurm: Slurm, placer: Placer, most: Request, more: Request) -> None:
-    assert not placer.place(most).obstacle
+def assert_ends_with_a_reason(slurm: Slurm, site: Cluster, request: Request) -> None:
+    fate = slurm.fate(request)
+    if isinstance(fate, Refusal):
+        assert fate.trouble is Trouble.PERMANENT, fate
+    else:
+        assert objection(site, request, fate), fate
+
+
+def assert_is_the_edge(slurm: Slurm, site: Cluster, most: Request, more: Request) -> None:
+    assert not Placer(site).place(most).obstacle
     assert slurm.fate(most) == "runs"
-    blocked = placer.place(more)
-    assert blocked.obstacle
-    assert slurm.fate(more) in (["refused"] if blocked.slurm_refuses else ["refused", "pends"])
+    assert Placer(site).place(more).obstacle
+    assert_ends_with_a_reason(slurm, site, more)
+
+
+@pytest.mark.parametrize("barred", BARRED.values(), ids=BARRED)
+def test_other_limits_are_recognised(slurm, site, barred):
+    assert_ends_with_a_reason(slurm, site, barred)
+
+
+def test_a_relative_limit_is_not_taken_for_megabytes(slurm, site):
+    shape = Request(partition="big", account="tight", qos="relative")
+    grown = Placer(site).place(replace(shape, mem_mb=2000), replace(shape, mem_mb=100)).request
+    assert grown.mem_mb == 2000
+    assert slurm.fate(grown) == "runs"
 
 
 @pytest.mark.parametrize(("shape", "most"), MEMORY.values(), ids=MEMORY)
@@ -140,7 +178,7 @@ def test_a_retry_is_held_to_exactly_the_memory_that_slurm_starts(slurm, site, sh
     placer = Placer(site)
     held = placer.place(replace(shape, mem_mb=90_000), replace(shape, mem_mb=100)).request
     assert held.mem_mb == most
-    assert_is_the_edge(slurm, placer, held, replace(held, mem_mb=most + 1))
+    assert_is_the_edge(slurm, site, held, replace(held, mem_mb=most + 1))
 
 
 @pytest.mark.parametrize(("shape", "most"), RUNTIME.values(), ids=RUNTIME)
@@ -148,7 +186,7 @@ def test_a_retry_is_held_to_exactly_the_time_that_slurm_starts(slurm, site, shap
     placer = Placer(site)
     held = placer.place(replace(shape, runtime=9000), replace(shape, runtime=1)).request
     assert held.runtime == most
-    assert_is_the_edge(slurm, placer, held, replace(held, runtime=most + 1))
+    assert_is_the_edge(slurm, site, held, replace(held, runtime=most + 1))
 
 
 @pytest.mark.parametrize("too_much", [{"mem_mb": 5000}, {"runtime": 61}], ids=["memory", "time"])
@@ -162,14 +200,14 @@ def test_what_outgrows_a_partition_runs_in_the_next(slurm, site, partition, too_
 @pytest.mark.parametrize(("partition", "cpus"), [("big", 16), ("fewcpus", 6)])
 def test_the_most_cpus(slurm, site, partition, cpus):
     most = Request(partition=partition, cpus_per_task=cpus, mem_mb=100)
-    assert_is_the_edge(slurm, Placer(site), most, replace(most, cpus_per_task=cpus + 1))
+    assert_is_the_edge(slurm, site, most, replace(most, cpus_per_task=cpus + 1))
 
 
 def test_whether_cpus_added_for_memory_may_pass_max_cpus_per_node(slurm, site):
     """The answer depends on the version."""
     placer, shape = Placer(site), Request(partition="fewcpus")
     held = placer.place(replace(shape, mem_mb=90_000), replace(shape, mem_mb=100)).request
-    assert_is_the_edge(slurm, placer, held, replace(held, mem_mb=held.mem_mb + 1))
+    assert_is_the_edge(slurm, site, held, replace(held, mem_mb=held.mem_mb + 1))
 
 
 def test_the_last_node_is_not_avoided(slurm, site):

@@ -6,7 +6,8 @@ from snakemake_executor_plugin_oomaware.jobstep.spool import EXIT_OOM, Pulse, Ve
 from snakemake_executor_plugin_oomaware.model.attempts import Cause, SlurmStatus
 from snakemake_executor_plugin_oomaware.policy.diagnosis import Evidence, diagnose
 from snakemake_executor_plugin_oomaware.slurm.messages import Messages, parse_messages
-from snakemake_executor_plugin_oomaware.slurm.status import ENDED, parse_sacct, parse_squeue
+from snakemake_executor_plugin_oomaware.slurm.status import parse_sacct, parse_squeue
+from snakemake_executor_plugin_oomaware.slurm.values import ENDED
 from tests.unit.captured import captured, each_version
 
 CAUSES = {

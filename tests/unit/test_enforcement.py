@@ -24,6 +24,7 @@ POLLING = {"TaskPlugin": "task/affinity", "JobAcctGatherParams": "UsePss,OverMem
         ({"TaskPluginParam": "OOMKillStep"}, "takes the whole step"),
         ({"TaskPlugin": "task/affinity"}, "not enforced"),
         ({"ConstrainRAMSpace": None, "ConstrainSwapSpace": None}, "perhaps enforced"),
+        ({"SelectTypeParameters": "CR_CORE"}, "not a consumable resource"),
         (POLLING, "within 30 s"),
         (POLLING | {"JobAcctGatherFrequency": "energy=5,task=15"}, "within 15 s"),
         (POLLING | {"JobAcctGatherFrequency": "0"}, "not enforced"),

@@ -42,11 +42,28 @@ def test_a_retry_stops_at_the_limit(asked, previous):
     )
 
 
-@pytest.mark.parametrize(("enforce", "refuses"), [("NO", False), ("ANY", True), ("ALL", True)])
-def test_a_first_request_is_never_lowered(enforce, refuses):
-    assert Placer(configured(EnforcePartLimits=enforce)).place(Request(5000)) == Placement(
-        Request(5000), obstacle=f"{SMALL_IS_FULL}; {BIG_WOULD_FIT}", slurm_refuses=refuses
-    )
+def test_a_first_request_is_never_lowered():
+    doubt = f"it asks for 5000 MB and 1 CPU, but {SMALL_IS_FULL}; {BIG_WOULD_FIT}"
+
+    assert Placer(SITE).place(Request(5000)) == Placement(Request(5000), obstacle=doubt)
+    assert Placer(SITE).doubt(Request(5000)) == doubt
+    assert Placer(SITE).doubt(Request(4000)) == ""
+
+
+def test_a_limit_gives_way_once_a_job_above_it_has_started():
+    placer = Placer(SITE)
+    placer.accepted(Request(4000))
+    assert placer.place(Request(8000), Request(4000)).request == Request(4000)
+
+    placer.accepted(Request(5000))
+    assert placer.place(Request(10000), Request(5000)) == Placement(Request(10000))
+
+
+def test_limits_can_be_ignored():
+    placer = Placer(SITE, ignore_limits=True)
+
+    assert placer.place(Request(99000), Request(4000)) == Placement(Request(99000))
+    assert placer.doubt(Request(99000, partition="alias")) == ""
 
 
 @pytest.mark.parametrize(
@@ -85,8 +102,7 @@ def test_only_nodes_that_suit_the_job_count(shape, most):
 
 def test_no_suitable_node():
     placement = Placer(SITE).place(Request(partition="big", gpus=1, gpu_model="v100"))
-    assert placement.obstacle == "partition big has no node with 1 CPU and 1 v100 GPU"
-    assert placement.slurm_refuses
+    assert placement.obstacle.endswith("but partition big has no node with 1 CPU and 1 v100 GPU")
 
 
 @pytest.mark.parametrize(("enforce", "partition"), [("ANY", "small,big"), ("ALL", "big")])
@@ -95,13 +111,17 @@ def test_a_list_is_narrowed_only_where_all_must_fit(enforce, partition):
     assert placer.place(Request(5000, partition="small,big")).request.partition == partition
 
 
-def test_a_site_that_may_route_jobs_is_trusted_only_once_it_has():
+def test_a_site_that_may_route_jobs_is_trusted_until_it_refuses():
     placer = Placer(configured(JobSubmitPlugins="lua"))
     assert placer.place(Request(5000)) == Placement(Request(5000))
     assert placer.place(Request(10000), Request(5000)) == Placement(Request(10000))
-    assert placer.place(Request(5000), Request(2500)).request == Request(4000)
     assert placer.place(Request(5000, partition="small")).obstacle
     assert placer.place(Request(99000)).obstacle
+
+    assert not placer.refused(Request(3000))
+    assert placer.place(Request(5000), Request(2500)).request == Request(5000)
+    assert placer.refused(Request(5000))
+    assert placer.place(Request(5000), Request(2500)).request == Request(4000)
 
 
 def test_an_unreadable_qos_may_lift_the_time_limit():
@@ -110,11 +130,20 @@ def test_an_unreadable_qos_may_lift_the_time_limit():
     assert not placer.place(Request(runtime=61, qos="long")).obstacle
 
 
-def test_unknown_names_are_refused():
-    with pytest.raises(UsageError, match=r"slurm_partition: .* 'bgi'\. It has small, big\."):
-        Placer(SITE).check(Request(partition="small,bgi"))
-    with pytest.raises(UsageError, match=r"'hug'.* --oomaware-fallback-partitions big$"):
-        Placer(SITE, ["percpu", "hug"]).check_names()
+def test_an_unknown_partition_is_left_to_slurm():
+    request = Request(partition="small,bgi")
+
+    assert Placer(SITE).place(request) == Placement(request)
+    assert Placer(SITE).doubt(request) == "the cluster lists no partition 'bgi', only small, big"
+
+
+def test_an_unknown_fallback_is_refused_unless_a_plugin_may_know_it():
+    with pytest.raises(UsageError, match=r"fallback-partitions: .* 'hug', only small, big"):
+        Placer(SITE, ["percpu", "hug"]).check_fallbacks()
+
+    placer = Placer(configured(JobSubmitPlugins="lua"), ["hug"])
+    placer.check_fallbacks()
+    assert placer.place(Request(5000), Request(2500)).request.partition == "hug"
 
 
 @pytest.mark.parametrize(

@@ -128,6 +128,6 @@ def test_avoiding_nodes_never_strands_a_job(site, request, failed):
 @given(ladders, requests, st.none() | requests)
 def test_the_unknown_site_limits_nothing(ladder, request, previous):
     placer = Placer(Cluster(), ladder)
-    placer.check(request)
-    placer.check_names()
+    placer.check_fallbacks()
+    assert not placer.doubt(request)
     assert placer.place(request, previous) == Placement(request)

@@ -21,6 +21,9 @@ def ask(resources, first=None):
         ({"mem_mb": "16 gb", "runtime": "1-12:00:00"}, {"mem_mb": 16000, "runtime": 2160}),
         ({"mem_mb_per_cpu": "2G"}, {"mem_mb": 2000, "mem_per": "cpu"}),
         ({"slurm_account": 4711}, {"account": "4711"}),
+        ({"slurm_account": "my lab"}, {"account": "my lab"}),
+        ({"tasks": 0}, {"tasks": None}),
+        ({"tasks": 0, "gpu": 1}, {"tasks": None, "gpus": 1}),
         ({"slurm_account": "a, b"}, {"account": "a"}),
         ({"slurm_partition": "'a, b'"}, {"partition": "a,b"}),
         ({"slurm_cluster": "c", "clusters": "b", "cluster": "a"}, {"clusters": "a"}),
@@ -67,7 +70,13 @@ def test_a_constant_mem_mb_never_overrules_memory_per_cpu():
     assert ask({"mem_mb": 8000, "mem_mb_per_cpu": 400}).request.node_mem_mb == 800
 
 
-def test_the_guard_and_the_levers():
+def test_direct_launch_and_packing_are_on_until_switched_off():
+    on, off = ask({}).oom, ask({"oom_direct": 0, "oom_pack": False}).oom
+
+    assert (on.direct, on.pack, off.direct, off.pack) == (True, True, False, False)
+
+
+def test_oom_options_and_other_resources():
     oom = {"oom_ignore": True, "oom_max_mem_mb": "64G", "oom_exit_codes": "3, 137"}
 
     found = ask({**oom, "mem_mb": 1, "disk_mb": 1, "runtime": 1, "chunks": 4})

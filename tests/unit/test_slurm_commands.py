@@ -1,12 +1,16 @@
 """Running SLURM's commands, with shell scripts in their place."""
 
 import os
+import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from snakemake_executor_plugin_oomaware.model.request import Request
-from snakemake_executor_plugin_oomaware.slurm.client import Slurm
+from snakemake_executor_plugin_oomaware.slurm.client import Slurm, can_resize
 from snakemake_executor_plugin_oomaware.slurm.commands import (
     Abandoned,
     CommandError,
@@ -16,6 +20,7 @@ from snakemake_executor_plugin_oomaware.slurm.commands import (
 from snakemake_executor_plugin_oomaware.tracking.attempt import SlurmJob
 from snakemake_executor_plugin_oomaware.tracking.background import Threads
 from snakemake_executor_plugin_oomaware.tracking.canceller import Canceller
+from tests.lab import wait_until
 
 
 @pytest.fixture
@@ -34,12 +39,60 @@ def fake(tmp_path, monkeypatch):
     return install
 
 
-def test_a_command_that_hangs_is_given_up_with_its_children():
+def test_a_command_that_hangs_is_given_up_with_its_children(tmp_path):
+    child = tmp_path / "child"
     with pytest.raises(CommandError, match="no answer") as raised:
-        Commands().run(["sh", "-c", "sleep 600 & wait"], timeout=0.1)
+        Commands().run(["sh", "-c", f"sleep 600 & echo $! >{child}; wait"], timeout=1)
 
     assert raised.value.timed_out
     assert not isinstance(raised.value, Abandoned)
+    wait_until(lambda: not Path(f"/proc/{int(child.read_text())}/exe").exists(), 10, "its end")
+
+
+def test_a_long_script_reaches_a_command_that_is_slow_to_read():
+    assert int(Commands().run(["sh", "-c", "sleep 0.5; wc -c"], stdin="x" * 300_000)) == 300_000
+
+
+def test_a_script_arrives_although_the_first_wait_times_out_at_once(monkeypatch):
+    communicate, timeouts = subprocess.Popen.communicate, iter([0])
+
+    def hurried(self, *args, timeout):
+        return communicate(self, *args, timeout=next(timeouts, timeout))
+
+    monkeypatch.setattr(subprocess.Popen, "communicate", hurried)
+
+    assert Commands().run(["cat"], stdin="script", timeout=20) == "script"
+
+
+def test_only_status_checks_wait_for_their_turn_and_the_wait_can_be_ended(fake):
+    for name in ("squeue", "sacct", "sbatch", "scontrol", "scancel"):
+        fake(name, f"echo {name}")
+    commands = Commands(per_second=1 / 30)
+    commands.run(["squeue"])
+
+    with ThreadPoolExecutor() as pool:
+        paced = [pool.submit(commands.run, [name]) for name in ("sacct", "squeue")]
+        others = [commands.run([name]) for name in ("sbatch", "scontrol", "scancel", "sbatch")]
+        commands.abort_queries(0)
+
+    assert "".join(others).split() == ["sbatch", "scontrol", "scancel", "sbatch"]
+    assert [type(each.exception()) for each in paced] == [Abandoned, Abandoned]
+
+
+@pytest.mark.parametrize(
+    ("changes", "possible"),
+    [
+        ({"mem_mb": 300, "runtime": 90}, True),
+        ({"mem_mb": None}, False),
+        ({"runtime": None}, False),
+        ({"mem_per": "cpu"}, False),
+        ({"partition": "big"}, False),
+    ],
+)
+def test_what_can_be_changed_in_the_queue(changes, possible):
+    old = Request(500, runtime=30)
+
+    assert can_resize(old, replace(old, **changes)) is possible
 
 
 def test_a_query_is_abandoned_when_the_run_ends_but_scancel_is_not(tmp_path, fake):
@@ -70,11 +123,11 @@ def test_an_enclosing_jobs_variables_are_dropped_but_not_the_way_to_the_cluster(
 def test_a_banner_does_not_turn_too_late_into_a_failure(slurm, fake):
     late = "echo 'Note: errors go to 555'; echo 'Job is no longer pending execution for job 2'"
     fake("scontrol", f"({late}) >&2; exit 1")
-    slurm.raise_memory(["2"], None, Request(mem_mb=500))
+    slurm.resize(["2"], None, Request(300), Request(mem_mb=500))
 
     fake("scontrol", f"({late}; echo 'Access/permission denied for job 3') >&2; exit 1")
     with pytest.raises(CommandError, match="denied"):
-        slurm.raise_memory(["2", "3"], None, Request(mem_mb=500))
+        slurm.resize(["2", "3"], None, Request(300), Request(mem_mb=500))
 
 
 def test_what_could_not_be_cancelled_comes_as_commands_that_would_work(slurm, fake):

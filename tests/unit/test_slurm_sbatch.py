@@ -2,7 +2,15 @@
 
 import pytest
 
-from snakemake_executor_plugin_oomaware.slurm.sbatch import Accepted, Trouble, classify, parse_reply
+from snakemake_executor_plugin_oomaware.model.request import Request
+from snakemake_executor_plugin_oomaware.slurm.sbatch import (
+    Accepted,
+    Submission,
+    Trouble,
+    arguments,
+    classify,
+    parse_reply,
+)
 from tests.unit.captured import captured, each_version
 
 FAILED = "sbatch: error: Batch job submission failed: "
@@ -47,6 +55,10 @@ def test_captured_refusals(version, banner):
         ("Zero Bytes were transmitted or received", Trouble.UNCERTAIN),
         ("Unable to contact slurm controller (receive failure)", Trouble.UNCERTAIN),
         ("Unable to contact slurm controller (send failure)", Trouble.UNCERTAIN),
+        ("Unspecified error", Trouble.UNKNOWN),
+        ("Access/permission denied", Trouble.UNKNOWN),
+        ("I/O error writing script/environment to file", Trouble.UNKNOWN),
+        ("Requested partition configuration not available now", Trouble.UNKNOWN),
         ("Memory required by task is not available", Trouble.PERMANENT),
         ("Invalid generic resource (gres) specification", Trouble.PERMANENT),
     ],
@@ -57,10 +69,45 @@ def test_refusals_read_from_source_count_whatever_sbatch_met_before(text, troubl
     assert classify(earlier + FAILED + text).trouble is trouble
 
 
+@pytest.mark.parametrize(
+    ("reason", "trouble"),
+    [
+        ("MaxSubmitJobsPerAccount", Trouble.TOO_MANY),
+        ("AssocGrpSubmitJobsLimit", Trouble.TOO_MANY),
+        ("AssocMaxMemPerJob", Trouble.PERMANENT),
+        ("QOSMaxCpuPerUserLimit", Trouble.PERMANENT),
+        ("QOSMinGRES", Trouble.PERMANENT),
+        ("AssocGrpCPUMinutesLimit", Trouble.UNKNOWN),
+        ("", Trouble.UNKNOWN),
+    ],
+)
+@pytest.mark.parametrize("last", [FAILED, "allocation failure: "])
+def test_policy_reasons_read_from_source(reason, trouble, last):
+    policy = "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)"
+
+    assert classify(f"sbatch: error: {reason}\n{last}{policy}").trouble is trouble
+
+
+@pytest.mark.parametrize(
+    ("tokens", "events", "sent"),
+    [("a", "END", "END"), ("ab", "END,FAIL", "END,FAIL,ARRAY_TASKS"), ("ab", "none", "none")],
+)
+def test_mail_comes_for_each_task_of_an_array(tokens, events, sent):
+    request = Request(extra=(f"--mail-type={events}",))
+
+    assert arguments(Submission("n", request, tokens, "log"), "/")[-1] == f"--mail-type={sent}"
+
+
+def test_other_gres_with_gpu_in_its_name_leaves_the_gpus():
+    request = Request(gpus=1, gres="gpumem:20G")
+
+    assert {"--gpus=1", "--gres=gpumem:20G"} <= {*arguments(Submission("n", request, "a", ""), "/")}
+
+
 def test_a_wrappers_own_refusal_is_quoted_whole():
     refusal = classify("Your project has no hours left.\nAsk for more.")
 
-    assert refusal.trouble is Trouble.PERMANENT
+    assert refusal.trouble is Trouble.UNKNOWN
     assert refusal.words == "Your project has no hours left.; Ask for more."
 
 

@@ -6,13 +6,13 @@ import pytest
 
 from snakemake_executor_plugin_oomaware.model.attempts import SlurmStatus
 from snakemake_executor_plugin_oomaware.slurm.status import (
-    ENDED,
     is_held,
-    is_hopeless,
+    lasting_reason,
     may_wait_long,
     parse_sacct,
     parse_squeue,
 )
+from snakemake_executor_plugin_oomaware.slurm.values import ENDED
 from tests.unit.captured import captured, each_version
 
 STATES = {
@@ -59,7 +59,7 @@ def test_what_only_squeue_tells(version):
     assert those(lambda row: row.preempted) == {"preempted"}
     assert those(lambda row: row.restarts) == {"requeued"}
     assert those(is_held) == {"held", "requeued"}
-    assert those(is_hopeless) == {"hopeless"}
+    assert those(lasting_reason) == {"hopeless"}
     assert (jobs["7"].name, jobs["7"].cluster) == ("running|odd", "lab")
 
 
@@ -92,11 +92,13 @@ REASONS = {
         *("job requeued in special exit state", "launch failure limit exceeded requeued held"),
         "user env retrieval failed requeued held",
     ),
-    is_hopeless: (
+    lasting_reason: (
         *("DependencyNeverSatisfied", "PartitionConfig", "MaxMemPerLimit", "BadConstraints"),
         *("InvalidAccount", "InvalidQOS", "QOSNotAllowed", "AccountNotAllowed", "QOSMinGRES"),
         *("QOSMaxMemoryPerJob", "AssocMaxMemPerJob", "QOSMaxWallDurationPerJobLimit"),
         "QOSMaxMemoryPerNode",
+        "Job's QOS not permitted to use this partition (vip allows short not normal)",
+        "Job's account not permitted to use this partition (vip denies lab including lab)",
     ),
     may_wait_long: ("PartitionNodeLimit", "PartitionDown", "ReqNodeNotAvail, UnavailableNodes:n1"),
     None: ("Priority", "Resources", "QOSGrpMemLimit", "QOSMaxMemoryPerUser", "AssocMaxJobsLimit"),
@@ -110,12 +112,6 @@ def test_pending_reasons_read_from_source(kind, reason):
     status = SlurmStatus("1", "PENDING", reason)
 
     assert {test for test in REASONS if test and test(status)} == {kind} - {None}
-
-
-def test_one_partitions_limit_is_not_hopeless_for_a_job_with_two():
-    assert not is_hopeless(
-        SlurmStatus("1", "PENDING", "PartitionTimeLimit", partition="short,long")
-    )
 
 
 def test_a_range_of_tasks_with_a_step_read_from_source():

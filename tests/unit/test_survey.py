@@ -121,6 +121,15 @@ def test_the_clusters_memory_cap_holds_where_a_partition_has_none(slurm):
     assert [partitions[n].max_mem_per_cpu for n in ("big", "small", "percpu")] == [700, None, 500]
 
 
+def test_default_memory_is_the_partitions_or_else_the_clusters(slurm):
+    slurm.answers["partition"] = slurm.answers["partition"].replace(
+        "DefMemPerNode=UNLIMITED", "DefMemPerNode=900", 1
+    )
+    small, big, *_ = slurm.survey().partitions.values()
+    assert (small.default_mem_per_node, small.default_mem_per_cpu) == (900, None)
+    assert (big.default_mem_per_node, big.default_mem_per_cpu) == (None, 500)
+
+
 def test_sbatch_variables_are_the_defaults(slurm):
     site = slurm.survey(SBATCH_PARTITION="big", SBATCH_QOS="roomy", SBATCH_ACCOUNT="tight")
     assert site.default_partition == "big"

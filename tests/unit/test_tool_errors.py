@@ -4,6 +4,7 @@ import pytest
 
 from snakemake_executor_plugin_oomaware.model.attempts import Cause, Diagnosis
 from snakemake_executor_plugin_oomaware.model.job import OomMatchers
+from snakemake_executor_plugin_oomaware.policy import tool_errors
 from snakemake_executor_plugin_oomaware.policy.tool_errors import (
     parse_exit_codes,
     parse_patterns,
@@ -68,6 +69,19 @@ def test_the_echo_of_the_command_is_not_the_tools_word():
     assert judge(f"MemoryError\n{echo}", "python", commands=[command]).cause == Cause.OOM
 
 
+def test_a_pattern_that_backtracks_is_given_up_and_the_rest_still_counts(monkeypatch):
+    monkeypatch.setattr(tool_errors, "_SEARCH_S", 0.05)
+    log, pattern = f"{'a' * 200}! b\n" * 50, r"^(a|aa)+\1 b"
+
+    outcome = judge(log, pattern)
+
+    assert outcome.cause == Cause.FAILED
+    assert "took too long to match" in outcome.hint
+    assert judge(log, pattern, codes=[1]).cause == Cause.OOM
+    assert 'oom_patterns="python"' in judge(f"MemoryError\n{log}", pattern).hint
+    assert "given up" in judge("aaa b", pattern).hint  # no longer tried
+
+
 def test_exit_codes_count_only_if_listed():
     assert judge("", codes=parse_exit_codes("3, 137"), exited=[137]).cause == Cause.OOM
     assert judge("", codes=parse_exit_codes("3"), exited=[137]) == FAILED
@@ -78,6 +92,7 @@ def test_exit_codes_count_only_if_listed():
     [
         (parse_patterns, "heap("),
         (parse_patterns, "a|"),
+        (parse_patterns, "((a{999}){999}){999}"),
         (parse_exit_codes, "0"),
         (parse_exit_codes, "x"),
     ],

@@ -3,13 +3,13 @@
 import argparse
 import signal
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from ...errors import UsageError
 from ...jobstep.meter import THROTTLED_AFTER_S
 from ...model.attempts import Cause
 from ...model.cluster import Cluster
-from ...model.request import Request
+from ...model.request import MEMORY_FLOOR_MB, MemoryForm, Request
 from .. import terminal
 from ..arguments import Exit, Subparsers, add_command
 from ..terminal import Styled
@@ -20,8 +20,9 @@ if TYPE_CHECKING:
 
 _UNENFORCED = (
     "Jobs can take more than they asked for, so none is retried larger until a whole node runs "
-    "out. Ask the administrators for ConstrainRAMSpace=yes."
+    "out. Ask the administrators for {}."
 )
+_LARGEST_PROBE_MB = 16000
 
 
 def register(subparsers: Subparsers) -> None:
@@ -42,6 +43,9 @@ def register(subparsers: Subparsers) -> None:
     parser.add_argument("-p", "--partition", metavar="NAME", help="for the probe")
     parser.add_argument("-A", "--account", metavar="NAME", help="for the probe")
     parser.add_argument(
+        "--memory-as", choices=get_args(MemoryForm), help="for the probe, as --oomaware-memory-as"
+    )
+    parser.add_argument(
         "--timeout",
         metavar="SECONDS",
         type=_seconds,
@@ -51,19 +55,19 @@ def register(subparsers: Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    site = _survey()
-    enforcement = enforcement_of(site)
-    _fact("Cluster", f"{site.name}, SLURM {site.version}")
-    _fact("Accounting", _accounting(site))
+    cluster = _survey()
+    enforcement = enforcement_of(cluster)
+    _fact("Cluster", f"{cluster.name}, SLURM {cluster.version}")
+    _fact("Accounting", _accounting(cluster))
     _fact("Memory", *how_enforced(enforcement))
     _fact("Caught", *what_is_caught(enforcement))
     terminal.say()
-    _show_ceilings(site)
+    _show_ceilings(cluster)
     terminal.say()
     if args.probe:
-        return _probe(enforcement, args)
+        return _probe(cluster, enforcement, args)
     if enforcement.means is Means.NOTHING:
-        return _warn(f"memory is not enforced on this cluster. {_UNENFORCED}")
+        return _warn(f"memory is not enforced on this cluster. {_remedy(enforcement)}")
     terminal.say("This is what the configuration says. To try it: oomaware doctor --probe")
     return Exit.OK
 
@@ -71,6 +75,8 @@ def run(args: argparse.Namespace) -> int:
 def how_enforced(enforcement: Enforcement) -> Iterator[str]:
     if enforcement.means is Means.NOTHING:
         yield "not enforced"
+        if not enforcement.scheduled:
+            yield "memory is not a consumable resource (SelectTypeParameters)"
     elif enforcement.means is Means.UNKNOWN:
         yield "perhaps enforced by cgroups: task/cgroup is on, but SLURM shows no cgroup.conf"
     elif enforcement.means is Means.CGROUP:
@@ -96,6 +102,11 @@ def what_is_caught(enforcement: Enforcement) -> Iterator[str]:
     yield "a tool's own out-of-memory error, where the rule sets oom_patterns"
 
 
+def _remedy(enforcement: Enforcement) -> str:
+    memory = "" if enforcement.scheduled else "CR_Core_Memory or CR_CPU_Memory, and "
+    return _UNENFORCED.format(f"{memory}ConstrainRAMSpace=yes")
+
+
 def _seconds(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError("write a whole number of seconds, above 0")
@@ -112,10 +123,10 @@ def _survey() -> Cluster:
         raise UsageError(f"can't ask SLURM about this cluster: {_one_line(error)}") from None
 
 
-def _accounting(site: Cluster) -> str:
+def _accounting(cluster: Cluster) -> str:
     from ...slurm.commands import CommandError, Commands
 
-    if not site.has_accounting:
+    if not cluster.has_accounting:
         return "none; squeue and the jobs' own reports stand in"
     try:
         Commands().run(["sacct", "--allocations", "--starttime=now", "--format=JobID"], timeout=20)
@@ -124,34 +135,44 @@ def _accounting(site: Cluster) -> str:
     return "sacct answers"
 
 
-def _show_ceilings(site: Cluster) -> None:
+def _show_ceilings(cluster: Cluster) -> None:
     from ...policy.placement.limits import limits_in
 
     rows = []
-    for name, partition in site.partitions.items():
+    for name, partition in cluster.partitions.items():
         if partition.public:
-            limits = limits_in(site, name, Request())
-            label = f"{name} (default)" if name == site.default_partition else name
+            limits = limits_in(cluster, name, Request())
+            label = f"{name} (default)" if name == cluster.default_partition else name
             rows.append([label, str(limits.max_mem_mb or "-"), str(limits.max_runtime or "-")])
     terminal.table(["Partition", "Most mem_mb", "Most runtime"], rows)
 
 
-def _probe(enforcement: Enforcement, args: argparse.Namespace) -> int:
+def _probe(cluster: Cluster, enforcement: Enforcement, args: argparse.Namespace) -> int:
+    from ...policy.placement.placer import Placer
     from .probe import Overrun, probe
 
-    overrun = Overrun.against(enforcement, args.partition, args.account)
+    placer = Placer(cluster, memory_as=args.memory_as, ignore_limits=True)
+    request = placer.shaped(Request(partition=args.partition, account=args.account))
+    request = placer.place(request.with_node_mem(MEMORY_FLOOR_MB)).request
+    granted_mb = placer.expected_mb(request)
+    if not granted_mb or granted_mb > _LARGEST_PROBE_MB:
+        raise UsageError(
+            f"the probe would get {granted_mb or 'an unknown number of'} MB, which is too much to "
+            "overrun on purpose. Try another --memory-as or --partition."
+        )
+    overrun = Overrun.against(enforcement, request, granted_mb)
 
     def announce(slurm_id: str) -> None:
-        plan = f"asks for {overrun.request.mem_mb} MB and takes {overrun.take_mb} MB"
+        plan = f"asks for {granted_mb} MB and takes {overrun.take_mb} MB"
         terminal.note(f"Waiting for job {slurm_id}, which {plan}.")
 
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)  # so that the probe cleans up
-    return _report(probe(overrun, args.timeout, announce), overrun)
+    return _report(probe(overrun, args.timeout, announce), overrun, enforcement)
 
 
-def _report(finding: "Finding", overrun: "Overrun") -> int:
+def _report(finding: "Finding", overrun: "Overrun", enforcement: Enforcement) -> int:
     outcome, verdict = finding.outcome, finding.verdict
     if outcome.cause == Cause.OOM:
         _fact("Probe", f"caught as out of memory: {outcome.evidence}")
@@ -164,7 +185,7 @@ def _report(finding: "Finding", overrun: "Overrun") -> int:
             return _warn(
                 "the job had a memory limit and outgrew it unharmed, probably by swapping."
             )
-        return _warn(f"memory is not enforced where the probe ran. {_UNENFORCED}")
+        return _warn(f"memory is not enforced where the probe ran. {_remedy(enforcement)}")
     _fact("Probe", f"{outcome.cause}: {outcome.evidence}", *finding.log)
     return _warn("the probe did not end in an OOM. Can the nodes see this folder and this Python?")
 

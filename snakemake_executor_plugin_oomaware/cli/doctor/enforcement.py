@@ -23,34 +23,38 @@ class Enforcement:
     ram_percent: float = 100.0  # of the request, before the kernel kills
     swap_percent: float | None = 0.0  # on top of that; None: any amount
     kills_whole_step: bool = False
+    scheduled: bool = True  # memory is a consumable resource; if not, jobs are given no limit
 
 
-def enforcement_of(site: Cluster) -> Enforcement:
-    poll_s = _poll_s(site) if "overmemorykill" in site.options("JobAcctGatherParams") else 0
-    has_plugin = bool(site.options("TaskPlugin") & {"task/cgroup", "cgroup"})
-    ram, swap = ("yes" in site.options(f"Constrain{kind}Space") for kind in ("RAM", "Swap"))
+def enforcement_of(cluster: Cluster) -> Enforcement:
+    consumable = cluster.options("SelectTypeParameters")
+    if "SelectTypeParameters" in cluster.config and not any("memory" in x for x in consumable):
+        return Enforcement(Means.NOTHING, scheduled=False)
+    poll_s = _poll_s(cluster) if "overmemorykill" in cluster.options("JobAcctGatherParams") else 0
+    has_plugin = bool(cluster.options("TaskPlugin") & {"task/cgroup", "cgroup"})
+    ram, swap = ("yes" in cluster.options(f"Constrain{kind}Space") for kind in ("RAM", "Swap"))
     if has_plugin and (ram or swap):
         return Enforcement(
             Means.CGROUP,
             poll_s,
-            ram_percent=_percent(site, "AllowedRAMSpace") or 100.0,
-            swap_percent=_percent(site, "AllowedSwapSpace") if swap else None,
-            kills_whole_step="oomkillstep" in site.options("TaskPluginParam"),
+            ram_percent=_percent(cluster, "AllowedRAMSpace") or 100.0,
+            swap_percent=_percent(cluster, "AllowedSwapSpace") if swap else None,
+            kills_whole_step="oomkillstep" in cluster.options("TaskPluginParam"),
         )
     if poll_s:
         return Enforcement(Means.POLLING, poll_s)
-    hidden = has_plugin and "ConstrainRAMSpace" not in site.config
+    hidden = has_plugin and "ConstrainRAMSpace" not in cluster.config
     return Enforcement(Means.UNKNOWN if hidden else Means.NOTHING)
 
 
-def _poll_s(site: Cluster) -> int:
+def _poll_s(cluster: Cluster) -> int:
     """0 where SLURM takes no samples, and so kills nothing."""
-    if not site.options("JobAcctGatherType") - {"jobacct_gather/none"}:
+    if not cluster.options("JobAcctGatherType") - {"jobacct_gather/none"}:
         return 0
-    found = re.search(r"(?:^|task=)(\d+)", site.config.get("JobAcctGatherFrequency", ""), re.I)
+    found = re.search(r"(?:^|task=)(\d+)", cluster.config.get("JobAcctGatherFrequency", ""), re.I)
     return int(found[1]) if found else _DEFAULT_POLL_S
 
 
-def _percent(site: Cluster, key: str) -> float:
-    found = re.match(r"\d+(\.\d+)?", site.config.get(key, ""))
+def _percent(cluster: Cluster, key: str) -> float:
+    found = re.match(r"\d+(\.\d+)?", cluster.config.get(key, ""))
     return float(found[0]) if found else 0.0

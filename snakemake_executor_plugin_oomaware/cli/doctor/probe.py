@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ... import jobstep
@@ -56,15 +56,11 @@ class Overrun:
     hold_s: int
 
     @classmethod
-    def against(
-        cls, enforcement: Enforcement, partition: str | None, account: str | None
-    ) -> "Overrun":
+    def against(cls, enforcement: Enforcement, request: Request, granted_mb: int) -> "Overrun":
         allowed = (enforcement.ram_percent + (enforcement.swap_percent or 0)) / 100
         hold_s = 2 * enforcement.poll_s + 3
-        request = Request(
-            mem_mb=MEMORY_FLOOR_MB, runtime=3 + hold_s // 60, partition=partition, account=account
-        )
-        return cls(request, round(MEMORY_FLOOR_MB * (allowed + 1)), hold_s)
+        request = replace(request, runtime=3 + hold_s // 60)
+        return cls(request, round(granted_mb * allowed) + MEMORY_FLOOR_MB, hold_s)
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,7 +118,7 @@ class _Job:
         folder, request = str(self._folder), overrun.request
         command = [*self._python, "-c", _PROGRAM, str(overrun.take_mb), str(overrun.hold_s)]
         self._spool.create()
-        self._spool.issue(_TOKEN, Ticket(command, folder, {}, request.mem_mb))
+        self._spool.issue(_TOKEN, Ticket(command, folder, {}, request.mem_mb, request.mem_per))
         reply = self._slurm.submit(Submission(self._folder.name, request, [_TOKEN], folder), folder)
         if isinstance(reply, Refusal):
             raise UsageError(f"sbatch did not take the probe: {reply.words}")

@@ -1,18 +1,18 @@
-"""How much memory and time one partition has for a job of a given shape.
-
-Only what is certain becomes a limit, because a false one would block a good workflow.
-"""
+"""How much memory and time one partition has for a job of a given shape, as we read it."""
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from ...model.cluster import Cluster, NodeKind, Partition, Quota, first_defined
 from ...model.request import Request
 from ...units import counted
 
+Source = Literal["partition", "quota", "file"]
+
 # Each of these bounds a single job too, whatever else is running.
-_TRES_SCOPES = {
+TRES_SCOPES = {
     "MaxTRESPerNode": "per node",
     "MaxTRES": "per job",
     "MaxTRESPerUser": "per user",
@@ -25,7 +25,7 @@ _TRES_SCOPES = {
 class Limit:
     value: int  # MB or CPUs on the job's fullest node, or minutes
     text: str  # a sentence that names the limit, its value and its source
-    refused: bool = False  # sbatch refuses a job above it, instead of letting it pend
+    source: Source = "partition"
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,15 +41,16 @@ class PartitionLimits:
             self.memory + other.memory, self.runtime + other.runtime, self.barriers + other.barriers
         )
 
-    def holds(self, request: Request) -> bool:
-        return not any(self._broken(request))
+    def without(self, *sources: Source) -> "PartitionLimits":
+        kinds = (self.memory, self.runtime, self.barriers)
+        return PartitionLimits(*(tuple(x for x in k if x.source not in sources) for k in kinds))
 
-    def refuses(self, request: Request) -> bool:
-        return any(limit.refused for limits in self._broken(request) for limit in limits)
+    def holds(self, request: Request) -> bool:
+        return not any(self.broken(request))
 
     def objections(self, request: Request) -> list[str]:
         """The tightest limit of each kind that the request breaks."""
-        return [min(limits, key=_value).text for limits in self._broken(request) if limits]
+        return [min(limits, key=_value).text for limits in self.broken(request) if limits]
 
     @property
     def max_mem_mb(self) -> int | None:
@@ -59,7 +60,8 @@ class PartitionLimits:
     def max_runtime(self) -> int | None:
         return min(map(_value, self.runtime), default=None)
 
-    def _broken(self, request: Request) -> list[list[Limit]]:
+    def broken(self, request: Request) -> list[list[Limit]]:
+        """The barriers, memory limits and time limits that keep the request out."""
         return [
             list(self.barriers),
             [limit for limit in self.memory if limit.value < (request.node_mem_mb or 0)],
@@ -83,7 +85,9 @@ def limits_in(cluster: Cluster, name: str, request: Request) -> PartitionLimits:
         memory += _node_memory(partition, request, cpu_limits)
     if partition.max_mem_per_node and request.mem_per != "gpu":
         text = _allows(partition, f"{partition.max_mem_per_node} MB per node", "MaxMemPerNode")
-        memory.append(Limit(partition.max_mem_per_node, text, cluster.enforces_partition_limits))
+        memory.append(Limit(partition.max_mem_per_node, text))
+    if request.mem_as == "cpus" and (step := (mb_per_cpu(partition) or 0) * cpu_step(request)):
+        memory = [replace(limit, value=limit.value // step * step) for limit in memory]
     runtime = _time_limits(cluster, partition, quotas, request)
     return PartitionLimits(tuple(memory), tuple(runtime), tuple(barriers))
 
@@ -101,19 +105,28 @@ def capable_nodes(partition: Partition, request: Request) -> list[NodeKind]:
 
 def node_memory(partition: Partition, cpus: int, mem_mb: int, request: Request) -> int:
     """What a node can give the job. Above MaxMemPerCPU, SLURM adds CPUs while there are any."""
-    if not partition.max_mem_per_cpu or request.mem_per == "gpu":
+    per_cpu = mb_per_cpu(partition) if request.mem_as == "cpus" else partition.max_mem_per_cpu
+    if not per_cpu or request.mem_per == "gpu":
         return mem_mb
-    if request.mem_per == "cpu":  # then every task gets a whole multiple of its CPUs
-        cpus -= cpus % request.node_cpus
-    return min(mem_mb, cpus * partition.max_mem_per_cpu)
+    if request.mem_per == "cpu" and request.mem_as != "cpus":
+        # Every task then gets a whole multiple of its CPUs.
+        cpus = max(request.mem_cpus, cpus - cpus % request.mem_cpus)
+    return min(mem_mb, cpus * per_cpu)
 
 
-def job_cpus(request: Request) -> int:
-    """The fewest CPUs that the whole job has."""
-    if request.cpus_per_gpu:
-        return max(request.node_cpus, request.cpus_per_gpu * request.gpus)
-    tasks = request.tasks or (request.tasks_per_node or 1) * (request.nodes or 1)
-    return max(request.node_cpus, tasks * (request.cpus_per_task or 1))
+def mb_per_cpu(partition: Partition) -> int | None:
+    """The memory that comes with a CPU. Without a setting, it is the CPU's share of its node."""
+    shares = (kind.mem_mb // kind.cpus for kind in partition.nodes)
+    return partition.default_mem_per_cpu or partition.max_mem_per_cpu or min(shares, default=None)
+
+
+def cpu_step(request: Request) -> int:
+    """CPUs can be added only to all of a node's tasks or GPUs alike."""
+    return max(1, request.node_gpus) if request.cpus_per_gpu else request.node_tasks
+
+
+def whole_nodes(partition: Partition, request: Request) -> bool:
+    return partition.allocates == "node" or "--exclusive" in request.extra
 
 
 def _value(limit: Limit) -> int:
@@ -145,7 +158,7 @@ def _node_barriers(partition: Partition, request: Request) -> list[Limit]:
     most = max(kind.cpus for kind in partition.nodes)
     if most < request.node_cpus:
         text += f" (the most is {counted(most, 'CPU')})"
-    return [Limit(0, text, refused=True)]
+    return [Limit(0, text)]
 
 
 def _node_memory(partition: Partition, request: Request, cpu_limits: list[Limit]) -> list[Limit]:
@@ -157,15 +170,22 @@ def _node_memory(partition: Partition, request: Request, cpu_limits: list[Limit]
     source = "RealMemory less MemSpecLimit" if largest.reserved_mb else "RealMemory"
     which = "" if len(kinds) == len(partition.nodes) else " that suit the job"
     text = f"the nodes of partition {partition.name}{which} have at most {largest.mem_mb} MB"
-    limits = [Limit(largest.mem_mb, f"{text} ({source})", refused=True)]
+    limits = [Limit(largest.mem_mb, f"{text} ({source})")]
 
     def grant(kind: NodeKind) -> int:
         cpus = min([kind.cpus, *map(_value, cpu_limits)])
-        return node_memory(partition, cpus, kind.mem_mb, request)
+        mem_mb = kind.mem_mb
+        if request.mem_per == "cpu" and request.granted_cpus and whole_nodes(partition, request):
+            mem_mb = mem_mb * request.mem_cpus // kind.cpus  # each of its CPUs takes a share
+        return node_memory(partition, cpus, mem_mb, request)
 
     most = grant(_last_needed(sorted(kinds, key=grant, reverse=True), request))
     if most < largest.mem_mb:
-        source = f"MaxMemPerCPU={partition.max_mem_per_cpu} for each CPU that the job can have"
+        source = "as each CPU of a whole node takes its share"
+        if request.mem_as == "cpus":
+            source = f"{mb_per_cpu(partition)} MB for each CPU that the job can have"
+        elif partition.max_mem_per_cpu:
+            source = f"MaxMemPerCPU={partition.max_mem_per_cpu} for each CPU that the job can have"
         limits.append(Limit(most, _allows(partition, f"{most} MB per node", source)))
     return limits
 
@@ -188,26 +208,22 @@ def _cpu_limits(partition: Partition) -> list[Limit]:
 
 def _quota_limits(quotas: tuple[Quota, ...] | None, resource: str, request: Request) -> list[Limit]:
     limits = []
-    for setting, scope in _TRES_SCOPES.items():
+    for setting, scope in TRES_SCOPES.items():
         if quotas and (quota := first_defined(quotas, setting, resource)):
             value = quota.limits[setting, resource]
             amount = f"{value} MB" if resource == "mem" else counted(value, "CPU")
             if setting != "MaxTRESPerNode":
                 value = _node_share(value, resource, request)
             text = f"{quota.owner} allows at most {amount} {scope} ({setting})"
-            limits.append(Limit(value, text, _denies(quotas)))
+            limits.append(Limit(value, text, "quota"))
     return limits
 
 
 def _node_share(total: int, resource: str, request: Request) -> int:
     """The part of a limit on the whole job that falls to its fullest node."""
     if resource == "cpu" or request.mem_per == "cpu":
-        return total * request.node_cpus // job_cpus(request)
+        return total * request.node_cpus // request.job_cpus
     return total // (request.nodes or 1)
-
-
-def _denies(quotas: tuple[Quota, ...]) -> bool:
-    return any("DenyOnLimit" in quota.flags for quota in quotas)
 
 
 def _time_limits(
@@ -216,10 +232,10 @@ def _time_limits(
     if quotas and (quota := first_defined(quotas, "MaxWall")):
         minutes = quota.limits["MaxWall", ""]
         text = f"{quota.owner} allows at most {counted(minutes, 'minute')} (MaxWall)"
-        yield Limit(minutes, text, _denies(quotas))
+        yield Limit(minutes, text, "quota")
     if partition.max_runtime and not _may_exceed_max_time(cluster, quotas, request):
         text = _allows(partition, counted(partition.max_runtime, "minute"), "MaxTime")
-        yield Limit(partition.max_runtime, text, cluster.enforces_partition_limits)
+        yield Limit(partition.max_runtime, text)
 
 
 def _may_exceed_max_time(

@@ -52,17 +52,18 @@ class PartitionFile:
         def limit(key: str, amount: str, times: int = 1) -> tuple[Limit, ...]:
             value = getattr(entry, key)
             text = f"partition {entry.name} allows at most {amount} ({key} in {self.path})"
-            return () if value is None else (Limit(value * times, text),)
+            return () if value is None else (Limit(value * times, text, "file"),)
 
         per_node = limit("max_mem_mb", f"{entry.max_mem_mb} MB")
         per_cpu = limit(
-            "max_mem_mb_per_cpu", f"{entry.max_mem_mb_per_cpu} MB per CPU", request.node_cpus
+            "max_mem_mb_per_cpu", f"{entry.max_mem_mb_per_cpu} MB per CPU", request.mem_cpus
         )
+        misfit = f"partition {entry.name} does not suit the job"
         return PartitionLimits(
             memory=per_node + per_cpu,
             runtime=limit("max_runtime", counted(entry.max_runtime or 0, "minute")),
             barriers=tuple(
-                Limit(0, f"partition {entry.name} does not suit the job ({key} in {self.path})")
+                Limit(0, f"{misfit} ({key} in {self.path})", "file")
                 for key in _misfits(entry, request)
             ),
         )

@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from ...errors import UsageError
-from ...model.cluster import Cluster
-from ...model.request import Request
-from .limits import PartitionLimits, limits_in
+from ...model.cluster import Cluster, Partition
+from ...model.request import MemoryForm, Request
+from . import memory_form
+from .limits import PartitionLimits, Source, limits_in
 from .partition_choice import PartitionFile, PartitionSpec
+from .pending import asks_for
 from .spare_nodes import dispensable
 
 _MOST_SUGGESTED = 3
@@ -19,8 +21,7 @@ _MOST_SUGGESTED = 3
 class Placement:
     request: Request
     note: str = ""  # for the log: why the request moved or was held to a limit
-    obstacle: str = ""  # why it can never run
-    slurm_refuses: bool = False  # sbatch is sure to say so itself
+    obstacle: str = ""  # why we expect that it can't run; SLURM has the last word
 
 
 class _Origin(Enum):
@@ -29,7 +30,7 @@ class _Origin(Enum):
     FILE = auto()
     HOME = auto()  # the job's own choice, or the site's default
     FALLBACK = auto()
-    SITE_PLUGIN = auto()  # the site may send a job there that names no partition
+    SITE_PLUGIN = auto()  # the site may pick the partition or QOS of a job that names none
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,42 +41,108 @@ class _Option:
 
 
 class Placer:
-    """Pure: the same request always gets the same placement."""
+    """Our reading of one cluster's limits. It gives way to what SLURM accepts and refuses."""
 
     def __init__(
-        self, cluster: Cluster, fallbacks: Sequence[str] = (), file: PartitionFile | None = None
+        self,
+        cluster: Cluster,
+        fallbacks: Sequence[str] = (),
+        file: PartitionFile | None = None,
+        *,
+        memory_as: MemoryForm | None = None,
+        ignore_limits: bool = False,
     ) -> None:
-        self._cluster = cluster
-        self._fallbacks = tuple(fallbacks)
-        self._file = file
-        self._cached_place = functools.lru_cache(maxsize=4096)(self._place)
+        self._cluster, self._fallbacks, self._file = cluster, tuple(fallbacks), file
+        self._memory_as, self._ignore_limits = memory_as, ignore_limits
+        self._plugin_may_help = cluster.may_reroute
+        self._disproved: dict[str, set[Source]] = {}  # by partition
+        self._cached_place = functools.lru_cache(maxsize=4096)(self._place_in_form)
 
-    def check(self, request: Request) -> None:
-        """Raise UsageError if the request names a partition that the site lacks."""
-        if not self._file_chooses(request):
-            self._require(_members(request.partition), "slurm_partition", "slurm_partition={}")
+    def shaped(self, request: Request) -> Request:
+        """A request as written, with its memory in the site's form."""
+        request = replace(request, mem_as=self._memory_as)
+        return memory_form.in_form(request, self._partitions(request))
 
-    def check_names(self) -> None:
-        """The same for the fallbacks."""
-        flag = "--oomaware-fallback-partitions"
-        self._require(self._fallbacks, flag, flag + " {}")
+    def expected_mb(self, request: Request) -> int | None:
+        """The memory per node that a placed request gets, also if it asks for none."""
+        return request.node_mem_mb or memory_form.default_mb(request, self._partitions(request))
 
     def place(self, request: Request, previous: Request | None = None) -> Placement:
         """With `previous`, a request that fits nowhere is lowered, but never below that."""
         return self._cached_place(request, previous)
 
+    def accepted(self, request: Request) -> None:
+        """A job with this request has started, so limits that it breaks were misread."""
+        limits = {name: self._limits(name, request) for name in self._home(request)}
+        if not any(each.holds(request) for each in limits.values()):
+            for name, each in limits.items():
+                sources = {limit.source for some in each.broken(request) for limit in some}
+                self._disproved.setdefault(name, set()).update(sources)
+            self._cached_place.cache_clear()
+
+    def refused(self, request: Request) -> bool:
+        """SLURM refused the request. True if the limits explain that; growth then keeps to them."""
+        limits = [self._limits(name, request) for name in self._home(request)]
+        explained = bool(limits) and not any(each.holds(request) for each in limits)
+        if explained:
+            self._plugin_may_help = False
+            self._cached_place.cache_clear()
+        return explained
+
+    def doubt(self, request: Request) -> str:
+        """What we have against a request, to be said if SLURM refuses it."""
+        if unknown := self.unknown_partition(request):
+            return unknown
+        options = list(self._options(request, growing=False))
+        home = [option for option in options if option.origin is _Origin.HOME]
+        fits = any(option.limits.holds(request) for option in home)
+        return "" if fits else self._blocked(request, options).obstacle
+
+    def unknown_partition(self, request: Request) -> str:
+        """Says so if the request names one that SLURM does not list. The site may still take it."""
+        return "" if self._file_chooses(request) else self._lacks(_members(request.partition))
+
+    def check_fallbacks(self) -> None:
+        """Raise UsageError for an unknown one, unless a plugin of the site may know it."""
+        if not self._cluster.may_reroute and (text := self._lacks(self._fallbacks)):
+            raise UsageError(f"--oomaware-fallback-partitions: {text}.")
+
     def avoidable(self, request: Request, nodes: Collection[str]) -> tuple[str, ...]:
         """Those of `nodes` that the placed request can do without; earlier ones go first."""
         return dispensable(self._cluster, self._home(request), request, nodes)
+
+    def _place_in_form(self, request: Request, previous: Request | None) -> Placement:
+        """How memory is written depends on the partition, so that comes last."""
+        if request.mem_as in ("cpus", "none"):
+            total = request.with_node_mem(request.node_mem_mb if request.mem_as == "cpus" else None)
+            placement = self._place(total, previous)
+            placed = memory_form.in_form(placement.request, self._partitions(placement.request))
+            if request.mem_mb and not placed.mem_mb:
+                note = f"with --oomaware-memory-as {request.mem_as}, the site chooses its memory"
+                placement = replace(placement, note=note)
+            return replace(placement, request=placed)
+        placement = self._place(request, previous)
+        placed = placement.request
+        if placed.mem_per != "cpu" or placed.partition == request.partition:
+            return placement
+        before, after = (
+            memory_form.granted_cpus(replace(each, granted_cpus=None), self._partitions(each))
+            for each in (request, placed)
+        )
+        if request.granted_cpus != before:  # it was seen, which beats what we would work out
+            return placement
+        moved = replace(placed, granted_cpus=after)
+        if previous or request.mem_as:  # the total is what was meant
+            moved = moved.with_node_mem(placed.node_mem_mb, at_most=bool(previous))
+        return replace(placement, request=moved)
 
     def _place(self, request: Request, previous: Request | None) -> Placement:
         options = list(self._options(request, growing=previous is not None))
         if previous is None:
             return self._first_fit(request, options, None) or self._blocked(request, options)
         floor = _lowered(request, previous.node_mem_mb, previous.runtime, at_most=False)
-        certain = [option for option in options if option.origin is not _Origin.SITE_PLUGIN]
-        if any(option.limits.holds(floor) for option in certain):
-            options = certain  # nothing shows that the site would move the job, so don't bet on it
+        if not self._plugin_may_help:
+            options = [option for option in options if option.origin is not _Origin.SITE_PLUGIN]
         if placement := self._first_fit(request, options, previous):
             return placement
         held = [
@@ -95,9 +162,9 @@ class Placer:
         entries = self._file.ranked(request) if self._file and self._file_chooses(request) else []
         yield from self._file_options(entries, request)
         for name in self._home(request) or [""]:
-            limits = limits_in(cluster, name, request)
+            limits = self._limits(name, request)
             for entry in entries:
-                # The file may know of limits that the site hides. A first request is let try.
+                # The file may know of limits that the site hides. They bound only growth.
                 if growing and self._file and entry.name == name:
                     stated = PartitionSpec(
                         name, max_mem_mb=entry.max_mem_mb, max_runtime=entry.max_runtime
@@ -105,11 +172,19 @@ class Placer:
                     limits &= replace(self._file.limits(stated, request), barriers=())
             yield _Option(name, _Origin.HOME, limits)
         for name in self._fallbacks:
-            if name in cluster.partitions or not cluster.partitions:
-                yield _Option(name, _Origin.FALLBACK, limits_in(cluster, name, request))
-        if cluster.may_reroute and not request.partition and not entries:
-            for name in cluster.partitions:
-                yield _Option(name, _Origin.SITE_PLUGIN, limits_in(cluster, name, request))
+            if name in cluster.partitions or not cluster.partitions or cluster.may_reroute:
+                yield _Option(name, _Origin.FALLBACK, self._limits(name, request))
+        if cluster.may_reroute and not entries:
+            for name in self._home(request) if request.partition else cluster.partitions:
+                limits = self._limits(name, request)
+                yield _Option(
+                    name, _Origin.SITE_PLUGIN, limits if request.qos else limits.without("quota")
+                )
+
+    def _limits(self, name: str, request: Request) -> PartitionLimits:
+        if self._ignore_limits:
+            return PartitionLimits()
+        return limits_in(self._cluster, name, request).without(*self._disproved.get(name, ()))
 
     def _file_options(self, entries: list[PartitionSpec], request: Request) -> Iterator[_Option]:
         """The entries as written; then again those where SLURM would add CPUs for the memory."""
@@ -125,9 +200,7 @@ class Placer:
             if entry.max_mem_mb_per_cpu == known[entry.name].max_mem_per_cpu
         ]
         for entry in present + stretched:
-            limits = limits_in(self._cluster, entry.name, request) & self._file.limits(
-                entry, request
-            )
+            limits = self._limits(entry.name, request) & self._file.limits(entry, request)
             yield _Option(entry.name, _Origin.FILE, limits)
 
     def _real_name(self, entry: PartitionSpec) -> str:
@@ -179,10 +252,8 @@ class Placer:
         return [option for option in home if not option.limits.holds(request)]
 
     def _blocked(self, request: Request, options: list[_Option]) -> Placement:
-        refusals = [o.limits.refuses(request) for o in options if o.origin is _Origin.HOME]
-        return Placement(
-            request, obstacle=self._explain(request, options), slurm_refuses=all(refusals)
-        )
+        why = self._explain(request, options)
+        return Placement(request, obstacle=f"{asks_for(request)}, but {why}")
 
     def _explain(self, request: Request, options: list[_Option]) -> str:
         """What these options have against the request, and where else it would fit."""
@@ -192,7 +263,7 @@ class Placer:
         roomiest = sorted(of_file, key=lambda option: option.limits.max_mem_mb or float("inf"))[-1:]
         shown = [option for option in named if option.origin is not _Origin.FILE] + roomiest
         text = _objections(request, shown or options[:1])
-        tried = {option.name for option in options}
+        tried = {option.name for option in named or options}
         fitting = [
             name
             for name, partition in self._cluster.partitions.items()
@@ -211,16 +282,18 @@ class Placer:
     def _home(self, request: Request) -> list[str]:
         return _members(request.partition or self._cluster.default_partition)
 
-    def _require(self, names: Sequence[str], setting: str, example: str) -> None:
+    def _partitions(self, request: Request) -> list[Partition]:
+        """Those that it may run in. For a name that SLURM does not list, that could be any."""
+        known = self._cluster.partitions
+        return [known[name] for name in self._home(request) if name in known] or [*known.values()]
+
+    def _lacks(self, names: Sequence[str]) -> str:
         known = self._cluster.partitions
         unknown = [name for name in names if name not in known]
-        if known and unknown:
-            offered = [name for name in known if known[name].public] or list(known)
-            cluster = f"cluster {self._cluster.name}" if self._cluster.name else "the cluster"
-            raise UsageError(
-                f"{setting}: {cluster} has no partition {unknown[0]!r}. It has "
-                f"{', '.join(offered)}. Write for example {example.format(offered[-1])}"
-            )
+        if self._ignore_limits or not (known and unknown):
+            return ""
+        offered = [name for name in known if known[name].public] or list(known)
+        return f"the cluster lists no partition {unknown[0]!r}, only {', '.join(offered)}"
 
 
 def _members(partitions: str | None) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from ...model.cluster import Cluster, Partition
 from ...model.request import Request
-from .limits import capable_nodes, job_cpus, node_memory
+from .limits import capable_nodes, node_memory
 
 
 def dispensable(
@@ -47,7 +47,7 @@ def _needed(request: Request, cpus_by_node: dict[str, int]) -> int:
     """Errs on the high side: to keep a bad node is better than to pend for ever."""
     if request.nodes or not request.may_span_nodes:
         return request.nodes or 1
-    shares = math.ceil(job_cpus(request) / request.node_cpus)
+    shares = math.ceil(request.job_cpus / request.node_cpus)
     if request.tasks_per_node or request.gpus or request.mem_per != "node":
         return max(shares, request.gpus)
     return math.ceil(shares / (min(cpus_by_node.values()) // request.node_cpus))

@@ -91,8 +91,6 @@ class Planner:
             return Stop(declared)
         request = _floored(declared.request)
         placed = self._place(request)
-        if placed.obstacle and not placed.slurm_refuses:
-            return Stop(f"It could never start: {placed.obstacle}.")
         floor = "the least that a job can start in" if request != declared.request else ""
         plan = Plan(attempt, declared, placed.request, _join(floor, placed.note), placed.obstacle)
         advice = None if placed.obstacle else self._advice(job, declared)
