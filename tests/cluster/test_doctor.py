@@ -76,3 +76,16 @@ def test_ctrl_c_leaves_nothing(project, slow):
     assert doctor.wait().code == 130
     assert [job.state for job in project.settled_jobs()] == ["CANCELLED"]
     assert not left_behind(project)
+
+
+@pytest.mark.site(SITES["no-accounting"])
+@pytest.mark.cgroups
+def test_on_a_site_that_does_not_schedule_memory(project):
+    project.cluster.reconfigure(slurm_conf=("SelectTypeParameters=CR_CPU", "DefMemPerCPU=0"))
+
+    told = project.run("oomaware", "doctor", ok=False)
+    tried = project.run(*PROBE, ok=False)
+
+    assert (told.code, tried.code) == (1, 1)
+    assert "memory is not a consumable resource" in told.stdout
+    assert "was not stopped" in tried.stdout

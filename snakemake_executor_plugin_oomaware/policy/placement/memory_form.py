@@ -37,6 +37,7 @@ def as_cpus(request: Request, partitions: Sequence[Partition]) -> Request:
         return replace(request, mem_mb=None, mem_per="node", granted_cpus=None)
     step = cpu_step(request)
     cpus = math.ceil(request.node_mem_mb / per_cpu / step) * step
+    cpus = max(cpus, granted_cpus(replace(request, granted_cpus=cpus), partitions) or 0)
     more = cpus if cpus > request.node_cpus else None
     return replace(request, mem_mb=per_cpu, mem_per="cpu", granted_cpus=more)
 
