@@ -70,6 +70,9 @@ def _bootstrap(suite: str, tree: Path) -> None:
     shell_in(tree, f"useradd --uid {UID} --create-home --shell /bin/bash {USER}; apt-get clean")
     if suite == "trixie":
         _use_older_mariadb_client(tree)
+    if suite == "forky":  # the same fault
+        [older] = root("trixie").glob("usr/lib/*/libmariadb.so.3")
+        shutil.copy(older, tree / "usr/lib" / older.parent.name)
 
 
 def _install(tree: Path, packages: tuple[str, ...]) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-each_version = pytest.mark.parametrize("version", ["22.05", "24.11"])
+each_version = pytest.mark.parametrize("version", ["22.05", "24.11", "26.05"])
 
 
 def captured(version, name):
