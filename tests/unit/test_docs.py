@@ -2,7 +2,9 @@
 
 import dataclasses
 import re
+from collections import Counter
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -13,10 +15,53 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
+def prose(text):
+    """Without fenced code, where `#` starts no heading and brackets make no link."""
+    return re.sub(r"^ *```.*?^ *```", "", text, flags=re.MULTILINE | re.DOTALL)
+
+
+def relative_links(text):
+    targets = re.findall(r"\]\(([^)\s]+)", prose(text))
+    return [target for target in targets if not urlsplit(target).scheme]
+
+
+def anchors(text):
+    """As GitHub makes them from the headings."""
+    seen = Counter()
+    for heading in re.findall(r"^#+ +(.*)", prose(text), flags=re.MULTILINE):
+        words = re.sub(r"\]\(.*?\)", "", heading).strip().lower()
+        anchor = re.sub(r"[^\w -]", "", words).replace(" ", "-")
+        yield f"{anchor}-{seen[anchor]}" if seen[anchor] else anchor
+        seen[anchor] += 1
+
+
+def broken_links(page):
+    for link in relative_links(page.read_text()):
+        path, _, anchor = link.partition("#")
+        target = page.parent / (path or page.name)
+        if not target.exists() or (anchor and anchor not in anchors(target.read_text())):
+            yield link
+
+
 @each_page
-def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text()):
-        assert (page.parent / target).exists(), target
+def test_links_and_their_anchors_lead_somewhere(page):
+    assert list(broken_links(page)) == []
+
+
+def test_a_broken_link_is_found(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "# Use `--fit`, or not?\n## Again\n## Again\n```\n# code\n```\n"
+        "[a](#use---fit-or-not) [b](page.md#again-1) [c](https://example.org/#x)\n"
+        "[d](#code) [e](page.md#again-2) [f](gone.md)\n"
+    )
+
+    assert list(broken_links(page)) == ["#code", "page.md#again-2", "gone.md"]
+
+
+@pytest.mark.parametrize("page", ["intro.md"])
+def test_the_pages_that_the_plugin_catalog_inlines_have_no_relative_links(page):
+    assert relative_links((ROOT / "docs" / page).read_text()) == []
 
 
 @each_page
