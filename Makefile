@@ -1,14 +1,13 @@
-# Every target does its own set-up. All but `check`, `unit` and `lock` need root and Debian.
-# docs/development.md describes them.
+# Every target does its own set-up. docs/development.md describes them.
 
 PYTHON ?= python3
 WORKERS ?= 5
 BIN := $(CURDIR)/.venv/bin
 LAB := $(BIN)/python -m tests.lab
 # Cluster tests mostly wait, so more workers than cores pay off.
-PYTEST := $(BIN)/pytest -ra --numprocesses=$(WORKERS) --dist=worksteal $(PYTEST_ARGS)
+PYTEST := $(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadgroup $(PYTEST_ARGS)
 
-.PHONY: check unit test test-slow test-matrix test-vm demo bench prepare venv lock
+.PHONY: check unit test test-matrix test-vm test-newest demo bench prepare venv lock
 
 check: venv
 	$(BIN)/ruff check .
@@ -17,26 +16,23 @@ check: venv
 	$(BIN)/lint-imports --no-logo
 
 unit: venv
-	$(BIN)/pytest tests/unit $(PYTEST_ARGS)
+	$(PYTEST) --numprocesses=2 tests/unit
 
 test: venv
-	$(LAB) prepare trixie incumbent browser
-	$(PYTEST) -m "not slow" --ignore=tests/vm
+	$(LAB) prepare trixie incumbent browser conda
+	$(PYTEST) --ignore=tests/vm
 
-test-slow: venv
-	$(LAB) prepare trixie browser conda
-	$(PYTEST) -m slow
-
-test-matrix: venv
-	$(LAB) prepare trixie bookworm oldest vm
-	$(PYTEST) -m core tests/cluster --site=bookworm --snakemake=oldest
-	$(PYTEST) -m core --site=overmemorykill -k "not no_failure_is_retried" \
-		tests/cluster/test_lab.py tests/cluster/test_oom.py tests/cluster/test_two_nodes.py
-	$(MAKE) test-vm
+test-matrix: prepare
+	$(PYTEST) --matrix tests/cluster tests/browser
 
 test-vm: venv
 	$(LAB) prepare vm
 	$(PYTEST) --numprocesses=2 tests/vm
+
+test-newest: venv
+	$(LAB) prepare trixie forky
+	$(PYTEST) --site=forky -m core tests/cluster
+	$(PYTEST) --site=forky --numprocesses=2 tests/vm
 
 demo: venv
 	$(LAB) run --copy docs/examples/demo -- bash demo.sh
@@ -45,9 +41,9 @@ bench: venv
 	$(LAB) prepare trixie incumbent
 	$(BIN)/python -m tests.benchmarks.compare
 
-# What `test` and `test-matrix` download, side by side.
+# All that CI downloads, side by side.
 prepare: venv
-	$(LAB) prepare trixie bookworm vm oldest incumbent browser
+	$(LAB) prepare trixie incumbent browser conda bookworm oldest 9.6.1 vm
 
 venv: .venv/installed
 

@@ -45,7 +45,7 @@ def from_history(commit, folder):
     try:
         call("git", "-C", CHECKOUT, "archive", "--prefix=release/", f"--output={archive}", commit)
     except LabError:
-        pytest.skip(f"needs a clone with commit {commit} in its history")
+        pytest.skip(f"needs commit {commit} (use a full clone)")
     return archive.as_uri()
 
 

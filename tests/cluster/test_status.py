@@ -116,7 +116,9 @@ def test_a_job_that_would_pend_for_ever_fails_with_the_reason(project):
 
 
 @pytest.mark.site(Site(accounting=False), fresh=True)
-@pytest.mark.parametrize("requeue", ["no-requeue", "requeue"])
+@pytest.mark.parametrize(
+    "requeue", [pytest.param("no-requeue", marks=pytest.mark.cgroups), "requeue"]
+)
 def test_a_job_that_outlives_its_nodes_failure_gets_no_second_copy(project, requeue):
     """Without srun, which would hear of the failure and end the job.
 

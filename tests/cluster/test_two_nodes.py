@@ -20,9 +20,8 @@ def on_two_nodes(project, command, retries):
 
 
 @pytest.mark.core
+@pytest.mark.cgroups
 def test_a_parent_that_hangs_there_is_ended_and_the_job_comes_back_larger(project):
-    if project.cluster.site.enforcement != "cgroup":
-        pytest.skip("needs kills by the kernel")
     on_two_nodes(project, "python pool.py 400", retries=1)
 
     project.snakemake()

@@ -2,11 +2,12 @@
 
 import json
 
-# hog.py MB [SECONDS]: really use that much memory.
+# hog.py MB [SECONDS]: really use that much memory, for long enough that the site notices.
 HOG = """
     import sys, time
     block = b"a" * (int(sys.argv[1]) << 20)
-    time.sleep(float(sys.argv[2]) if sys.argv[2:] else 0)
+    polled = "OverMemoryKill" in open("/etc/slurm/slurm.conf").read()
+    time.sleep(max([3 * polled, *map(float, sys.argv[2:])]))
 """
 
 # pool.py MB: a worker that needs that much, and a parent that waits for ever if it is killed.

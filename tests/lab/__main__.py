@@ -15,13 +15,13 @@ from pathlib import Path
 
 from tests.lab import SITES, Cluster, LabError, Project, conda, debian, venvs, vm
 from tests.lab.container import Container
-from tests.lab.host import require_programs
+from tests.lab.host import IN_CI, Unavailable, require_programs, require_root
 
 BROWSER = {"chromium": "chromium", "chromedriver": "chromium-driver"}
 PREPARATIONS = {
     **dict.fromkeys(debian.PACKAGES, debian.root),
     **dict.fromkeys(venvs.REQUIREMENTS, venvs.environment),
-    "vm": lambda _: vm.image(),
+    "vm": lambda _: vm.image("trixie"),
     "conda": lambda _: conda.installation(),
     "browser": lambda _: require_programs(BROWSER),
 }
@@ -43,8 +43,8 @@ def parser() -> argparse.ArgumentParser:
     verbs = top.add_subparsers(dest="verb", required=True)
     verbs.add_parser("shell", parents=[site], help="open a shell").set_defaults(command=["bash"])
     verbs.add_parser("run", parents=[site], help="run a command").add_argument("command", nargs="+")
-    prepare = verbs.add_parser("prepare", help="fill the cache ahead of time, in parallel")
-    prepare.add_argument("parts", nargs="+", choices=PREPARATIONS)
+    ahead = verbs.add_parser("prepare", help="fill the cache ahead of time, in parallel")
+    ahead.add_argument("parts", nargs="+", choices=PREPARATIONS)
     return top
 
 
@@ -56,6 +56,8 @@ def visit(options: argparse.Namespace) -> int:
         gpus=options.gpus,
     )
     with Cluster(site, options.snakemake) as cluster:
+        if cluster.site != site:
+            print("This machine has no cgroup v1, so SLURM enforces memory with OverMemoryKill.")
         project = Project(cluster)
         if options.copy:
             project.copy(options.copy)
@@ -69,13 +71,25 @@ def visit(options: argparse.Namespace) -> int:
         return subprocess.call([*cluster.machine.entrance(), *inside])
 
 
+def prepare(part: str) -> None:
+    """Outside CI, what the machine lacks is no error: the tests that need it will say so."""
+    try:
+        require_root()
+        PREPARATIONS[part](part)
+    except LabError as error:
+        if IN_CI:
+            raise
+        if not isinstance(error, Unavailable):
+            print(error, file=sys.stderr)
+
+
 def main() -> int | str:
     options = parser().parse_args()
     try:
         if options.verb != "prepare":
             return visit(options)
         with ThreadPoolExecutor(len(options.parts)) as pool:
-            list(pool.map(lambda part: PREPARATIONS[part](part), options.parts))
+            list(pool.map(prepare, options.parts))
     except LabError as error:
         return str(error)
     return 0

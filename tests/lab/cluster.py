@@ -1,7 +1,6 @@
 """SLURM's daemons on a machine, and commands run beside them."""
 
 import shlex
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any, Self
 from tests.lab import config, venvs
 from tests.lab.container import Container, own_cgroups
 from tests.lab.debian import UID, USER
-from tests.lab.host import LAB, LabError
+from tests.lab.host import LAB, LabError, require_root
 from tests.lab.machine import Machine
 from tests.lab.process import Process, Result
 from tests.lab.site import Site
@@ -45,8 +44,10 @@ SLURMD_PROBE = "ss -Hltn sport = {0} | grep -q ."
 class Cluster:
     """A running cluster. Close it, or use it as a context manager."""
 
-    def __init__(self, site: Site, snakemake: str = "locked") -> None:
+    def __init__(self, site: Site, snakemake: str = "locked", env: Mapping[str, str] = {}) -> None:
+        require_root()
         self.site = feasible(site)
+        self._env = env  # for every command
         self.venv = venvs.environment(snakemake)
         self.machine = _boot(self.site)
         self.logs = self.machine.share / "logs"
@@ -86,6 +87,7 @@ class Cluster:
             "LOGNAME": name,
             "LANG": "C.UTF-8",
             "OPENBLAS_NUM_THREADS": "1",  # or numpy's idle threads spin in each Snakemake start
+            **self._env,
             **(env or {}),
         }
         settings = [f"{key}={value}" for key, value in variables.items() if value is not None]
@@ -198,17 +200,11 @@ class Cluster:
 
 
 def feasible(site: Site) -> Site:
-    if site.vm or site.enforcement != "cgroup" or own_cgroups():
-        return site
-    warnings.warn(
-        "This machine has no writable cgroup v1 memory controller, so the test cluster"
-        " enforces memory limits with SLURM's OverMemoryKill.",
-        stacklevel=3,
-    )
-    return replace(site, enforcement="overmemorykill")
+    """`site`, with OverMemoryKill if this machine has no writable cgroup v1 memory controller."""
+    return site if site.vm or own_cgroups() else replace(site, enforcement="overmemorykill")
 
 
 def _boot(site: Site) -> Machine:
     if site.vm:
-        return VirtualMachine()
+        return VirtualMachine(site.suite)
     return Container(site.suite, with_cgroups=site.enforcement == "cgroup")

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from tests.lab.host import LabError, cache_folder, call, locked
+from tests.lab.host import Unavailable, cache_folder, call, locked
 
 
 def installation() -> Path:
@@ -18,7 +18,7 @@ def installation() -> Path:
 
 def _create(folder: Path) -> None:
     if not shutil.which("micromamba"):
-        raise LabError("micromamba is missing; it installs conda from conda-forge for this test.")
+        raise Unavailable("conda (put micromamba on PATH, and the lab installs it)")
     shutil.rmtree(folder, ignore_errors=True)
     channel = ("--override-channels", "--channel=conda-forge")
     call("micromamba", "create", "--yes", "--quiet", f"--prefix={folder}", *channel, "conda")

@@ -1,21 +1,21 @@
 """The lab as a pytest plugin: options, markers, and the fixtures `cluster` and `project`."""
 
-import os
 from collections.abc import Generator, Iterator
-from pathlib import Path
+from dataclasses import replace
 
 import pytest
 
 from tests.lab import SITES, Cluster, LabError, Project, Site, venvs
 from tests.lab.cluster import feasible
-from tests.lab.host import CHECKOUT
+from tests.lab.host import LAB
+from tests.lab.skips import left_out
 
 MARKERS = (
     "cluster: runs on a real SLURM cluster (all of tests/cluster)",
     "vm: runs on SLURM with cgroup v2, in qemu (all of tests/vm)",
-    "core: also run on the other sites and on the oldest Snakemake, by `make test-matrix`",
-    "cgroups: needs the kernel to enforce or measure memory; skipped under OverMemoryKill",
-    "slow: left to `make test-slow`, to keep CI within its time",
+    "core: also run on other releases of SLURM and Snakemake, and with OverMemoryKill",
+    "cgroups: needs a cluster with cgroups, so it is skipped where the lab can make none",
+    "slow: takes long, so it starts early",
     "site(site=None, fresh=False): run on this Site; with fresh=True, on a cluster of its own",
 )
 
@@ -31,12 +31,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
-
-
-def pytest_itemcollected(item: pytest.Item) -> None:
-    for layer in ("cluster", "vm"):
-        if item.path.is_relative_to(Path(CHECKOUT, "tests", layer)):
-            item.add_marker(layer)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -56,13 +50,14 @@ def pytest_runtest_makereport(
 class Clusters:
     """The clusters of one pytest process, each started when first asked for."""
 
-    def __init__(self, config: pytest.Config) -> None:
-        self.default_site = SITES[config.getoption("--site")]
-        self._snakemake = config.getoption("--snakemake")
+    def __init__(self, site: str, snakemake: str) -> None:
+        self.default_site = SITES[site]
+        self._snakemake = snakemake
         self._shared: dict[Site, Cluster] = {}
-        self._failures: dict[Site, str] = {}
+        self._failures: dict[Site, LabError] = {}
 
     def shared(self, site: Site) -> Cluster:
+        site = feasible(site)
         if site not in self._shared:
             self._shared[site] = self.fresh(site)
         return self._shared[site]
@@ -71,12 +66,10 @@ class Clusters:
         """A cluster for the caller to close. Without one, CI fails and a developer's run skips."""
         if site not in self._failures:
             try:
-                return Cluster(site, self._snakemake)
+                return Cluster(site, self._snakemake, {"PYTHONPATH": str(LAB / "startup")})
             except LabError as error:
-                self._failures[site] = str(error)
-        if os.environ.get("CI", "").lower() in ("true", "1"):
-            pytest.fail(self._failures[site], pytrace=False)
-        pytest.skip(self._failures[site])
+                self._failures[site] = error
+        raise left_out(self._failures[site])
 
     def close(self) -> None:
         for cluster in self._shared.values():
@@ -84,9 +77,10 @@ class Clusters:
 
 
 @pytest.fixture(scope="session")
-def clusters(pytestconfig: pytest.Config) -> Iterator[Clusters]:
+def clusters(request: pytest.FixtureRequest) -> Iterator[Clusters]:
     """For fixtures that outlive a test: `Project(clusters.shared(clusters.default_site))`."""
-    clusters = Clusters(pytestconfig)
+    options = request.config.option
+    clusters = Clusters(*getattr(request, "param", None) or (options.site, options.snakemake))
     yield clusters
     clusters.close()
 
@@ -94,10 +88,13 @@ def clusters(pytestconfig: pytest.Config) -> Iterator[Clusters]:
 @pytest.fixture
 def cluster(request: pytest.FixtureRequest, clusters: Clusters) -> Iterator[Cluster]:
     site, fresh = _wishes(request.node)
-    in_vm = request.node.get_closest_marker("vm")
-    site = site or (SITES["vm"] if in_vm else clusters.default_site)
-    if request.node.get_closest_marker("cgroups") and feasible(site).enforcement != "cgroup":
-        pytest.skip("needs memory cgroups, and this cluster has only OverMemoryKill")
+    if request.node.get_closest_marker("vm"):
+        site = site or replace(SITES["vm"], suite=clusters.default_site.suite)
+    site = site or clusters.default_site
+    if request.node.get_closest_marker("cgroups"):
+        site = replace(site, enforcement="cgroup")
+        if feasible(site) != site:
+            pytest.skip("needs cgroup v1 (`make test-vm` tests kernel kills on v2)")
     if fresh:
         with clusters.fresh(site) as cluster:
             yield cluster

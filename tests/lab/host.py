@@ -15,10 +15,18 @@ T = TypeVar("T")
 LAB = Path(__file__).resolve().parent
 CHECKOUT = LAB.parent.parent
 CACHE = Path(os.environ.get("OOMAWARE_LAB_CACHE", "/var/tmp/oomaware-lab")).resolve()
+IN_CI = os.environ.get("CI", "").lower() in ("true", "1")
 
 
 class LabError(Exception):
-    """The lab cannot be set up on this machine. The message says what is missing."""
+    """The lab could not be set up."""
+
+
+class Unavailable(LabError):
+    """The machine lacks something. The message completes "this test needs", with the remedy."""
+
+    def __str__(self) -> str:
+        return f"This needs {self.args[0]}."
 
 
 def wait_until(predicate: Callable[[], T], timeout: float = 90, what: str = "") -> T:
@@ -84,7 +92,7 @@ def built_once(name: str, build: Callable[[Path], None]) -> Path:
 
 def require_root() -> None:
     if os.geteuid() != 0:
-        raise LabError("The test cluster needs root, for its namespaces and cgroups.")
+        raise Unavailable("root on Debian, for a SLURM cluster (run `sudo make test` there)")
 
 
 def require_programs(packages: dict[str, str]) -> None:
@@ -96,7 +104,7 @@ def require_programs(packages: dict[str, str]) -> None:
     if not missing():
         return
     if os.geteuid() != 0 or not shutil.which("apt-get"):
-        raise LabError(f"Install these Debian packages first: {' '.join(missing())}")
+        raise Unavailable(f"{' and '.join(missing())} (as root on Debian, make installs them)")
     with locked("apt"):
         if wanted := missing():
             apt = ("apt-get", "-qq", "-y", "-o", "DPkg::Lock::Timeout=300")

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from tests.lab.host import LAB, LabError, cache_folder, require_root
+from tests.lab.host import LAB, LabError, cache_folder
 from tests.lab.process import Process
 
 
@@ -20,7 +20,6 @@ class Machine:
     patience = 180.0  # seconds that a command may take by default
 
     def __init__(self) -> None:
-        require_root()
         self.state = Path(tempfile.mkdtemp(prefix="lab-", dir=cache_folder("running")))
         self.share = self.state / "share"  # has the same path inside
         self._numbers = itertools.count(1)

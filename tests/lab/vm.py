@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tests.lab import debian
 from tests.lab.container import host_paths
-from tests.lab.host import LAB, LabError, built_once, call, require_programs, wait_until
+from tests.lab.host import LAB, Unavailable, built_once, call, require_programs, wait_until
 from tests.lab.machine import Machine
 
 # In the order in which they depend on each other.
@@ -24,7 +24,7 @@ for module in {MODULES}; do /busybox insmod /$module.ko; done
 exec /busybox switch_root /disk /bin/bash $SHARE/vm_guest.sh
 """
 
-# Runs in /boot of a throw-away layer over the Debian root.
+# Runs in /boot of a throw-away layer over trixie's root: its kernel serves every suite.
 MAKE_BOOT_FILES = f"""
 cd /boot
 apt-get -qq update
@@ -43,8 +43,8 @@ find . | ./busybox cpio -o -H newc >../initramfs
 class VirtualMachine(Machine):
     patience = 900.0
 
-    def __init__(self) -> None:
-        files = image()
+    def __init__(self, suite: str) -> None:
+        files = image(suite)
         super().__init__()
         self._boot(["bash", LAB / "vm_host.sh", self.state, files, *host_paths()])
 
@@ -55,12 +55,12 @@ class VirtualMachine(Machine):
         super()._handshake()
 
 
-def image() -> Path:
+def image(suite: str) -> Path:
     """The folder with the guest's kernel, initramfs and disk."""
     if platform.machine() != "x86_64":
-        raise LabError("The cgroup v2 cluster runs the host's Python, so it needs an x86-64 host.")
+        raise Unavailable("an x86-64 host, whose Python the virtual machine can run")
     require_programs({"qemu-system-x86_64": "qemu-system-x86", "mkfs.ext4": "e2fsprogs"})
-    root = debian.root("trixie")
+    root = debian.root(suite)
     recipe = hashlib.sha256(f"{root.name}{INIT}{MAKE_BOOT_FILES}".encode()).hexdigest()[:8]
     return built_once(f"vm-{recipe}", lambda folder: _build(root, folder))
 
@@ -71,7 +71,7 @@ def _build(root: Path, folder: Path) -> None:
     (boot / "initramfs.d").mkdir(parents=True)
     (boot / "initramfs.d/init").write_text(INIT)
     (boot / "initramfs.d/init").chmod(0o755)
-    debian.shell_in(root, MAKE_BOOT_FILES, layer)
+    debian.shell_in(debian.root("trixie"), MAKE_BOOT_FILES, layer)
     for name in ("vmlinuz", "initramfs"):
         (boot / name).rename(folder / name)
     shutil.rmtree(layer)
