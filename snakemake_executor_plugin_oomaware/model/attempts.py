@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Self
 
 
 class Cause(StrEnum):
@@ -73,6 +74,11 @@ class Sizing:
 
     lowered: bool = False  # by us, below the Snakefile's memory
 
+    @classmethod
+    def guessed(cls, attempt: int, mem_mb: int | None, asked_mb: int | None) -> Self:
+        """For an attempt of 0.1.0, which did not keep it."""
+        return cls(lowered=attempt == 1 and 0 < (mem_mb or 0) < (asked_mb or 0))
+
 
 @dataclass(frozen=True, slots=True)
 class AttemptRecord:
@@ -106,6 +112,10 @@ class AttemptRecord:
     next_step: str = ""  # after a failure: what the executor did, or what the user can do
     gave_up: bool = False  # the job failed for good with this attempt
     rule_logs: tuple[str, ...] = ()  # the rule's `log:` files
+
+    @property
+    def lowered(self) -> bool:
+        return (self.sizing or Sizing.guessed(self.attempt, self.mem_mb, self.asked_mb)).lowered
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,21 +1,50 @@
 """What to put in the profile, and why, as a `set-resources:` block."""
 
+import math
 import statistics
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 
 import yaml
 
 from ..model.attempts import AttemptRecord, Cause
+from ..model.request import MEMORY_FLOOR_MB
+from ..policy.sizing.evidence import MEMORY, STEP, TIME, Bounds, Resource
+from ..policy.sizing.siblings import Trend
 from ..units import counted
-from . import sizing
 from .jobs import Job, by_rule, in_order, jobs_of
 from .summary import gb_hours
 from .text import escape_controls, figure, megabytes, percent, span
 
 _LEAST_SAVING = 0.05
+_LEAST_GAIN = 0.1  # of a formula over a constant
 _OUTLIER_FACTOR = 3
+
+
+@dataclass(frozen=True, slots=True)
+class _Size:
+    """`max(least, base + slope * input size)`, in MB. Without a slope it is the constant `base`."""
+
+    base: int
+    slope: float = 0.0
+    least: int = 0
+
+    @property
+    def value(self) -> int | str:
+        line = f"max({self.least}, int({self.slope:g} * input.size_mb + {self.base}))"
+        return line if self.slope else self.base
+
+    def cost(self, jobs: Sequence[Job]) -> float:
+        """The GB-hours of the jobs that finished, had each run once with this size."""
+        return sum(
+            gb_hours(
+                job.success, max(self.least, self.base + self.slope * (job.identity.input_mb or 0))
+            )
+            for job in jobs
+            if job.success
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +87,9 @@ def profile_block(suggestions: Sequence[Suggestion]) -> str:
 
 
 def _for_rule(rule: str, jobs: Sequence[Job]) -> Suggestion:
-    size, runtime = sizing.memory_size(jobs), sizing.runtime_size(jobs)
+    size, times = _memory(jobs), _bounds(jobs, TIME)
+    timed_out = any(bounds.too_little for bounds in times)
+    runtime = max(_cover(bounds, TIME) for bounds in times) if timed_out else None
     if "+" in rule:
         total = f"give its rules {size.value} MB between them" if size and not size.slope else ""
         return Suggestion(rule, (f"it is a group; {total or 'size its rules one by one'}.",))
@@ -68,7 +99,7 @@ def _for_rule(rule: str, jobs: Sequence[Job]) -> Suggestion:
         for record in job.attempts
         if job.success and record.outcome in (Cause.OOM, Cause.SUCCESS)
     )
-    expected = sizing.cost(jobs, size) if size else spent
+    expected = size.cost(jobs) if size else spent
     resources: dict[str, int | str] = {}
     notes = [f"{rule}: {_findings(jobs)}."]
     if size and (any(map(_was_missized, jobs)) or expected < (1 - _LEAST_SAVING) * spent):
@@ -85,6 +116,34 @@ def _for_rule(rule: str, jobs: Sequence[Job]) -> Suggestion:
         return Suggestion(rule, (why,))
     notes += _guesses(jobs)
     return Suggestion(rule, tuple(notes), resources, spent, expected)
+
+
+def _bounds(jobs: Sequence[Job], resource: Resource) -> list[Bounds]:
+    return [reduce(Bounds.then, (Bounds.of(r, resource) for r in job.attempts)) for job in jobs]
+
+
+def _cover(bounds: Bounds, resource: Resource) -> int:
+    """No more than was enough, which may be a ceiling or a size that the tool fills."""
+    if bounds.measured > bounds.enough > 0 or not (bounds.enough or bounds.too_little):
+        return resource.padded(max(bounds.measured, bounds.at_least))
+    return min(resource.padded(bounds.need), bounds.enough) or STEP * bounds.too_little
+
+
+def _memory(jobs: Sequence[Job]) -> _Size | None:
+    """The cheaper of a constant and the learner's trend, each lifted to cover every job."""
+    known = _bounds(jobs, MEMORY)
+    if not any(bounds.measured or bounds.too_little for bounds in known):
+        return None
+    sizes = [(b.input_mb or 0, max(_cover(b, MEMORY), MEMORY_FLOOR_MB)) for b in known]
+    constant = _Size(max(size for _, size in sizes))
+    measured = [bounds for bounds in known if bounds.is_measured]
+    trend = Trend.of(measured, fewest=3)  # few will do, as the line is lifted above them all
+    if not trend.slope or max(sizes)[0] < 1.5 * min(sizes)[0]:
+        return constant
+    slope = float(f"{trend.slope * statistics.fmean(b.need for b in measured):.3g}")
+    base = math.ceil(max(size - slope * input_mb for input_mb, size in sizes))
+    line = _Size(base, slope, least=min(size for _, size in sizes))
+    return line if line.cost(jobs) < (1 - _LEAST_GAIN) * constant.cost(jobs) else constant
 
 
 def _was_missized(job: Job) -> bool:
@@ -117,12 +176,12 @@ def _findings(jobs: Sequence[Job]) -> str:
     return ", ".join(findings)
 
 
-def _caveats(jobs: Sequence[Job], size: sizing.Size) -> Iterator[str]:
+def _caveats(jobs: Sequence[Job], size: _Size) -> Iterator[str]:
     if size.slope:
         inputs = [job.identity.input_mb for job in jobs if job.identity.input_mb is not None]
         yield f"Fitted to inputs of {figure(min(inputs))} to {figure(max(inputs))} MB."
         return
-    typical = statistics.median(filter(None, map(sizing.memory_need, jobs)))
+    typical = statistics.median(_cover(bounds, MEMORY) for bounds in _bounds(jobs, MEMORY))
     if size.base > _OUTLIER_FACTOR * typical:
         yield (
             f"Half of the jobs would do with {megabytes(typical)}. "
@@ -139,7 +198,7 @@ def _guesses(jobs: Sequence[Job]) -> Iterator[str]:
     if unfinished:
         yield (
             f"A guess: {counted(unfinished, 'job')} ran out and never finished, so this allows "
-            f"{sizing.GUESS_FACTOR} times what was too little."
+            f"{STEP} times what was too little."
         )
         yield "Check it against your ceilings: a first request is never held to them."
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import pytest
 
 from snakemake_executor_plugin_oomaware.model.attempts import AttemptRecord, Cause, Identity
+from snakemake_executor_plugin_oomaware.policy.sizing.evidence import MEMORY
 from snakemake_executor_plugin_oomaware.policy.sizing.learn import FREE_KILLS, Learner
-from snakemake_executor_plugin_oomaware.policy.sizing.learn_siblings import rounded
 
 both_modes = pytest.mark.parametrize("lower", [False, True], ids=["raise", "fit"])
 
@@ -263,8 +263,8 @@ def test_only_fit_takes_longer_steps_while_no_job_has_passed():
 
 @pytest.mark.parametrize("size", [0.5, 50, 51, 777, 1250, 4001, 123_456.7])
 def test_rounding_goes_up_and_costs_little(size):
-    assert size <= rounded(size) <= max(size + 50, 1.04 * size)
-    assert rounded(size) % 50 == 0
+    assert size <= MEMORY.rounded(size) <= max(size + 50, 1.04 * size)
+    assert MEMORY.rounded(size) % 50 == 0
 
 
 def random_record(rng):

@@ -53,8 +53,8 @@ def evaluate(value, input_mb):
 
 def test_a_generous_request_is_lowered_to_the_peak_and_a_margin():
     records = attempt(peak_mb=300), attempt(sample="b", peak_mb=400)
-    assert resources(*records) == {"mem_mb": 460}
-    assert "0.92 GB-hours instead of 2.0, a saving of 54%" in block(*records)
+    assert resources(*records) == {"mem_mb": 450}
+    assert "0.90 GB-hours instead of 2.0, a saving of 55%" in block(*records)
 
 
 def test_nothing_goes_below_the_floor():
@@ -76,12 +76,12 @@ def test_a_site_default_that_fits_is_left_alone_unless_it_was_raised():
 
 
 def test_a_peak_above_a_limit_that_is_not_enforced_raises_the_request():
-    assert resources(attempt(peak_mb=2000)) == {"mem_mb": 2300}
+    assert resources(attempt(peak_mb=2000)) == {"mem_mb": 2200}
 
 
 def test_the_size_is_above_any_that_killed_a_job_whatever_the_peaks_say():
     killed = attempt(outcome=Cause.OOM, peak_mb=300)
-    assert resources(killed, attempt(mem_mb=2000, peak_mb=400)) == {"mem_mb": 1150}
+    assert resources(killed, attempt(mem_mb=2000, peak_mb=400)) == {"mem_mb": 2000}
 
 
 def test_a_grant_that_worked_is_not_exceeded_for_it_may_be_the_ceiling():
@@ -99,23 +99,23 @@ def test_a_job_that_never_finished_makes_the_size_a_guess():
 def test_a_crash_can_raise_a_size_but_never_lowers_one():
     crash = attempt(sample="b", outcome=Cause.FAILED, peak_mb=600)
     assert resources(crash) is None
-    assert resources(crash, attempt(peak_mb=200)) == {"mem_mb": 690}
+    assert resources(crash, attempt(peak_mb=200)) == {"mem_mb": 700}
 
 
 def test_a_timeout_adds_a_runtime():
     late = attempt(outcome=Cause.TIMEOUT, runtime=30, wall_s=1800)
-    assert resources(late, attempt(runtime=120, peak_mb=990)) == {"runtime": 90}
+    assert resources(late, attempt(runtime=120, peak_mb=990)) == {"runtime": 120}
 
 
 def test_attempts_with_older_code_do_not_count():
     old = attempt(code="old", outcome=Cause.OOM, submitted=1)
-    assert resources(attempt(code="new", peak_mb=400, submitted=2), old) == {"mem_mb": 460}
+    assert resources(attempt(code="new", peak_mb=400, submitted=2), old) == {"mem_mb": 450}
 
 
 def test_an_outlier_is_covered_and_pointed_out():
     records = generous([(None, 400)] * 9 + [(None, 8000)])
-    assert resources(*records) == {"mem_mb": 9200}
-    assert "Half of the jobs would do with 460 MB" in block(*records)
+    assert resources(*records) == {"mem_mb": 9000}
+    assert "Half of the jobs would do with 450 MB" in block(*records)
 
 
 @pytest.mark.parametrize(
@@ -140,13 +140,13 @@ def test_an_expression_needs_a_clear_and_useful_trend(points, is_expression):
 def test_the_printed_value_covers_every_recorded_peak(slope, points):
     points = [(round(input_mb, 3), rest + slope * input_mb) for input_mb, rest in points]
     value = resources(*generous(points))["mem_mb"]
-    assert all(evaluate(value, input_mb) >= 1.14 * peak for input_mb, peak in points)
+    assert all(evaluate(value, input_mb) >= 1.099 * peak for input_mb, peak in points)
     assert evaluate(value, 0) >= MEMORY_FLOOR_MB
 
 
 def test_odd_names_and_groups_leave_the_yaml_intact():
     parsed = yaml.safe_load(block(*(attempt(r, peak_mb=400) for r in ("no", "a\nb: c", "x+y"))))
-    assert parsed == {"set-resources": {"no": {"mem_mb": 460}, "a\nb: c": {"mem_mb": 460}}}
+    assert parsed == {"set-resources": {"no": {"mem_mb": 450}, "a\nb: c": {"mem_mb": 450}}}
 
 
 def test_snakemake_runs_with_the_output_as_its_profile(tmp_path, capsys):
@@ -165,5 +165,5 @@ def test_snakemake_runs_with_the_output_as_its_profile(tmp_path, capsys):
     subprocess.run(command, cwd=tmp_path, check=True, timeout=300)
 
     for sample, mb in sizes.items():
-        assert 500 * mb < int((tmp_path / f"{sample}.align").read_text()) < 600 * mb
-    assert (tmp_path / "a.sort").read_text().split() == ["460", "60"]
+        assert 500 * mb < int((tmp_path / f"{sample}.align").read_text()) < 700 * mb
+    assert (tmp_path / "a.sort").read_text().split() == ["450", "60"]

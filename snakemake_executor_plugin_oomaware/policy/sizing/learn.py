@@ -2,18 +2,16 @@
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 
 from ...model.attempts import Advice, AttemptRecord, Cause, Identity
-from .learn_job import MUCH, JobBounds, input_ratio, learn
-from .learn_siblings import LEAST_HEADROOM_MB, WITNESSES, Siblings, rounded
+from .evidence import MEMORY, MUCH, STEP, Bounds, input_ratio
+from .siblings import WITNESSES, Siblings
 
 RECENT_JOBS = 200
-OWN_HEADROOM = 0.10
-OWN_COARSENESS = 0.10  # every job has its own peak, and only equal requests share an array
 ROOMY = 0.75  # a peak below this share of its grant shows that the tool does not fill memory
 FREE_KILLS = 2  # below the Snakefile's value, before the job goes back to it
 
-STEP = 2
 # Searching upward in steps of g costs g / ln g times the need, which is least near 3.
 BLIND_STEP = 3
 
@@ -54,15 +52,15 @@ class Learner:
         """The size after an observed OOM at `failed_mb`, or None to ask for `planned_mb`."""
         rule = self._rule_of(job)
         own = rule.own(job)
-        others = [x for x in rule.alike(_band(own.asked_mb if own else asked_mb)) if x is not own]
-        larger = [x for x in others if (x.need_mb or x.failed_mb + 1) > failed_mb]
+        others = [x for x in rule.alike(_band(own.asked if own else asked_mb)) if x is not own]
+        larger = [x for x in others if (x.need or x.too_little + 1) > failed_mb]
         siblings = Siblings.of(larger, _step(lower)) if larger else None
         if siblings and (advice := siblings.above(max(planned_mb, failed_mb), job.input_mb)):
             return advice
         if not lower:
             return None
         if failed_mb < (asked_mb or 0):
-            tries_left = own is not None and own.kills < FREE_KILLS
+            tries_left = own is not None and own.failures < FREE_KILLS
             advice = _free_retry(siblings, job, failed_mb) if tries_left else None
             return advice if advice and advice.mem_mb < planned_mb else None
         advice = _blind_retry(others, failed_mb)
@@ -73,50 +71,54 @@ class Learner:
 
 
 class _Rule:
-    """The lessons of one version of one rule's code."""
+    """The evidence on one version of one rule's code."""
 
     def __init__(self) -> None:
         self.ran_out = False
         self.leaves_room = False
         self.default_mb: int | None = None  # the least that a job without a request died at
-        self._jobs: dict[_Wildcards, JobBounds] = {}
-        self._recent: dict[_Wildcards, JobBounds] = {}
+        self._jobs: dict[_Wildcards, Bounds] = {}
+        self._recent: dict[_Wildcards, Bounds] = {}
         self._summaries: dict[tuple[int | None, int], Siblings | None] = {}
 
     def observe(self, record: AttemptRecord, typical: bool) -> None:
         key = _key(record.job)
-        lesson = learn(self._jobs.get(key), record)
-        if lesson is None:
+        bounds = Bounds.of(record, MEMORY)
+        if not (bounds.enough or bounds.too_little):
             return
+        if before := self._jobs.get(key):
+            bounds = before.then(
+                replace(bounds, asked=before.asked) if record.attempt > 1 else bounds
+            )
         if record.outcome is Cause.OOM:
             self.ran_out = True
             if not record.asked_mb and record.mem_mb:
                 self.default_mb = min(record.mem_mb, self.default_mb or record.mem_mb)
-        elif lesson.measured and lesson.peak_mb < ROOMY * lesson.passed_mb:
+        elif bounds.is_measured and bounds.measured < ROOMY * bounds.enough:
             self.leaves_room = True
-        self._jobs[key] = lesson
+        self._jobs[key] = bounds
         self._recent.pop(key, None)
         if typical:
-            self._recent[key] = lesson
+            self._recent[key] = bounds
         if len(self._recent) > RECENT_JOBS:
             del self._recent[next(iter(self._recent))]
         self._summaries.clear()
 
-    def own(self, job: Identity) -> JobBounds | None:
-        """This very job's lesson, unless its input has shrunk a lot since."""
-        lesson = self._jobs.get(_key(job))
-        return lesson if lesson and input_ratio(lesson.input_mb, job.input_mb) <= MUCH else None
+    def own(self, job: Identity) -> Bounds | None:
+        """This very job's bounds, unless its input has shrunk a lot since."""
+        bounds = self._jobs.get(_key(job))
+        return bounds if bounds and input_ratio(bounds.input_mb, job.input_mb) <= MUCH else None
 
-    def alike(self, band: int | None) -> list[JobBounds]:
+    def alike(self, band: int | None) -> list[Bounds]:
         """Recent jobs, without those that the Snakefile itself sizes very differently."""
-        asked = {lesson.asked_mb for lesson in self._recent.values()}
+        asked = {bounds.asked for bounds in self._recent.values()}
         near = {size for size in asked if _near(_band(size), band)}
-        return [lesson for lesson in self._recent.values() if lesson.asked_mb in near]
+        return [bounds for bounds in self._recent.values() if bounds.asked in near]
 
     def siblings(self, band: int | None, step: int) -> Siblings | None:
         if (band, step) not in self._summaries:
-            lessons = self.alike(band)
-            self._summaries[band, step] = Siblings.of(lessons, step) if lessons else None
+            jobs = self.alike(band)
+            self._summaries[band, step] = Siblings.of(jobs, step) if jobs else None
         return self._summaries[band, step]
 
 
@@ -124,10 +126,10 @@ def _first(
     rule: _Rule, job: Identity, asked_mb: int | None, written_mb: int, step: int
 ) -> Advice | None:
     """The best size, above or below the written one."""
-    lesson = rule.own(job)
-    own = _from_own(lesson, written_mb, rule.leaves_room) if lesson else None
-    same_input = lesson and input_ratio(job.input_mb, lesson.input_mb) <= 1 + OWN_HEADROOM
-    if lesson and same_input and (lesson.measured or lesson.was_raised):
+    bounds = rule.own(job)
+    own = _from_own(bounds, written_mb, rule.leaves_room) if bounds else None
+    same_input = bounds and input_ratio(job.input_mb, bounds.input_mb) <= MEMORY.margin
+    if bounds and same_input and (bounds.is_measured or bounds.was_raised):
         return own
     shared = _from_siblings(rule.siblings(_band(asked_mb), step), job, written_mb)
     if own is None or (shared is None and own.mem_mb < written_mb):
@@ -135,20 +137,20 @@ def _first(
     return shared if shared and shared.mem_mb > own.mem_mb else own
 
 
-def _from_own(lesson: JobBounds, written_mb: int, leaves_room: bool) -> Advice:
-    ran_out = lesson.failed_mb >= written_mb
-    if not lesson.passed_mb:
-        size = STEP * lesson.failed_mb
-        reason = f"this job ran out of memory at {lesson.failed_mb} MB"
+def _from_own(bounds: Bounds, written_mb: int, leaves_room: bool) -> Advice:
+    ran_out = bounds.too_little >= written_mb
+    if not bounds.enough:
+        size = STEP * bounds.too_little
+        reason = f"this job ran out of memory at {bounds.too_little} MB"
         return Advice(size if ran_out else min(size, written_mb), reason)
-    need = lesson.need_mb
-    size = rounded(need + max(OWN_HEADROOM * need, LEAST_HEADROOM_MB), OWN_COARSENESS)
+    need = bounds.need
+    size = MEMORY.padded(need)
     # More than it passed with would let a tool that fills its memory climb from run to run.
-    proven = lesson.stretched_mb if leaves_room and lesson.measured else lesson.passed_mb
-    most = max(written_mb, proven) if ran_out or lesson.was_raised else written_mb
-    seen = f"{'peaked' if lesson.measured else 'passed'} at {math.ceil(need)} MB"
+    proven = bounds.stretched if leaves_room and bounds.is_measured else bounds.enough
+    most = max(written_mb, proven) if ran_out or bounds.was_raised else written_mb
+    seen = f"{'peaked' if bounds.is_measured else 'passed'} at {math.ceil(need)} MB"
     if ran_out:
-        seen = f"ran out of memory at {lesson.failed_mb} MB and {seen}"
+        seen = f"ran out of memory at {bounds.too_little} MB and {seen}"
     return Advice(min(size, most), f"this job {seen}")
 
 
@@ -169,9 +171,9 @@ def _free_retry(larger: Siblings | None, job: Identity, failed_mb: int) -> Advic
     return Advice(STEP * failed_mb, f"the fitted {failed_mb} MB was too little")
 
 
-def _blind_retry(others: list[JobBounds], failed_mb: int) -> Advice | None:
+def _blind_retry(others: list[Bounds], failed_mb: int) -> Advice | None:
     """A longer step, while the jobs of a rule only ever run out."""
-    if len(others) < WITNESSES or any(lesson.passed_mb for lesson in others):
+    if len(others) < WITNESSES or any(bounds.enough for bounds in others):
         return None
     reason = f"{len(others)} other jobs ran out of memory too, and none has passed yet"
     return Advice(BLIND_STEP * failed_mb, reason)

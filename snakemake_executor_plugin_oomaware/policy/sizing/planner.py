@@ -82,8 +82,10 @@ class Planner:
     ) -> Plan:
         """The plan of an attempt that an earlier run submitted. 0.1.0 kept no `sizing`."""
         declared = job.at(attempt) or Declared(request)
-        below = (request.node_mem_mb or 0) < (declared.request.node_mem_mb or 0) and attempt == 1
-        return Plan(attempt, declared, request, reason, lowered=sizing.lowered if sizing else below)
+        sizing = sizing or Sizing.guessed(
+            attempt, request.node_mem_mb, declared.request.node_mem_mb
+        )
+        return Plan(attempt, declared, request, reason, lowered=sizing.lowered)
 
     def first(self, job: JobSpec, attempt: int) -> Plan | Stop:
         declared = job.declared[attempt]

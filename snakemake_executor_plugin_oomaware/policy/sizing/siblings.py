@@ -3,13 +3,14 @@
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from statistics import StatisticsError, correlation, fmean, linear_regression
 from typing import Self
 
 from ...model.attempts import Advice
 from ...units import counted
-from .learn_job import MUCH, JobBounds, input_ratio
-from .learn_trend import Trend
+from .evidence import MEMORY, MUCH, Bounds, input_ratio
 
 WITNESSES = 2  # one job that runs out may be an outlier; two make a pattern
 
@@ -20,7 +21,36 @@ KILL_OVERHEAD_MB = 1000  # so that a kill is not cheap just because the job is s
 # starts wide and narrows as the number of peaks, n, grows.
 EARLY_HEADROOM = 0.25  # x the need / n
 SPREAD_HEADROOM = 3  # x the distance from the median to the need / sqrt(n)
-LEAST_HEADROOM_MB = 50
+
+FEWEST_JOBS = 5
+LEAST_CORRELATION = 0.7
+
+
+@dataclass(frozen=True, slots=True)
+class Trend:
+    """A least-squares line, as a multiple of the average need. The default is flat."""
+
+    slope: float = 0.0
+    intercept: float = 1.0
+    least: float = 1.0  # the line is not followed below the smallest need seen
+
+    @classmethod
+    def of(cls, measured: Sequence[Bounds], fewest: int = FEWEST_JOBS) -> Self:
+        """Flat unless the peaks clearly rise with the input."""
+        inputs = [bounds.input_mb for bounds in measured if bounds.input_mb is not None]
+        if len(inputs) < max(fewest, len(measured)):
+            return cls()
+        needs = [bounds.need for bounds in measured]
+        with suppress(StatisticsError):  # all inputs or all peaks are equal
+            if correlation(inputs, needs) >= LEAST_CORRELATION:
+                line, mean = linear_regression(inputs, needs), fmean(needs)
+                return cls(line.slope / mean, line.intercept / mean, min(needs) / mean)
+        return cls()
+
+    def scale(self, input_mb: float | None) -> float:
+        if input_mb is None:
+            return 1.0
+        return max(self.intercept + self.slope * input_mb, self.least)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,20 +73,20 @@ class Siblings:
     inputs: tuple[float, float] | tuple[None, None]  # the smallest and the largest
 
     @classmethod
-    def of(cls, lessons: Sequence[JobBounds], step: int) -> Self:
-        """Sum up one or more lessons. A job yet to pass is taken to need `step` times more."""
-        measured = [lesson for lesson in lessons if lesson.measured]
+    def of(cls, jobs: Sequence[Bounds], step: int) -> Self:
+        """Sum up one or more jobs. A job yet to pass is taken to need `step` times more."""
+        measured = [bounds for bounds in jobs if bounds.is_measured]
         trend = Trend.of(measured)
-        needs = _needs(lessons, step)
+        needs = _needs(jobs, step)
         ranked = sorted(
-            (need / trend.scale(lesson.input_mb), lesson.passed_mb)
-            for need, lesson in zip(needs, lessons, strict=True)
+            (need / trend.scale(bounds.input_mb), bounds.enough)
+            for need, bounds in zip(needs, jobs, strict=True)
         )
         covered = _worth_covering([need for need, _ in ranked])
         level_mb, passed_mb = ranked[covered - 1]
-        inputs = [lesson.input_mb for lesson in lessons if lesson.input_mb is not None]
+        inputs = [bounds.input_mb for bounds in jobs if bounds.input_mb is not None]
         return cls(
-            count=len(lessons),
+            count=len(jobs),
             measured=len(measured),
             covered=covered,
             level_mb=level_mb,
@@ -64,7 +94,7 @@ class Siblings:
             guessed=not passed_mb,
             runner_up_mb=ranked[-2:][0][0],
             proven_mb=max(passed for _, passed in ranked[:covered]),
-            too_small=sorted(lesson.too_small_mb for lesson in lessons),
+            too_small=sorted(bounds.outgrown for bounds in jobs),
             trend=trend,
             inputs=(min(inputs), max(inputs)) if inputs else (None, None),
         )
@@ -79,7 +109,7 @@ class Siblings:
             return None
         # More than any job was given would let a tool that fills its memory climb for ever.
         most = math.ceil(need) if self.guessed else self.proven_mb
-        short_of_an_outlier = rounded(2 * self._at(self.runner_up_mb, input_mb))
+        short_of_an_outlier = MEMORY.rounded(2 * self._at(self.runner_up_mb, input_mb))
         size = min(self._with_headroom(need), most, short_of_an_outlier)
         reason = f"{outgrew} of {counted(self.count, 'recent job')} needed more than {size_mb} MB"
         if not self.guessed:
@@ -105,7 +135,7 @@ class Siblings:
         peaks = max(self.measured, 1)
         early = EARLY_HEADROOM * need_mb / peaks
         spread = SPREAD_HEADROOM * need_mb * (1 - self.median_mb / self.level_mb) / math.sqrt(peaks)
-        return rounded(need_mb + max(early, spread, LEAST_HEADROOM_MB))
+        return MEMORY.rounded(need_mb + max(early, spread, MEMORY.grain))
 
     def _coverage(self, need_mb: float) -> str:
         jobs = f"{self.covered} of {counted(self.count, 'recent job')}"
@@ -113,22 +143,14 @@ class Siblings:
         return f"{jobs} fit in {math.ceil(need_mb)} MB{scaled}"
 
 
-def rounded(size_mb: float, coarseness: float = 0.04) -> int:
-    """Round up to a step of 50, 100, 200, 500... MB, so that alike jobs ask for the same."""
-    most = max(size_mb * coarseness, 50)
-    decade: int = 10 ** math.floor(math.log10(most))
-    step = next(n * decade for n in (5, 2, 1) if n * decade <= most or n == 1)
-    return step * math.ceil(size_mb / step)
-
-
-def _needs(lessons: Sequence[JobBounds], step: int) -> list[float]:
+def _needs(jobs: Sequence[Bounds], step: int) -> list[float]:
     """Each job's need. One yet to pass is guessed: like those that did, or else a step up."""
-    largest = max(lesson.need_mb for lesson in lessons)
+    largest = max(bounds.need for bounds in jobs)
 
     def guess(failed_mb: int) -> float:
         return min(largest, step * failed_mb) if largest > failed_mb else step * failed_mb
 
-    return [lesson.need_mb or guess(lesson.failed_mb) for lesson in lessons]
+    return [bounds.need or guess(bounds.too_little) for bounds in jobs]
 
 
 def _worth_covering(ascending: Sequence[float]) -> int:
