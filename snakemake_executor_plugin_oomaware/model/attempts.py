@@ -66,6 +66,7 @@ class Diagnosis:
     cause: Cause
     evidence: str = ""
     hint: str = ""
+    by_tool: bool = False  # a tool's own memory error, with no kill
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +113,16 @@ class AttemptRecord:
     next_step: str = ""  # after a failure: what the executor did, or what the user can do
     gave_up: bool = False  # the job failed for good with this attempt
     rule_logs: tuple[str, ...] = ()  # the rule's `log:` files
+    log_tail: str = ""  # after a failure: the ends of those that only the node could see
+    launch: str = "snakemake"  # a LaunchKind; the peak of a "direct" job holds no Snakemake
+    launch_reason: str = ""  # why it was not launched directly
+    startup_s: float | None = None  # until the rule's command began
+    by_tool: bool = False  # a tool's own memory error, with no kill
+    loading: bool = False  # it ended while the Snakefile was still loading
+    packed: bool = False  # it shared its allocation with other jobs
+    threads: int | None = None
+    project: str = ""  # the working directory
+    imported: str = ""  # where `oomaware import` found it
 
     @property
     def lowered(self) -> bool:
@@ -141,3 +152,5 @@ class LiveJob:
     peak_mb: float | None = None
     elapsed_s: float | None = None
     heard: float | None = None  # when its companion last reported
+    runtime: int | None = None
+    reason: str = ""  # why it is pending

@@ -78,13 +78,15 @@ def refine(
     for pattern in dict.fromkeys(matchers.patterns):
         found = _find(pattern, lines) if pattern in PRESETS.values() else _try(pattern, lines)
         if found:
-            return Diagnosis(Cause.OOM, f"oom_patterns matches {found!r} in its log")
+            return Diagnosis(Cause.OOM, f"oom_patterns matches {found!r} in its log", by_tool=True)
         if found is None:
             advice = "Write one without nested repeats, such as 'heap.*full'."
             hint = f"oom_patterns {pattern!r} took too long to match, and was given up. {advice}"
             outcome = replace(outcome, hint=hint)
     if codes := matchers.exit_codes.intersection(exit_codes):
-        return Diagnosis(Cause.OOM, f"its command exited with {min(codes)}, one of oom_exit_codes")
+        return Diagnosis(
+            Cause.OOM, f"its command exited with {min(codes)}, one of oom_exit_codes", by_tool=True
+        )
     for name, pattern in PRESETS.items():
         if line := _find(pattern, lines):
             remedy = f'To have such a failure retried with more memory, set oom_patterns="{name}".'

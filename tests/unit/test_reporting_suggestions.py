@@ -165,5 +165,5 @@ def test_snakemake_runs_with_the_output_as_its_profile(tmp_path, capsys):
     subprocess.run(command, cwd=tmp_path, check=True, timeout=300)
 
     for sample, mb in sizes.items():
-        assert 500 * mb < int((tmp_path / f"{sample}.align").read_text()) < 700 * mb
+        assert 500 * mb < int((tmp_path / f"{sample}.align").read_text()) <= 550 * mb + 400
     assert (tmp_path / "a.sort").read_text().split() == ["450", "60"]
