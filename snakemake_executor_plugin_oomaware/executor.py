@@ -1,5 +1,6 @@
 """Snakemake's entry points. Every Snakemake start imports this, so the rest is loaded on use."""
 
+import os
 import sys
 import time
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from .engine.session import Session
 
 _LOADED = time.time()  # before Snakemake looked at any file
+_STARTED_IN = os.environ.get("PWD", "")
 
 
 class Executor(RealExecutor):
@@ -29,7 +31,7 @@ class Executor(RealExecutor):
 
         settings = self.executor_settings or ExecutorSettings()
         try:
-            self._session = Session(self, settings, began=_LOADED)
+            self._session = Session(self, settings, _LOADED, _STARTED_IN)
         except UsageError as error:
             raise WorkflowError(str(error)) from None
 
@@ -52,7 +54,8 @@ class Executor(RealExecutor):
         self._session.close(interrupted=False)
 
     def cancel(self) -> None:
-        self._session.close(interrupted=True)
+        """Snakemake calls this for Ctrl-C, but also for any exception of its own."""
+        self._session.close(interrupted=not isinstance(sys.exception(), Exception))
 
     def job_submitted(self, job: Any, slurm_id: str) -> None:
         self.report_job_submission(SubmittedJobInfo(job, slurm_id))

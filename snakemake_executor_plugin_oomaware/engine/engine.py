@@ -6,14 +6,15 @@ from dataclasses import replace
 from ..config.options import Config
 from ..jobstep.spool import Ticket
 from ..model.attempts import AttemptRecord, Cause, Diagnosis
-from ..model.job import JobSpec, OomMatchers
+from ..model.job import Declared, JobSpec, OomMatchers
+from ..model.request import Request
 from ..policy.sizing.learn import Learner
 from ..policy.sizing.planner import Allocated, Plan, Planner, Stop
 from ..slurm.client import Slurm
 from ..slurm.values import State
 from ..store.history import History
+from ..store.journal import JournalEntry
 from ..store.logs import unstage
-from ..store.runs import JournalEntry
 from ..tracking import evidence
 from ..tracking.adoption import Adoption, Way
 from ..tracking.attempt import (
@@ -24,6 +25,7 @@ from ..tracking.attempt import (
     Identified,
     Notice,
     Polled,
+    Seen,
     TrackerEvent,
     unstarted,
 )
@@ -42,6 +44,7 @@ from .run_files import RunFiles
 
 _PAUSE_S = (0.1, 1.0)  # between steps: just after news, and a minute later
 _RESIZE_EVERY_S = 1.0
+_MOST_FALSE_STARTS = 5
 _Events = Iterator[JobEvent]
 
 
@@ -74,6 +77,7 @@ class Engine:
             Submitter(slurm, background, files.journal, clusters, config.job_name),
             Poller(slurm, background, timing, use_accounting=clusters.has_accounting),
             Canceller(slurm, background),
+            clusters,
             timing,
             clock,
         )
@@ -85,13 +89,17 @@ class Engine:
         self._wanted: dict[Attempt, None] = {}  # earlier runs' attempts at this run's jobs
         self._rules_to_resize: set[str] = set()
         self._next_resize, self._last_news = 0.0, clock()
-        self._follow(self._adoption.of_dead_runs)
+        self._follow([*self._adoption.of_dead_runs, *self._adoption.unknown])
 
     def expect(self, outputs: Collection[str]) -> None:
         """Look for earlier runs' jobs that make these, before Snakemake hands ours over."""
         earlier = self._adoption.making(outputs)
         self._wanted |= dict.fromkeys(earlier)
         self._follow(earlier)
+
+    def announce_earlier_jobs(self) -> None:
+        if earlier := [old for old in self._wanted if not old.entry.cancelled]:
+            self._messages.info(f"An earlier run left SLURM job {_names(earlier)} behind.")
 
     def add(self, spec: JobSpec) -> ActiveJob:
         job = ActiveJob(spec)
@@ -110,9 +118,17 @@ class Engine:
             return
         arrayable = self._config.allows_array(entry.job.rule) and not job.spec.group
         allocation = Allocation(self._files.journal, entry.request, arrayable=arrayable)
+        allocation.proven = job.proven or plan.declared.request
+        if _size(allocation.proven) == _size(plan.request):
+            allocation.proven = None
         ticket = launches.completed(ticket, plan, entry.log_dir, self._config)
         self._own(job, allocation.add(entry, ticket))
         self._tracker.submit(allocation)
+
+    def abandon(self, job: ActiveJob, error: Exception) -> _Events:
+        """No Ticket can be made for the job. If it was only to be resized, it stays as it is."""
+        if job.state is JobState.PLANNED:
+            yield self._give_up(job, f"Its command can't be worked out: {error}")
 
     def accepted(self, job: ActiveJob) -> None:
         self._move(job, JobState.DONE)
@@ -122,8 +138,11 @@ class Engine:
     def rejected(self, job: ActiveJob) -> None:
         """We saw a success, but Snakemake finds fault with the outputs."""
         assert job.plan and job.attempt
+        step = self._planner.after(job.spec, job.plan, Cause.FAILED, Allocated())
         self._files.logs.keep(job.attempt.entry.log)
-        self._fail(job, self._planner.after(job.spec, job.plan, Cause.FAILED, Allocated()))
+        if isinstance(step, Stop):
+            self._record_failure(job.attempt.entry, "Snakemake rejected its outputs", step.reason)
+        self._fail(job, step)
 
     def step(self) -> _Events:
         """Do what is due. Each event is to be handled before the next is asked for."""
@@ -146,24 +165,30 @@ class Engine:
         shortest, longest = _PAUSE_S
         return min(longest, max(shortest, (self._clock() - self._last_news) / 60 * longest))
 
-    def stop(self, *, interrupted: bool) -> _Events:
-        """Leave nothing of ours on the cluster, and say what is left all the same."""
+    def settle(self) -> bool:
+        """True while a few more steps could keep a failed job from being left in the queue."""
+        return self._tracker.settle()
+
+    def stop(self, *, cancel: bool) -> _Events:
+        """End the run, and name each job that stays on the cluster."""
         yield from self._handle(self._tracker.finish_submitting())
-        adoptable = (old for old in self._wanted if interrupted and old.allocation.was_alive)
-        doomed = [a for a in dict.fromkeys([*self._owners, *adoptable]) if not a.is_over]
-        out = [attempt for attempt in doomed if attempt.state is not AttemptState.QUEUED]
-        if left := self._tracker.stop(doomed):
+        # An id that SLURM has not confirmed may be another job's by now.
+        adoptable = (old for old in self._wanted if old.allocation.was_alive)
+        ours = [a for a in dict.fromkeys([*self._owners, *adoptable]) if not a.is_over]
+        out = [attempt for attempt in ours if attempt.state is not AttemptState.QUEUED]
+        if left := self._tracker.stop(ours if cancel else ()):
             self._messages.warn(f"Could not cancel these SLURM jobs. Run: {'; '.join(left)}")
-        elif out:
+        elif out and cancel:
             self._messages.info(f"Cancelled SLURM job {_names(out)}.")
-            for attempt in (attempt for attempt in out if attempt.entry.slurm_id):
+            for attempt in (a for a in out if a.entry.slurm_id and not a.entry.cancelled):
                 end = EndEvent(attempt, pulse=attempt.allocation.spool.pulse(attempt.entry.token))
                 self._keep(self._record(end, Diagnosis(Cause.CANCELLED, "the run was stopped")))
-        others = {*self._adoption.of_dead_runs, *self._wanted} - set(doomed)
-        if orphans := [old for old in others if old.allocation.was_alive and not old.is_over]:
+        earlier = {*self._adoption.of_dead_runs, *self._adoption.unknown, *self._wanted}
+        others = [old for old in earlier - set(ours) if _may_be_alive(old)]
+        if staying := others + ([] if cancel else out):
             self._messages.warn(
-                f"SLURM job {_names(orphans)} of an earlier run is not needed by this one, and is "
-                "left alone."
+                f"SLURM job {_names(staying)} may still be running. The next run in this folder "
+                "takes over what it needs, and `oomaware cancel` ends them all."
             )
 
     def _start_ready_jobs(self) -> _Events:
@@ -188,13 +213,25 @@ class Engine:
         elif isinstance(first := self._planner.first(job.spec, job.spec.attempt), Plan):
             plan = first
         else:
-            self._fail(job, first)
-            return Failed(job, f"Rule {job.spec.identity} is not submitted. {first.reason}")
+            return self._give_up(job, first.reason)
         if plan is not job.plan:
             self._messages.resized(job.spec.identity.rule, plan)
         job.plan = plan
         self._move(job, JobState.PLANNED)
         return NeedsTicket(job, plan)
+
+    def _give_up(self, job: ActiveJob, why: str) -> Failed:
+        """Fail a job that has no attempt."""
+        declared = job.spec.at(job.spec.attempt) or Declared(Request())
+        plan = job.plan or Plan(job.spec.attempt, declared, declared.request)
+        self._record_failure(self._entry(job, plan), why.rstrip("."))
+        self._fail(job, Stop(why))
+        return Failed(job, f"Rule {job.spec.identity} is not submitted. {why}")
+
+    def _record_failure(self, entry: JournalEntry, why: str, next_step: str = "") -> None:
+        diagnosis = Diagnosis(Cause.FAILED, why)
+        record = evidence.record_of(self._files.run.run_id, entry, diagnosis, self._clock())
+        self._keep(replace(record, next_step=next_step, gave_up=True))
 
     def _adopt(self, job: ActiveJob, old: Attempt) -> JobEvent:
         job.plan = self._plan_of(job, old.entry)
@@ -226,7 +263,17 @@ class Engine:
 
     def _explain_wait(self, earlier: Iterable[Attempt]) -> None:
         for old in earlier:
-            if (status := old.allocation.status) and status.state == State.COMPLETING:
+            if not old.entry.definitions:
+                self._messages.warn_once(
+                    f"Can't tell what the jobs of run {old.allocation.journal.run_id} are making, "
+                    "as its journal is damaged. Nothing is submitted until they have ended."
+                )
+            elif old.allocation.seen is Seen.ABSENT and not self._tracker.slurm_answers:
+                self._messages.warn_once(
+                    f"Can't tell whether the jobs of run {old.allocation.journal.run_id} are "
+                    "still alive. They are not submitted again until SLURM answers."
+                )
+            elif (status := old.allocation.status) and status.state == State.COMPLETING:
                 self._messages.warn_once(
                     f"Waiting for SLURM job {old.entry.slurm_id} of an earlier run to end."
                 )
@@ -263,7 +310,11 @@ class Engine:
             return
         matchers = job.plan.declared.oom.matchers if job and job.plan else OomMatchers()
         matchers = replace(matchers, patterns=matchers.patterns or self._config.oom_patterns)
-        record = self._record(end, evidence.diagnosis_of(end, job.spec if job else None, matchers))
+        diagnosis = evidence.diagnosis_of(end, job.spec if job else None, matchers)
+        if end.requeued and (final := _reason_not_to_rerun(end, diagnosis)):
+            self._tracker.cancel(attempt, final)
+            return
+        record = self._record(end, diagnosis)
         self._learn(record, end)
         if job is None:
             self._keep(record)
@@ -282,6 +333,8 @@ class Engine:
         self._messages.ended(record)
         if end.attempt.allocation.job.inherited:
             self._adoption.ended(end, record)
+        if end.pulse:
+            self._clusters.accepted(end.attempt.entry.request)
         if record.outcome == Cause.NODE_FAIL:
             self._clusters.avoid((end.status and end.status.nodes) or record.node)
         if record.outcome == Cause.OOM or (record.outcome == Cause.SUCCESS and record.attempt > 1):
@@ -292,8 +345,11 @@ class Engine:
         assert last is not None
         if end.pulse and end.pulse.request_mb:  # a raise may have come too late for it
             last = replace(last, request=replace(last.request, mem_mb=end.pulse.request_mb))
+        if end.pulse:
+            job.proven = last.request
         if end.refusal:
-            step: Plan | Stop = Stop(last.doubt and f"Note that {last.doubt}.")
+            doubt = "" if end.status else self._clusters.doubt(last.request)
+            step: Plan | Stop = Stop(doubt and f"Note that {doubt}.")
         else:
             had = Allocated(record.mem_mb, record.runtime)
             step = self._planner.after(job.spec, last, record.outcome, had)
@@ -316,7 +372,6 @@ class Engine:
             self._move(job, JobState.RETRYING)
         else:
             self._move(job, JobState.FAILED)
-            self._messages.gave_up()
 
     def _succeed(self, job: ActiveJob) -> None:
         self._move(job, JobState.AWAITING_OUTPUT)
@@ -360,6 +415,8 @@ class Engine:
         """Put an attempt in history, and keep its log until that is old."""
         self._files.history.append(record)
         self._files.logs.keep(record.log)
+        if record.gave_up:
+            self._messages.gave_up(record)
 
     def _own(self, job: ActiveJob, attempt: Attempt) -> None:
         self._owners[attempt], job.attempt = job, attempt
@@ -377,6 +434,25 @@ class Engine:
         job.move(state)
         if state not in (JobState.DONE, JobState.FAILED):
             self._jobs[state][job] = None
+
+
+def _reason_not_to_rerun(end: EndEvent, diagnosis: Diagnosis) -> Diagnosis | None:
+    """For an attempt that SLURM has requeued."""
+    if diagnosis.cause not in (Cause.PREEMPTED, Cause.NODE_FAIL, Cause.SUCCESS):
+        return diagnosis
+    restarts = end.attempt.allocation.job.restart
+    if restarts >= _MOST_FALSE_STARTS and unstarted([end.attempt]):
+        return Diagnosis(Cause.FAILED, f"SLURM requeued it {restarts} times, and it never started")
+    return None
+
+
+def _may_be_alive(old: Attempt) -> bool:
+    allocation = old.allocation
+    return not (old.is_over or allocation.verdict or allocation.seen is Seen.ENDED)
+
+
+def _size(request: Request) -> tuple[int | None, int | None]:
+    return request.node_mem_mb, request.runtime
 
 
 def _names(attempts: Iterable[Attempt]) -> str:

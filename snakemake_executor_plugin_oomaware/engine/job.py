@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from ..model.job import JobSpec
+from ..model.request import Request
 from ..policy.sizing.planner import Plan
 from ..tracking.attempt import Attempt
 
@@ -42,6 +43,7 @@ class ActiveJob:
     state: JobState = JobState.READY
     plan: Plan | None = None  # of its current or next attempt
     attempt: Attempt | None = None  # its latest
+    proven: Request | None = None  # the latest request with which it has run
 
     def move(self, state: JobState) -> None:
         assert state in TRANSITIONS[self.state], f"a job went from {self.state} to {state}"

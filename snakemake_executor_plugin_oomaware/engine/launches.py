@@ -7,7 +7,7 @@ from ..jobstep.spool import Ticket
 from ..model.job import JobSpec
 from ..policy.sizing.planner import Plan
 from ..slurm.extra import signal_batch_step
-from ..store.runs import JournalEntry
+from ..store.journal import JournalEntry
 
 
 def entry_for(job: JobSpec, plan: Plan, log_dir: str, config: Config) -> JournalEntry:

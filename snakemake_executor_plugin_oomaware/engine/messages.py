@@ -7,7 +7,7 @@ from typing import Any
 
 from ..model.attempts import AttemptRecord, Cause, SlurmStatus
 from ..policy.sizing.planner import Plan
-from ..slurm.status import is_held, may_wait_long
+from ..slurm.status import is_held, lasting_reason, may_wait_long
 from ..slurm.values import State
 from ..units import counted
 from . import wording
@@ -31,10 +31,10 @@ class Messages:
         self._logger, self._quiet = logger, quiet
         self._said: set[object] = set()
         self._done = 0
-        self._failed = 0
+        self.failures: list[AttemptRecord] = []  # the last attempt of each job that failed for good
         self._oom_retries = 0
         self._shortages: dict[tuple[str, Cause], _Shortage] = {}
-        self._main_reason = ""
+        self.pending_reasons: Counter[str] = Counter()
         self._last_progress = ""
         self._next_progress: float | None = None
 
@@ -61,9 +61,11 @@ class Messages:
             if status.state == State.PENDING and reason:
                 reasons[reason] += 1
             held = is_held(status)
-            if (held or may_wait_long(status)) and self._is_news((status.slurm_id, held)):
+            if (held or may_wait_long(status) or lasting_reason(status)) and self._is_news(
+                (status.slurm_id, held)
+            ):
                 stuck.setdefault((held, reason or status.state), []).append(status.slurm_id)
-        self._main_reason = max(reasons, key=reasons.__getitem__, default="")
+        self.pending_reasons = reasons
         for (held, reason), ids in stuck.items():
             self.warn(
                 f"SLURM job {name_some(ids)} is held ({reason}) until `scontrol release`."
@@ -86,8 +88,8 @@ class Messages:
             elif record.outcome == Cause.SUCCESS and earlier and job in earlier.jobs:
                 earlier.finished_with.append(amount or 0)
 
-    def gave_up(self) -> None:
-        self._failed += 1
+    def gave_up(self, record: AttemptRecord) -> None:
+        self.failures.append(record)
 
     def retrying_after_oom(self) -> None:
         self._oom_retries += 1
@@ -99,10 +101,11 @@ class Messages:
         return due
 
     def progress(self, *, running: int, pending: int) -> None:
-        reason = f" (mostly {self._main_reason})" if pending and self._main_reason else ""
+        mostly = self.pending_reasons.most_common(1)
+        reason = f" (mostly {mostly[0][0]})" if pending and mostly else ""
         line = f"SLURM jobs: {self._done} done, {running} running, {pending} pending{reason}"
-        if self._failed:
-            line += f", {self._failed} failed"
+        if self.failures:
+            line += f", {len(self.failures)} failed"
         if self._oom_retries:
             line += f", {counted(self._oom_retries, 'OOM retry', 'OOM retries')}"
         if line != self._last_progress and not self._quiet:

@@ -7,9 +7,9 @@ from functools import partial
 
 from ..model.request import Request
 from ..policy.sizing.planner import Plan
-from ..slurm.client import Slurm
+from ..slurm.client import Slurm, can_resize
 from ..slurm.commands import CommandError
-from ..store.runs import JournalEntry
+from ..store.journal import JournalEntry
 from ..tracking.attempt import Attempt
 from ..tracking.background import Background
 
@@ -26,7 +26,7 @@ class Resizer:
 
     def __init__(self, slurm: Slurm, background: Background) -> None:
         self._slurm, self._background = slurm, background
-        self._waiting: dict[tuple[Request, str | None], list[Resize]] = {}
+        self._waiting: dict[tuple[str | None, Request, Request], list[Resize]] = {}
         self._call: tuple[Future[None], list[Resize]] | None = None
 
     @property
@@ -36,9 +36,9 @@ class Resizer:
     def add(self, resize: Resize) -> bool:
         """False if SLURM can't change the job in place."""
         old, new = resize.attempt.entry, resize.entry.request
-        if not (old.slurm_id and _can_be_raised(old.request, new)):
+        if not (old.slurm_id and can_resize(old.request, new)):
             return False
-        self._waiting.setdefault((new, old.cluster), []).append(resize)
+        self._waiting.setdefault((old.cluster, old.request, new), []).append(resize)
         return True
 
     def step(self) -> Iterator[tuple[Resize, bool]]:
@@ -53,19 +53,16 @@ class Resizer:
                 _note_in_journals([resize for resize in resizes if not resize.attempt.is_over])
                 yield from ((resize, True) for resize in resizes)
         if self._waiting and self._call is None:
-            (request, cluster), resizes = self._waiting.popitem()
+            change, resizes = self._waiting.popitem()
             ids = [resize.attempt.entry.slurm_id for resize in resizes]
-            update = partial(self._slurm.raise_memory, ids, cluster, request)
+            update = partial(self._slurm.resize, ids, *change)
             self._call = (self._background.start(update), resizes)
-
-
-def _can_be_raised(old: Request, new: Request) -> bool:
-    return bool(old.mem_mb) and old.mem_per != "gpu" and old.partition == new.partition
 
 
 def _note_in_journals(resizes: list[Resize]) -> None:
     for resize in resizes:
         attempt, new = resize.attempt, resize.entry
+        attempt.allocation.request = new.request
         attempt.entry = replace(
             attempt.entry, request=new.request, reason=new.reason, sizing=new.sizing
         )

@@ -1,13 +1,19 @@
 """A run's record, journal, history and job logs, opened at its start and closed at its end."""
 
+import os
+import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from ..errors import UsageError
 from ..settings import ExecutorSettings
 from ..store import runs
 from ..store.history import History, read_records
+from ..store.journal import Journal
 from ..store.logs import Logs
+
+_PROGRESS_S = (2.0, 60.0)  # between writes: after a change, and without one
 
 
 class RunFiles:
@@ -18,23 +24,26 @@ class RunFiles:
         base: Path,
         settings: ExecutorSettings,
         warn: Callable[[str], None],
+        cwd: str = "",
     ) -> None:
         """Relative paths in `settings` start at `base`."""
         self._state, self._base, self._settings = runs.state_dir(workdir), base, settings
         self._warn = warn
-        self._history_dir = base / (settings.history_dir or self._state / "history")
-        self.earlier = runs.journals(self._state)
-        over = filter(runs.is_over, runs.runs(self._state) if self.earlier else ())
+        self._history_dir = runs.history_for(settings.history_dir, base, self._state)
+        self.earlier = runs.journals(self._state, warn)
+        _check_owners(self.earlier)
+        over = filter(runs.is_over, runs.runs(self._state, warn) if self.earlier else ())
         self.dead = {run.run_id for run in over}
+        self._progress = runs.Progress()
         try:
-            self.run = runs.begin(self._state, run_id, self._history_dir)
+            self.run = runs.begin(self._state, run_id, self._history_dir, sys.argv, cwd)
         except OSError as error:
             raise UsageError(
                 f"Can't write to {self._state}: {error.strerror}. Jobs get their orders and "
                 "report there, so it must be a writable folder that the nodes can see."
             ) from error
         folder = runs.run_dir(self._state, self.run.run_id)
-        self.journal = runs.Journal(folder, warn)
+        self.journal = Journal(folder, warn)
         self.history = History(self._history_dir, self.run.run_id, warn)
         self.logs = Logs(
             base / (settings.logdir or workdir / ".snakemake" / "slurm_logs"),
@@ -47,7 +56,21 @@ class RunFiles:
         runs.end(self._state, self.run)
         for journal in (self.journal, *(j for j in self.earlier if j.run_id in self.dead)):
             journal.remove_if_done()
-        self.logs.sweep()
+        ours = (run for run in runs.runs(self._state) if not runs.is_copied(run, self._state))
+        self.logs.delete_old(runs.run_dir(self._state, run.run_id) for run in ours)
+        # SLURM fails a job whose log folder is gone, so no other run may have a job out.
+        if self.logs.root.is_relative_to(self._state.parent.parent) and not runs.journals(
+            self._state
+        ):
+            self.logs.remove_empty_folders()
+
+    def note_progress(self, progress: runs.Progress, *, final: bool = False) -> None:
+        """For `oomaware status`, which also takes it for a sign of life."""
+        waited_s = progress.written - self._progress.written
+        changed = replace(progress, written=self._progress.written) != self._progress
+        if final or waited_s >= (_PROGRESS_S[0] if changed else _PROGRESS_S[1]):
+            self._progress = progress
+            runs.write_progress(self._state, self.run.run_id, progress)
 
     def write_efficiency_report(self) -> Path | None:
         from ..reporting.efficiency import write_efficiency_report
@@ -63,3 +86,15 @@ class RunFiles:
         for remark in remarks:
             self._warn(remark)
         return path
+
+
+def _check_owners(journals: list[Journal]) -> None:
+    """Another user's journal can't be read, and squeue is asked about our own jobs only."""
+    for journal in journals:
+        foreign = journal.path.exists() and journal.path.stat().st_uid != os.getuid()
+        if foreign and not os.access(journal.path, os.R_OK) and journal.open_entries():
+            raise UsageError(
+                f"Run {journal.run_id} of another user may still have jobs in this folder, and we "
+                "can't tell what they make. Wait for its end, or have that user run `oomaware "
+                f"cancel`. If its jobs are gone, delete {journal.path.parent}."
+            )

@@ -15,7 +15,7 @@ from ..config import options
 from ..settings import ExecutorSettings
 from ..slurm.client import Slurm
 from ..slurm.commands import Commands
-from ..store.runs import new_run_id
+from ..store import runs
 from ..tracking.background import Threads
 from . import preflight
 from .clusters import ClusterCache
@@ -25,6 +25,7 @@ from .messages import Messages
 from .run_files import RunFiles
 
 _SBATCH_GRACE_S = 20.0
+_SETTLE_S = 6.0
 
 
 class Host(Protocol):
@@ -49,8 +50,8 @@ class _Run:
 
 
 class Session:
-    def __init__(self, host: Host, settings: ExecutorSettings, began: float) -> None:
-        self._host, self._began = host, began
+    def __init__(self, host: Host, settings: ExecutorSettings, began: float, cwd: str) -> None:
+        self._host, self._began, self._cwd = host, began, cwd
         self._workflow = workflow = WorkflowView(host.workflow)
         self._config = options.load(settings, workflow.limits, workflow.start_dir)
         self._messages = Messages(host.logger, quiet=workflow.quiet)
@@ -60,17 +61,21 @@ class Session:
         self._views: dict[ActiveJob, JobView] = {}
         self._unprinted: set[ActiveJob] = set()
         self._run: _Run | None = None
+        self._idle_work: IdleWork | None = None
         self._crashed = False
         if workflow.has_work():
             preflight.check(workflow, self._config, self._clusters, self._messages.warn_once)
+            if runs.journals(runs.state_dir(workflow.workdir)):
+                self._begin()
 
     def start(self, jobs: Sequence[Any]) -> None:
         engine = (self._run or self._begin()).engine
+        self._idle_work = self._idle_work or IdleWork(self._host.workflow, self._step)
         for theirs in jobs:
             if job := self._jobs.get(theirs):
                 engine.retry(job)
             else:
-                view = JobView(theirs, self._config.complete)
+                view = JobView(theirs, self._clusters.complete)
                 job = self._jobs[theirs] = engine.add(view.spec)
                 self._views[job] = view
             self._unprinted.add(job)
@@ -94,15 +99,21 @@ class Session:
             self._views.pop(self._jobs.pop(theirs)).forbid_retry()
 
     def close(self, *, interrupted: bool) -> None:
+        """Only Ctrl-C cancels jobs. After an error they go on, for the next run to adopt."""
         run, self._run = self._run, None
         if run is None:
             return
         # A second Ctrl-C must not leave half of the jobs running. Every wait in here is bounded.
         with _on_ctrl_c(lambda: self._messages.warn_once("Still cancelling the jobs.")):
-            self._commands.abort_queries(_SBATCH_GRACE_S)
             try:
-                self._handle(run.engine, run.engine.stop(interrupted=interrupted))
+                deadline = time.monotonic() + _SETTLE_S * (not interrupted and not self._jobs)
+                while run.engine.settle() and time.monotonic() < deadline:
+                    time.sleep(run.engine.pause)
+                    self._handle(run.engine, run.engine.step())
+                self._commands.abort_queries(_SBATCH_GRACE_S)
+                self._handle(run.engine, run.engine.stop(cancel=interrupted))
             finally:
+                self._note_progress(run, final=True)
                 run.files.close()
         self._messages.summarise()
         if self._config.settings.efficiency_report and (
@@ -113,7 +124,12 @@ class Session:
     def _begin(self) -> _Run:
         workflow, config, messages = self._workflow, self._config, self._messages
         files = RunFiles(
-            new_run_id(), workflow.workdir, workflow.start_dir, config.settings, messages.warn_once
+            runs.new_run_id(),
+            workflow.workdir,
+            workflow.start_dir,
+            config.settings,
+            messages.warn_once,
+            self._cwd,
         )
         messages.info(f"SLURM run ID: {files.run.run_id}")
         slurm = Slurm(
@@ -124,7 +140,7 @@ class Session:
             config.sbatch_arguments,
             "" if config.default_clusters else self._clusters.home.name,
         )
-        threads = Threads(IdleWork(self._host.workflow, self._step).wake)
+        threads = Threads(lambda: self._idle_work.wake() if self._idle_work else None)
         engine = Engine(
             *(config, files, self._clusters, slurm, threads, messages, time.time),
             began=self._began,
@@ -132,6 +148,7 @@ class Session:
         )
         if files.earlier:
             engine.expect(workflow.wanted_outputs())
+            engine.announce_earlier_jobs()
         self._run = _Run(files, engine)
         return self._run
 
@@ -143,6 +160,7 @@ class Session:
         try:
             with _on_ctrl_c(lambda: presses.append(True)):
                 self._handle(engine, engine.step())
+                self._note_progress(self._run)
         except Exception as error:
             self._crashed = True
             self._host.crashed(error)
@@ -150,19 +168,27 @@ class Session:
             signal.raise_signal(signal.SIGINT)
         return engine.pause
 
+    def _note_progress(self, run: _Run, *, final: bool = False) -> None:
+        done, total = self._host.workflow.scheduler.finished_jobs, len(self._host.workflow.dag)
+        failed, reasons = len(self._messages.failures), dict(self._messages.pending_reasons)
+        progress = runs.Progress(done, total, failed, reasons, time.time())
+        run.files.note_progress(progress, final=final)
+
     def _handle(self, engine: Engine, events: Iterable[JobEvent]) -> None:
         for event in events:
             view = self._views[event.job]
             if isinstance(event, NeedsTicket):
-                view.show_grant(event.plan.attempt, event.plan.request)
+                try:
+                    view.show_grant(event.plan.attempt, event.plan.request)
+                    ticket = self._workflow.ticket(view, event.plan.attempt, event.plan.request)
+                except Exception as error:  # the Snakefile's own code, which fails this job alone
+                    self._handle(engine, engine.abandon(event.job, error))
+                    continue
+                engine.launch(event.job, event.plan, ticket)
             if event.job in self._unprinted:
                 self._unprinted.remove(event.job)
                 self._host.printjob(view.job)
             match event:
-                case NeedsTicket(job, plan):
-                    engine.launch(
-                        job, plan, self._workflow.ticket(view, plan.attempt, plan.request)
-                    )
                 case Submitted(_, slurm_id):
                     self._host.job_submitted(view.job, slurm_id)
                 case Succeeded():

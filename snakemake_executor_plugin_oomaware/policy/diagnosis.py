@@ -23,15 +23,16 @@ class Evidence:
     verdict: Verdict | None = None
     status: SlurmStatus | None = None
     messages: Messages = field(default_factory=Messages)
-    requeued: bool = False  # SLURM runs it again, and `status` is of that later run
+    requeued: bool = False  # SLURM runs it again
+    reported: bool = False  # its companion had written a Pulse
     ignore_oom: bool = False
     unstarted: bool = False  # the rule is known not to have run
 
 
 def diagnose(evidence: Evidence) -> Diagnosis:
     verdict, status, messages = evidence.verdict, evidence.status, evidence.messages
-    if evidence.requeued:
-        return _requeued(evidence)
+    if evidence.requeued and (interruption := _interruption(evidence)):
+        return interruption
     if verdict and verdict.oom and not verdict.terminated:
         return Diagnosis(Cause.OOM, verdict.oom)
     succeeded = _exited_cleanly(verdict, status) and not evidence.unstarted
@@ -84,11 +85,16 @@ def _oom_by_slurm(evidence: Evidence) -> str:
     return ""
 
 
-def _requeued(evidence: Evidence) -> Diagnosis:
-    messages = evidence.messages
+def _interruption(evidence: Evidence) -> Diagnosis | None:
+    """Why SLURM requeued a job. None if it had ended by itself: some sites requeue any failure."""
+    verdict, messages = evidence.verdict, evidence.messages
     if messages.ended_by in (Cause.PREEMPTED, Cause.NODE_FAIL):
         return Diagnosis(messages.ended_by, f"SLURM reports: {messages.ending}")
-    if evidence.verdict or messages.ending:
+    if (verdict and not verdict.terminated) or messages.kernel_kill or messages.over_memory:
+        return None
+    if messages.ended_by == Cause.TIMEOUT:
+        return None
+    if verdict or messages.ending or not evidence.reported:
         return Diagnosis(Cause.PREEMPTED, "SLURM requeued it")
     return Diagnosis(Cause.NODE_FAIL, "SLURM requeued it, and its node said nothing")
 

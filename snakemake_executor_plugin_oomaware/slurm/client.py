@@ -69,13 +69,6 @@ class Slurm:
     def cancel_named(self, name: str, clusters: str | None) -> None:
         self._change(["scancel", *on(clusters), f"--user={os.getuid()}", f"--name={name}"])
 
-    def raise_memory(self, ids: Collection[str], cluster: str | None, request: Request) -> None:
-        """Change the jobs that are still pending, and leave the others."""
-        setting = "MinMemoryCPU" if request.mem_per == "cpu" else "MinMemoryNode"
-        for some in _chunks(sorted(ids)):
-            jobs = f"JobId={','.join(_by_array(some))}"
-            self._change(["scontrol", *on(cluster), "update", jobs, f"{setting}={request.mem_mb}"])
-
     def resize(self, ids: Collection[str], cluster: str | None, old: Request, new: Request) -> None:
         """Change memory and time, as `can_resize` allows. Jobs that have started keep theirs.
 

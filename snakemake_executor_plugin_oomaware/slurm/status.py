@@ -44,10 +44,6 @@ def lasting_reason(status: SlurmStatus) -> bool:
     return status.state == State.PENDING and bool(_LASTING.match(status.reason))
 
 
-def is_hopeless(status: SlurmStatus) -> bool:
-    return lasting_reason(status) and "," not in status.partition
-
-
 def may_wait_long(status: SlurmStatus) -> bool:
     return status.state == State.PENDING and bool(_NEEDS_AN_ADMIN.match(status.reason))
 

@@ -4,13 +4,14 @@ import hashlib
 import os
 import re
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..jobstep.spool import RUN_MARK, remove
+from ..jobstep.spool import RUN_MARK, owner_only, remove
 from ..model.attempts import Identity
-from .runs import JournalEntry
+from .journal import JournalEntry
 
 TAIL_BYTES = 256 << 10
 LEDGER = "logs.txt"
@@ -37,7 +38,7 @@ class Logs:
         )
 
     def keep(self, path: str) -> None:
-        with suppress(OSError), (self.run_dir / LEDGER).open("ab") as ledger:
+        with suppress(OSError), open(self.run_dir / LEDGER, "ab", opener=owner_only) as ledger:
             ledger.write(os.fsencode(path) + b"\0")
 
     def succeeded(self, path: str) -> None:
@@ -46,14 +47,16 @@ class Logs:
         elif remove(path):
             self._emptied.add(os.path.dirname(path))
 
-    def sweep(self) -> None:
+    def delete_old(self, run_dirs: Iterable[Path]) -> None:
         if self.max_age_days > 0 and not self.keep_successful:
-            for ledger in self.run_dir.parent.glob(f"*/{LEDGER}"):
+            for run_dir in run_dirs:
                 with suppress(OSError):
-                    self._sweep(ledger, before=time.time() - self.max_age_days * 86400)
+                    self._sweep(run_dir / LEDGER, before=time.time() - self.max_age_days * 86400)
+
+    def remove_empty_folders(self) -> None:
+        """Those of single jobs, from which this run has deleted a log."""
         for folder in self._emptied:
-            # A rule's own folder stays: another run may have a job pending that will log there.
-            if Path(folder).parent != self.root:
+            if Path(folder).parent.parent == self.root:
                 with suppress(OSError):
                     os.rmdir(folder)
 

@@ -1,29 +1,25 @@
 """Run records: which runs a working directory has seen, and which of their jobs are still out.
 
-Each run has a folder with `run.json`, the spool that its jobs use, and a journal. The journal
-gets a line before each attempt goes to sbatch, one when its id is known and one at its end, so
-that another process can show the run, or take over its jobs after a crash.
+Each run has a folder with `run.json`, `progress.json` and the spool, which holds its journal.
 """
 
-import json
 import os
 import secrets
-import shutil
 import socket
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import msgspec
-
-from ..jobstep.spool import Spool, owner_only, read_json, write_json
-from ..model.attempts import Identity, LiveJob, Sizing
-from ..model.request import Request
+from ..jobstep.spool import write_json
+from ..model.attempts import LiveJob
+from .decoding import LONGEST_TEXT, Complain, convert, loads
+from .journal import Journal
 
 FORMAT = 1
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,46 +30,23 @@ class Run:
     host: str = ""
     pid: int = 0
     history_dir: str = ""
+    folder: str = ""  # the working directory; "" in records of 0.1.0
+    inode: str = ""  # of that folder, by which it is known after a move or on another mount
+    command: tuple[str, ...] = ()  # kept while there may be something to resume
+    cwd: str = ""  # where that was typed
 
 
 @dataclass(frozen=True, slots=True)
-class JournalEntry:
-    """One attempt in a journal."""
-
-    token: str
-    job: Identity
-    attempt: int
-    request: Request
-    asked_mb: int | None = None
-    reason: str = ""
-    sizing: Sizing | None = None  # None in entries of 0.1.0
-    # By output file, or by name for a job without any: a digest of the job's definition.
-    definitions: Mapping[str, str] = field(default_factory=dict)
-    newest_input: float = 0.0
-    outputs: tuple[str, ...] = ()
-    rule_logs: tuple[str, ...] = ()
-    ignore_oom: bool = False
-    log_dir: str = ""
-    staged_log: str = ""
-    name: str = ""
-    task: int | None = None  # its index, if it went out in a job array
-    submitted: float = 0.0
-    slurm_id: str = ""
-    cluster: str | None = None
-    cancelled: bool = False  # by its own run, which did not wait for it to be gone
-
-    @property
-    def log(self) -> str:
-        return f"{self.log_dir}/{self.slurm_id}.log" if self.slurm_id else ""
+class Progress:
+    done: int = 0
+    total: int = 0
+    failed: int = 0
+    reasons: Mapping[str, int] = field(default_factory=dict)  # how many jobs pend for each
+    written: float = 0.0
 
 
-@dataclass(frozen=True, slots=True)
-class _Event:
-    """One line of a journal."""
-
-    open: JournalEntry | None = None
-    id: tuple[str, str, str | None] | None = None  # token, SLURM id, cluster
-    close: str = ""
+def _ignore(_: str) -> None:
+    pass
 
 
 def state_dir(workdir: Path) -> Path:
@@ -84,26 +57,54 @@ def run_dir(state: Path, run_id: str) -> Path:
     return state / "runs" / run_id
 
 
+def history_for(setting: Path | None, base: Path, state: Path) -> Path:
+    """Where a run with this --oomaware-history-dir keeps its history."""
+    return base / (setting or state / "history")
+
+
 def new_run_id() -> str:
     """Sorts by time, in any time zone."""
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
 
 
-def runs(state: Path) -> list[Run]:
+def runs(state: Path, warn: Complain = _ignore) -> list[Run]:
     """Oldest first."""
-    stored = (read_json(str(path)) for path in state.glob("runs/*/run.json"))
-    found = (msgspec.convert(run, Run) for run in stored if "run_id" in run)
+    found = (_run_in(path.parent, warn) for path in state.glob("runs/*/run.json"))
     return sorted(found, key=lambda run: (run.started, run.run_id))
 
 
-def history_dir(state: Path) -> Path:
+def history_dir(state: Path, warn: Complain = _ignore) -> Path:
     """Where the latest run kept its history."""
-    return state / next((run.history_dir for run in reversed(runs(state))), "history")
+    kept = (run.history_dir for run in reversed(runs(state, warn)))
+    return state / next((folder for folder in kept if folder and "\0" not in folder), "history")
 
 
-def live_jobs(state: Path) -> list[LiveJob]:
+def journals(state: Path, warn: Complain = _ignore, *, copied: bool = False) -> list[Journal]:
+    """Those of this folder's runs; or those that came along when the folder was copied."""
+    found = []
+    for spool in sorted(state.glob("runs/*/spool")):
+        journal, run = Journal(spool.parent, warn), _run_in(spool.parent, warn)
+        if not run.folder:  # 0.1.0 recorded none, but its logs lie in that folder by default
+            folders = (
+                entry.log_dir.rpartition("/.snakemake/")[0] for entry in journal.open_entries()
+            )
+            run = replace(run, folder=next(folders, ""))
+        if is_copied(run, state) == copied:
+            found.append(journal)
+    return found
+
+
+def is_copied(run: Run, state: Path) -> bool:
+    """Whether the run took place in another folder, of which this one is a copy."""
+    workdir = state.parent.parent
+    if run.folder and os.path.isdir(run_dir(state_dir(Path(run.folder)), run.run_id)):
+        return not workdir.samefile(run.folder)
+    return run.inode not in ("", str(workdir.stat().st_ino))
+
+
+def live_jobs(state: Path, warn: Complain = _ignore) -> list[LiveJob]:
     live = []
-    for journal in journals(state):
+    for journal in journals(state, warn):
         ended = journal.spool.verdicts()
         for entry in journal.open_entries():
             pulse = journal.spool.pulse(entry.token)
@@ -124,90 +125,67 @@ def live_jobs(state: Path) -> list[LiveJob]:
     return live
 
 
-class Journal:
-    """A run's attempts. Only a run that may still have jobs out has one."""
-
-    def __init__(self, folder: Path, warn: Callable[[str], None] = lambda _: None) -> None:
-        self.run_id = folder.name
-        self.spool = Spool(str(folder / "spool"))
-        self._path = folder / "spool" / "journal.jsonl"
-        self._warn = warn
-
-    def opened(self, entries: list[JournalEntry]) -> None:
-        """Add the entries, or replace earlier ones with the same tokens."""
-        self._append([{"open": asdict(entry)} for entry in entries])
-
-    def identified(self, entries: list[JournalEntry]) -> None:
-        self._append([{"id": [e.token, e.slurm_id, e.cluster]} for e in entries])
-
-    def closed(self, token: str) -> None:
-        self._append([{"close": token}])
-
-    def open_entries(self) -> list[JournalEntry]:
-        entries: dict[str, JournalEntry] = {}
-        for line in self._lines():
-            with suppress(ValueError, msgspec.ValidationError):
-                _replay(msgspec.convert(json.loads(line), _Event), entries)
-        return list(entries.values())
-
-    def remove_if_done(self) -> None:
-        if not self.open_entries():
-            shutil.rmtree(self.spool.folder, ignore_errors=True)
-
-    def _lines(self) -> Iterator[bytes]:
-        with suppress(OSError), self._path.open("rb") as file:
-            yield from file
-
-    def _append(self, events: list[dict[str, Any]]) -> None:
-        # The leading line end cuts off a line that a crash left torn.
-        text = "".join(f"\n{json.dumps(event)}" for event in events)
-        try:
-            with open(self._path, "a", encoding="utf-8", opener=owner_only) as file:
-                file.write(text)
-        except OSError as error:
-            self._warn(
-                f"Can't write {self._path} ({error.strerror}). The run goes on, but if it is "
-                "killed, the next one may not find its jobs."
-            )
+def progress(state: Path, run_id: str, warn: Complain = _ignore) -> Progress | None:
+    return _read(run_dir(state, run_id) / "progress.json", Progress, warn)
 
 
-def journals(state: Path) -> list[Journal]:
-    return [Journal(spool.parent) for spool in sorted(state.glob("runs/*/spool"))]
+def write_progress(state: Path, run_id: str, progress: Progress) -> None:
+    with suppress(OSError):
+        write_json(str(run_dir(state, run_id) / "progress.json"), asdict(progress))
 
 
-def begin(state: Path, run_id: str, history: Path) -> Run:
+def begin(
+    state: Path, run_id: str, history: Path, command: Sequence[str] = (), cwd: str = ""
+) -> Run:
     """Record the start of a run. A history below `state` is named relative to it."""
     place = history.relative_to(state) if history.is_relative_to(state) else history
-    run = Run(run_id, time.time(), None, socket.gethostname(), os.getpid(), str(place))
     run_dir(state, run_id).mkdir(mode=0o755, parents=True)
-    spool = Journal(run_dir(state, run_id)).spool
-    os.mkdir(spool.folder, mode=0o755)  # whatever the umask, no one else may plant a Ticket
-    spool.create()
+    workdir = state.parent.parent
+    run = Run(
+        *(run_id, time.time(), None, socket.gethostname(), os.getpid(), str(place)),
+        folder=str(workdir.absolute()),
+        inode=str(workdir.stat().st_ino),
+        command=tuple(command),
+        cwd=cwd,
+    )
     _store(state, run)
+    Journal(run_dir(state, run_id)).create()
     return run
 
 
 def end(state: Path, run: Run) -> None:
+    resumable = bool(Journal(run_dir(state, run.run_id)).open_entries())
     with suppress(OSError):
-        _store(state, replace(run, ended=time.time()))
+        _store(state, replace(run, ended=time.time(), command=run.command if resumable else ()))
 
 
 def is_over(run: Run) -> bool:
     """True only where that is certain: a run on another host may just be quiet."""
     if run.ended is not None:
         return True
-    return run.host == socket.gethostname() and not Path(f"/proc/{run.pid}").exists()
+    return (
+        run.host == socket.gethostname() and run.pid > 0 and not Path(f"/proc/{run.pid}").exists()
+    )
 
 
 def _store(state: Path, run: Run) -> None:
     write_json(str(run_dir(state, run.run_id) / "run.json"), {"format": FORMAT, **asdict(run)})
 
 
-def _replay(event: _Event, entries: dict[str, JournalEntry]) -> None:
-    if event.open:
-        entries[event.open.token] = event.open
-    elif event.id and event.id[0] in entries:
-        token, slurm_id, cluster = event.id
-        entries[token] = replace(entries[token], slurm_id=slurm_id, cluster=cluster)
-    else:
-        entries.pop(event.close, None)
+def _run_in(folder: Path, warn: Complain) -> Run:
+    run = _read(folder / "run.json", Run, warn, run_id="") or Run("")
+    return replace(run, run_id=folder.name)
+
+
+def _read(path: Path, kind: type[_T], warn: Complain, **fallbacks: Any) -> _T | None:
+    def complain(problem: object) -> None:
+        warn(f"{path} can't be read whole ({problem}). Going on with the rest.")
+
+    try:
+        with path.open("rb") as file:
+            return convert(loads(file.read(LONGEST_TEXT + 1)), kind, complain, **fallbacks)
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError) as error:
+        complain(error)
+        return None

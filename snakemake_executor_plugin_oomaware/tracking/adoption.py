@@ -5,13 +5,19 @@ an output we want is an orphan, wherever its run was and whether or not that run
 """
 
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from enum import Enum, auto
+from pathlib import Path
 from typing import NamedTuple
 
 from ..model.attempts import AttemptRecord, Cause
 from ..model.job import JobSpec
-from ..store.runs import Journal, JournalEntry
+from ..slurm.client import Slurm
+from ..slurm.values import ENDED
+from ..store import runs
+from ..store.journal import Journal, JournalEntry
 from .attempt import Allocation, Attempt, AttemptState, EndEvent, SlurmJob
+from .poller import match_rows
 
 
 class Way(Enum):
@@ -34,10 +40,13 @@ class Adoption:
         self._by_output: dict[str, list[Attempt]] = {}
         self._succeeded: set[Attempt] = set()  # too late for Snakemake to have seen its outputs
         self.of_dead_runs: list[Attempt] = []
+        self.unknown: list[Attempt] = []  # their entries are damaged, so they may make anything
         for journal in journals:
             for attempt in _attempts_in(journal):
                 if journal.run_id in dead:
                     self.of_dead_runs.append(attempt)
+                if not attempt.entry.definitions:
+                    self.unknown.append(attempt)
                 for key in attempt.entry.definitions:
                     # No lock covers a job without output, so its run may be alive.
                     if key in attempt.entry.outputs or journal.run_id in dead:
@@ -55,6 +64,8 @@ class Adoption:
             self._succeeded.add(end.attempt)
 
     def decide(self, job: JobSpec, adopted: Collection[Attempt]) -> Decision:
+        if unknown := tuple(old for old in self.unknown if not old.is_over):
+            return Decision(Way.WAIT, unknown)
         earlier = self.making(job.definitions)
         same = [old for old in earlier if _does_the_same(old.entry, job)]
         live = tuple(old for old in earlier if not old.is_over)
@@ -70,6 +81,28 @@ class Adoption:
         if changed := tuple(old for old in free if old not in same):
             return Decision(Way.CANCEL, changed)
         return Decision(Way.ADOPT if len(live) == 1 and free else Way.WAIT, live)
+
+
+def cancel_runs(state: Path, slurm: Slurm) -> list[str]:
+    """Cancel the jobs of all of this folder's runs, and return their ids. Raises CommandError."""
+    by_cluster: dict[str | None, list[SlurmJob]] = {}
+    for journal in runs.journals(state):
+        ended = {token for token, _ in journal.spool.verdicts()}
+        for attempt in _attempts_in(journal):
+            job, token = attempt.allocation.job, attempt.entry.token
+            jobs = by_cluster.setdefault(job.cluster, [])
+            jobs.append(job)
+            if journal.spool.withdraw(token):
+                journal.opened([replace(attempt.entry, cancelled=True)])
+            elif token not in ended or attempt.allocation.claimant():
+                jobs.append(replace(job, slurm_id=attempt.disown()))
+    cancelled: list[str] = []
+    for cluster, jobs in by_cluster.items():
+        listed = filter(None, match_rows(jobs, slurm.queue(cluster)).values())
+        live = sorted({status.slurm_id for status in listed if status.state not in ENDED})
+        slurm.cancel(live, cluster)
+        cancelled += live
+    return cancelled
 
 
 def _attempts_in(journal: Journal) -> Iterator[Attempt]:

@@ -1,14 +1,25 @@
 """Attempts, the SLURM allocations that they run in, and the events that the tracker reports."""
 
-import glob
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from typing import Protocol
 
 from ..jobstep.spool import Pulse, Spool, Ticket, Verdict
 from ..model.attempts import Diagnosis, SlurmStatus
 from ..model.request import Request
-from ..store.runs import Journal, JournalEntry
+from ..store.journal import Journal, JournalEntry
+
+
+class ClusterLimits(Protocol):
+    """Our own reading of the cluster."""
+
+    def array_limit(self, request: Request) -> int: ...
+
+    def exclude(self, request: Request) -> Sequence[str]: ...
+
+    def objection(self, request: Request, status: SlurmStatus) -> str: ...
 
 
 class AttemptState(Enum):
@@ -43,6 +54,17 @@ class Attempt:
         assert state in TRANSITIONS[self.state], f"an attempt went from {self.state} to {state}"
         self.state = state
 
+    def disown(self) -> str:
+        """Take its claim away, so that it touches no file more. Return the job that had it.
+
+        It may take KillWait to go, or miss the scancel, so it stays in the journal.
+        """
+        allocation = self.allocation
+        slurm_id = allocation.claimant() or self.entry.slurm_id
+        allocation.spool.release(self.entry.token, slurm_id)
+        allocation.journal.opened([replace(self.entry, slurm_id=slurm_id, cancelled=True)])
+        return slurm_id
+
     @property
     def is_over(self) -> bool:
         return not TRANSITIONS[self.state]
@@ -66,7 +88,7 @@ class Seen(Enum):
 
     ABSENT = auto()
     ALIVE = auto()
-    STUCK = auto()  # pending, for a reason that may never clear
+    STUCK = auto()  # pending for a lasting reason, and our own reading of the cluster agrees
     ENDED = auto()
 
 
@@ -80,6 +102,7 @@ class Allocation:
     token: str = ""  # of the Ticket that its batch script claims
     job: SlurmJob = SlurmJob()
     arrayable: bool = False
+    proven: Request | None = None  # a smaller or earlier request, to tell why this one is refused
 
     seen: Seen | None = None
     since: float = 0.0  # when it was first seen like that, or last gave a sign of life
@@ -107,8 +130,9 @@ class Allocation:
 
     def claimant(self) -> str:
         """The job that has claimed its Ticket: another than sbatch named, if it was sent twice."""
-        claims = glob.glob(glob.escape(self.spool.claim_path(self.token, "\0")).replace("\0", "*"))
-        return claims[0].split(".")[-2] if claims else ""
+        if os.path.exists(self.spool.claim_path(self.token, self.job.slurm_id)):
+            return self.job.slurm_id
+        return self.journal.claims().get(self.token, "")
 
 
 def unstarted(attempts: Collection[Attempt]) -> list[Attempt]:

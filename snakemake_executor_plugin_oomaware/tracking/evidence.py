@@ -8,7 +8,7 @@ from ..policy.diagnosis import Evidence, diagnose
 from ..policy.tool_errors import refine
 from ..slurm.messages import parse_messages
 from ..store import logs
-from ..store.runs import JournalEntry
+from ..store.journal import JournalEntry
 from .attempt import EndEvent
 
 _MOST_FILES = 20  # of a job's logs and outputs
@@ -33,6 +33,7 @@ def diagnosis_of(end: EndEvent, job: JobSpec | None, matchers: OomMatchers) -> D
         status=None if attempt.cancelled_for else status,
         messages=parse_messages(text, {entry.slurm_id, raw_id}),
         requeued=end.requeued,
+        reported=end.pulse is not None,
         ignore_oom=entry.ignore_oom,
         unstarted=end.unstarted,
     )

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from ..model.attempts import SlurmStatus
-from ..slurm.status import is_hopeless
 from ..slurm.values import ENDED, State
 from .attempt import Allocation, AttemptState, Seen
 
@@ -33,12 +32,12 @@ class Move(Enum):
     END = auto()
 
 
-def seen_as(status: SlurmStatus | None) -> Seen:
+def seen_as(status: SlurmStatus | None, objection: str) -> Seen:
     if status is None:
         return Seen.ABSENT
     if status.state in ENDED:
         return Seen.ENDED
-    return Seen.STUCK if is_hopeless(status) else Seen.ALIVE
+    return Seen.STUCK if objection else Seen.ALIVE
 
 
 def after_poll(allocation: Allocation, asked: float, timing: Timing, patience: float) -> Move:

@@ -44,6 +44,10 @@ class Poller:
     def accounting_down(self) -> bool:
         return self._accounting_outage.failures > 0
 
+    @property
+    def controller_down(self) -> bool:
+        return self._outage.failures > 0
+
     def expect(self, now: float) -> None:
         """There is something to watch."""
         self._due = min(self._due, now + self._timing.poll)
@@ -70,7 +74,7 @@ class Poller:
         self._last = now
         self.expect(now)
         if error := answer.queue_error:
-            if not self._outage.failures:
+            if not self.controller_down:
                 yield Notice(
                     f"SLURM does not answer ({error}). The jobs are kept, and asked for again."
                 )
@@ -99,7 +103,7 @@ def _query(
             answer.queue_error = error
             continue
         answer.strays += [(cluster, row) for row in rows if row.name in given_up]
-        statuses = _match([job for job in jobs if job.cluster == cluster], rows)
+        statuses = match_rows([job for job in jobs if job.cluster == cluster], rows)
         absent = [job for job, status in statuses.items() if status is None and job.slurm_id]
         if absent:
             recorded = _recorded(slurm, absent, answer) if accounting else {}
@@ -114,7 +118,7 @@ def _query(
     return answer
 
 
-def _match(jobs: list[SlurmJob], rows: list[SlurmStatus]) -> dict[SlurmJob, SlurmStatus | None]:
+def match_rows(jobs: list[SlurmJob], rows: list[SlurmStatus]) -> dict[SlurmJob, SlurmStatus | None]:
     by_id = {row.slurm_id: row for row in rows}
     by_name = {(row.name, split_id(row.slurm_id)[1]): row for row in rows}
 
@@ -123,7 +127,7 @@ def _match(jobs: list[SlurmJob], rows: list[SlurmStatus]) -> dict[SlurmJob, Slur
             return by_name.get((job.name, "" if job.task is None else str(job.task)))
         row = by_id.get(job.slurm_id)
         # An earlier run's id may be so old that SLURM has given it to another job since.
-        return None if row and job.inherited and row.name != job.name else row
+        return None if row and job.inherited and job.name not in ("", row.name) else row
 
     return {job: find(job) for job in jobs}
 

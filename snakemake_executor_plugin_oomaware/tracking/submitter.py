@@ -3,26 +3,22 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from ..model.attempts import Identity
 from ..model.request import Request
 from ..policy.job_names import JobName, comment
 from ..slurm.client import Slurm
 from ..slurm.sbatch import Accepted, Refusal, Submission, Trouble
-from ..store.runs import Journal
-from .attempt import Allocation, Notice, SlurmJob
+from ..store.journal import Journal
+from .attempt import Allocation, ClusterLimits, Notice, SlurmJob
 from .background import Background, Backoff
 
-
-class ClusterLimits(Protocol):
-    def array_limit(self, request: Request) -> int: ...
-
-    def exclude(self, request: Request) -> Sequence[str]: ...
+_IDLE_TRIES = 4  # after a refusal that we don't understand, while SLURM has no job of ours
 
 
 class Answered(NamedTuple):
@@ -47,7 +43,8 @@ class _Queue:
 
     waiting: dict[Allocation, None] = field(default_factory=dict)
     portion: int | None = None  # how many to offer at once, after a refusal
-    limited: bool = False  # by the number of jobs, so no refusal was about arrays as such
+    limited: bool = False  # even a single job was refused, so arrays as such are not the trouble
+    idle_tries: Backoff = field(default_factory=lambda: Backoff(first_s=1, longest_s=30))
 
 
 class Submitter:
@@ -65,6 +62,7 @@ class Submitter:
         self._call: tuple[Future[Accepted | Refusal], _Kind, list[Allocation]] | None = None
         self._serial = itertools.count(1)
         self._backoff = Backoff(first_s=1, longest_s=30)
+        self._busy = False  # the last refusal had nothing to do with the jobs
         self._largest_array: int | None = None  # where the site allows less than it says
 
     def add(self, allocation: Allocation) -> None:
@@ -83,17 +81,17 @@ class Submitter:
         if any(queue.limited for queue in self._queues.values()):
             self._backoff.until = min(self._backoff.until, now + 1)
 
-    def step(self, now: float) -> Iterator[Answered | Notice]:
+    def step(self, now: float, *, idle: bool) -> Iterator[Answered | Notice]:
+        """`idle`: SLURM has no job of ours, whose end could lift a limit."""
         if self._call and self._call[0].done():
-            yield from self.collect(now)
-        while self._call is None and self._queues and now >= self._backoff.until:
-            kind, queue = next(iter(self._queues.items()))
-            if queue.waiting:
+            yield from self.collect(now, idle=idle)
+        while self._call is None and (kind := self._next_kind(now)):
+            if (queue := self._queues[kind]).waiting:
                 yield from self._offer(kind, queue, now)
             else:
                 del self._queues[kind]
 
-    def collect(self, now: float) -> Iterator[Answered | Notice]:
+    def collect(self, now: float, *, idle: bool) -> Iterator[Answered | Notice]:
         """Take sbatch's answer, and wait for it if need be."""
         if self._call is None:
             return
@@ -112,7 +110,17 @@ class Submitter:
             withdrawn = dict.fromkeys(filter(self._withdraw, batch))
             yield from (Answered(running) for running in batch if running not in withdrawn)
             queue.waiting = withdrawn | queue.waiting
-            yield from self._refused(kind, len(batch), reply, now)
+            yield from self._refused(kind, len(batch), reply, now, idle)
+
+    def _next_kind(self, now: float) -> _Kind | None:
+        """One kind's refusals don't hold up another that has yet to be tried."""
+        paused = now < self._backoff.until
+        due = (
+            kind
+            for kind, queue in self._queues.items()
+            if not (paused and queue.limited) and now >= queue.idle_tries.until
+        )
+        return None if paused and self._busy else next(due, None)
 
     def _offer(self, kind: _Kind, queue: _Queue, now: float) -> Iterator[Answered]:
         limits = (self._limits.array_limit(kind.request), self._largest_array, queue.portion)
@@ -131,7 +139,9 @@ class Submitter:
         for allocation in batch:
             del queue.waiting[allocation]
         self._journal.opened([a.entry for allocation in batch for a in allocation.attempts])
-        submit = partial(self._slurm.submit, submission, self._journal.spool.folder)
+        submit = partial(
+            _submit, self._slurm, submission, self._journal.spool.folder, batch[0].proven
+        )
         self._call = (self._background.start(submit), kind, batch)
 
     def _accepted(self, queue: _Queue, batch: list[Allocation], reply: Accepted) -> None:
@@ -139,28 +149,36 @@ class Submitter:
             task = "" if allocation.job.task is None else f"_{allocation.job.task}"
             allocation.identify(reply.slurm_id + task, reply.cluster)
         self._journal.identified([a.entry for allocation in batch for a in allocation.attempts])
-        self._backoff.reset()
+        if queue.limited or self._busy:
+            self._backoff.reset()
+        self._busy = False
+        queue.idle_tries.reset()
         if queue.limited:
             queue.portion = max(queue.portion or 0, 2 * len(batch))
         elif queue.portion:  # the jobs are fine, so it was the larger array that was not
             self._largest_array = queue.portion
 
     def _refused(
-        self, kind: _Kind, size: int, refusal: Refusal, now: float
+        self, kind: _Kind, size: int, refusal: Refusal, now: float, idle: bool
     ) -> Iterator[Answered | Notice]:
         queue, trouble = self._queues[kind], refusal.trouble
-        queue.limited |= trouble is Trouble.TOO_MANY
-        if size > 1 and trouble is not Trouble.TRANSIENT:
+        self._busy = trouble is Trouble.TRANSIENT
+        queue.limited |= trouble is Trouble.TOO_MANY or (size == 1 and not self._busy)
+        if size > 1 and not self._busy:
             queue.portion = 1 if trouble is Trouble.PERMANENT else size // 2
-        elif trouble in (Trouble.TOO_MANY, Trouble.TRANSIENT):
-            self._queues[kind] = self._queues.pop(kind)  # a limit may be one partition's alone
-            self._backoff.failed(now)
-            yield Notice(f"Waiting to submit more jobs, as sbatch says: {refusal.words}")
-        else:
-            del self._queues[kind]
+            return
+        del self._queues[kind]
+        out_of_tries = trouble is Trouble.UNKNOWN and queue.idle_tries.failures >= _IDLE_TRIES
+        if out_of_tries or trouble in (Trouble.PERMANENT, Trouble.BAD_ARRAY):
             yield from (Answered(allocation, refusal.words) for allocation in queue.waiting)
+            return
+        self._queues[kind] = queue  # at the back, as a limit may be one partition's alone
+        (queue.idle_tries if idle and trouble is Trouble.UNKNOWN else self._backoff).failed(now)
+        yield Notice(f"Waiting to submit more jobs, as sbatch says: {refusal.words}")
 
     def _write_tickets(self, allocation: Allocation) -> None:
+        if not os.path.isdir(self._journal.spool.folder):
+            self._journal.create()
         for attempt in allocation.attempts:
             assert attempt.ticket is not None
             os.makedirs(attempt.entry.log_dir, exist_ok=True)
@@ -202,3 +220,16 @@ class Submitter:
         entry = allocation.attempts[0].entry
         arrayable = allocation.arrayable and "\\" not in entry.log_dir
         return _Kind(entry.job.rule, self._job_name.of(entry.job), allocation.request, arrayable)
+
+
+def _submit(
+    slurm: Slurm, submission: Submission, spool: str, proven: Request | None
+) -> Accepted | Refusal:
+    """A refusal in unknown words is about the request, if the site would take another now."""
+    reply = slurm.submit(submission, spool)
+    unclear = isinstance(reply, Refusal) and reply.trouble is Trouble.UNKNOWN
+    if unclear and proven and len(submission.tokens) == 1 and not slurm.test_only(proven):
+        again = slurm.test_only(submission.request)
+        if again and again.trouble in (Trouble.UNKNOWN, Trouble.PERMANENT):
+            return replace(again, trouble=Trouble.PERMANENT)
+    return reply

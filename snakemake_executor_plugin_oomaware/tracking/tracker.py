@@ -5,17 +5,19 @@ that leave none, and confirm Verdicts that SLURM might contradict.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from ..jobstep.spool import Pulse
 from ..model.attempts import Cause, Diagnosis, SlurmStatus
 from ..policy.diagnosis import STEP_OOM
 from ..slurm.values import ENDED, State
-from ..store.runs import Journal
+from ..store.journal import Journal
 from .attempt import (
     Allocation,
     Attempt,
     AttemptState,
+    ClusterLimits,
     EndEvent,
     Identified,
     Notice,
@@ -30,6 +32,7 @@ from .poller import Answer, Poller
 from .submitter import Answered, Submitter
 
 _PATIENCE_WITHOUT_ACCOUNTING = 2.5
+_SPOOL_CHECK_S = 5.0
 _Events = Iterator[TrackerEvent]
 
 
@@ -39,13 +42,17 @@ class Tracker:
         submitter: Submitter,
         poller: Poller,
         canceller: Canceller,
+        limits: ClusterLimits,
         timing: Timing,
         clock: Callable[[], float],
     ) -> None:
         self._submitter, self._poller, self._canceller = submitter, poller, canceller
-        self._timing, self._clock = timing, clock
+        self._limits, self._timing, self._clock = limits, timing, clock
         self._out: dict[Journal, dict[str, Allocation]] = {}  # what SLURM has, by run and token
         self._awaiting_verdict: dict[Allocation, None] = {}
+        self._next_spool_check = 0.0
+        # Jobs that failed for us before SLURM was done with them. Some sites requeue those.
+        self._leftovers: dict[SlurmJob, None] = {}
 
     def submit(self, allocation: Allocation) -> None:
         self._submitter.add(allocation)
@@ -78,9 +85,10 @@ class Tracker:
                 allocation, now, self._timing
             ):
                 yield from self._end(allocation)
-        yield from self._take_replies(self._submitter.step(now))
+        yield from self._take_replies(self._submitter.step(now, idle=not self._out))
         if self._poller.is_due(now):
-            self._poller.ask([allocation.job for allocation in self._allocations()], now)
+            jobs = [allocation.job for allocation in self._allocations()]
+            self._poller.ask([*jobs, *self._leftovers], now)
         self._canceller.step(now)
 
     def withdraw(self, attempt: Attempt) -> bool:
@@ -104,20 +112,26 @@ class Tracker:
             self._cancel(attempt.allocation)
             self._poller.hasten(self._clock())
 
+    @property
+    def slurm_answers(self) -> bool:
+        return not self._poller.controller_down
+
+    def settle(self) -> bool:
+        """True while a job that has failed may yet be requeued by the site."""
+        if self._leftovers:
+            self._poller.hasten(self._clock())
+        return bool(self._leftovers)
+
     def finish_submitting(self) -> _Events:
-        return self._take_replies(self._submitter.collect(self._clock()))
+        return self._take_replies(self._submitter.collect(self._clock(), idle=False))
 
     def stop(self, attempts: Collection[Attempt]) -> list[str]:
         """Cancel these and stop tracking. Return the commands that would end what is left."""
         for attempt in attempts:
             if not self.withdraw(attempt):
-                # It may take KillWait to go, or miss the scancel, so it stays in the journal.
-                allocation, claimant = attempt.allocation, attempt.allocation.claimant()
-                entry = replace(attempt.entry, slurm_id=claimant or attempt.entry.slurm_id)
-                self._canceller.add(allocation.job)
-                self._canceller.add(replace(allocation.job, slurm_id=entry.slurm_id))
-                allocation.spool.release(entry.token, entry.slurm_id)
-                allocation.journal.opened([replace(entry, cancelled=True)])
+                job = attempt.allocation.job
+                self._canceller.add(job)
+                self._canceller.add(replace(job, slurm_id=attempt.disown()))
         return self._canceller.flush()
 
     def _allocations(self) -> list[Allocation]:
@@ -137,6 +151,8 @@ class Tracker:
 
     def _read_verdicts(self) -> _Events:
         for journal, allocations in list(self._out.items()):
+            if self._clock() >= self._next_spool_check and not journal.path.exists():
+                yield from _make_again(journal, allocations.values())
             for token, restart in sorted(journal.spool.verdicts()):
                 allocation = allocations.get(token)
                 if allocation is None or restart < allocation.job.restart + bool(
@@ -150,11 +166,14 @@ class Tracker:
                         yield from self._end(allocation)
                     else:
                         self._poller.hasten(self._clock())
+        if self._clock() >= self._next_spool_check:
+            self._next_spool_check = self._clock() + _SPOOL_CHECK_S
 
     def _take_answer(self, answer: Answer) -> _Events:
         for cluster, stray in answer.strays:
             if stray.state not in ENDED:
                 self._canceller.add(SlurmJob("", None, stray.slurm_id, cluster and stray.cluster))
+        self._check_leftovers(answer)
         patience = _PATIENCE_WITHOUT_ACCOUNTING if self._poller.accounting_down else 1.0
         unclaimed = {journal: journal.spool.unclaimed() for journal in self._out if answer.gaps}
         look_again = False
@@ -177,15 +196,28 @@ class Tracker:
             self._poller.hasten(self._clock(), news=False)
         yield Polled([status for status in answer.statuses.values() if status])
 
+    def _check_leftovers(self, answer: Answer) -> None:
+        for job in [job for job in self._leftovers if job in answer.statuses]:
+            status = answer.statuses[job]
+            alive = status is not None and status.state not in ENDED
+            if status and alive and status.restarts <= job.restart:
+                continue
+            if alive:
+                self._canceller.add(job)
+            del self._leftovers[job]
+
     def _observe(self, allocation: Allocation, status: SlurmStatus | None) -> _Events:
         """Take in SLURM's word. `seen` is None afterwards if the job's own has overtaken it."""
-        seen = seen_as(status)
+        seen = seen_as(status, self._limits.objection(allocation.request, status) if status else "")
         if status and not allocation.job.slurm_id:
             cluster = allocation.job.cluster and status.cluster
             yield from self._identify(allocation, status.slurm_id, cluster)
         if status and status.state != State.COMPLETING:
-            allocation.was_alive |= seen is not Seen.ENDED
-            yield from self._note_requeues(allocation, status.restarts)
+            if _is_requeued_in_vain(allocation, status):
+                seen, status = Seen.ENDED, None
+            else:
+                allocation.was_alive |= seen is not Seen.ENDED
+                yield from self._note_requeues(allocation, status.restarts)
         if seen is not allocation.seen:
             allocation.seen, allocation.since = seen, self._clock()
         allocation.status = status
@@ -235,15 +267,17 @@ class Tracker:
         self._cancel(allocation)
         yield from self._follow_claimant(allocation, claimant)
         if allocation.seen:
-            why = f"it would pend for ever, with the reason {status.reason}"
+            objection = self._limits.objection(allocation.request, status)
+            why = f"it would pend for ever, with the reason {status.reason}: {objection}"
             for attempt in list(allocation.attempts):
                 yield from self._report(EndEvent(attempt, status=status, refusal=why))
 
     def _end(self, allocation: Allocation) -> _Events:
         """Report the end, unless the job's own files show that it runs under another id or anew."""
         job, verdict = allocation.job, allocation.verdict
+        in_vain = allocation.seen is Seen.ENDED and allocation.status is None
         if verdict and verdict.conclusive:
-            allocation.status = None
+            self._forget_status(allocation)
         elif allocation.spool.withdraw(allocation.token):  # first: no Pulse can begin after this
             yield from self._end_unstarted(allocation)
         elif pulse := allocation.last_pulse():
@@ -251,6 +285,10 @@ class Tracker:
         else:
             yield from self._follow_claimant(allocation, allocation.claimant())
         if allocation.job is job:
+            if in_vain:
+                self._canceller.add(job)
+            elif allocation.status is None and verdict and verdict.exit_code:
+                self._leftovers[job] = None
             for attempt in list(allocation.attempts):
                 yield from self._report(_last_run(attempt))
 
@@ -298,7 +336,7 @@ class Tracker:
         others = (each for each in self._out[allocation.journal].values() if each is not allocation)
         if job.slurm_id:
             self._canceller.add(job)
-        elif all(other.job.name != job.name for other in others):
+        elif job.name and all(other.job.name != job.name for other in others):
             self._canceller.add(job)
             self._poller.given_up.add(job.name)
 
@@ -315,6 +353,29 @@ class Tracker:
             if not theirs:
                 del self._out[allocation.journal]
             self._awaiting_verdict.pop(allocation, None)
+
+
+def _make_again(journal: Journal, allocations: Iterable[Allocation]) -> _Events:
+    with suppress(OSError):
+        journal.create()
+        journal.opened(attempt.entry for each in allocations for attempt in each.attempts)
+    yield Notice(
+        f"{journal.spool.folder} was deleted, and is made again. Jobs that were pending have lost "
+        "their orders, and will fail without running."
+    )
+
+
+def _is_requeued_in_vain(allocation: Allocation, status: SlurmStatus) -> bool:
+    """SLURM runs it again, but its work had ended by itself and has given up the Ticket."""
+    if not status.restarts or any(
+        attempt.entry.cancelled or attempt.state is AttemptState.CANCELLING
+        for attempt in allocation.attempts
+    ):
+        return False
+    pulse = allocation.verdict.pulse if allocation.verdict else allocation.last_pulse()
+    if (pulse.restart if pulse else allocation.job.restart) >= status.restarts:
+        return False
+    return allocation.token not in allocation.spool.unclaimed() and not allocation.claimant()
 
 
 def _requeued_run(attempt: Attempt) -> EndEvent:

@@ -9,6 +9,7 @@ from snakemake_executor_plugin_oomaware.jobstep.spool import Pulse
 from snakemake_executor_plugin_oomaware.model.attempts import Identity
 from snakemake_executor_plugin_oomaware.model.request import Request
 from snakemake_executor_plugin_oomaware.store import runs
+from snakemake_executor_plugin_oomaware.store.journal import JournalEntry
 
 
 class LiveRun:
@@ -19,9 +20,7 @@ class LiveRun:
 
     def submit(self, rule, mem_mb):
         request = Request(mem_mb=mem_mb)
-        entry = runs.JournalEntry(
-            rule, Identity(rule), 2, request, slurm_id="7", submitted=time.time()
-        )
+        entry = JournalEntry(rule, Identity(rule), 2, request, slurm_id="7", submitted=time.time())
         self.journal.opened([entry])
 
     def report(self, rule, used_mb, ago=0):

@@ -97,7 +97,10 @@ def test_newer_messages_read_from_source(line, cause):
         (Evidence(None, status("TIMEOUT"), KILL), Cause.OOM),
         (Evidence(None, status("CANCELLED"), KILL), Cause.CANCELLED),
         (Evidence(verdict(1, terminated=True), requeued=True), Cause.PREEMPTED),
-        (Evidence(requeued=True), Cause.NODE_FAIL),
+        (Evidence(requeued=True, reported=True), Cause.NODE_FAIL),
+        (Evidence(requeued=True), Cause.PREEMPTED),
+        (Evidence(verdict(1), requeued=True), Cause.FAILED),
+        (Evidence(messages=KILL, requeued=True), Cause.OOM),
     ],
 )
 def test_how_evidence_is_weighed(evidence, cause):

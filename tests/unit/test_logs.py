@@ -52,7 +52,7 @@ def test_a_good_jobs_log_goes_with_its_folder_but_the_rules_folder_stays(logs):
     for name in ("rule_a/x/1.log", "rule_b/2.log"):
         logs.succeeded(str(log(logs, name)))
 
-    logs.sweep()
+    logs.remove_empty_folders()
 
     assert sorted(path.name for path in logs.root.rglob("*")) == ["rule_a", "rule_b"]
 
@@ -64,10 +64,10 @@ def test_a_later_run_deletes_old_logs_that_we_wrote_and_no_others(logs):
         logs.keep(str(path))
     later = replace(logs, run_dir=logs.run_dir.with_name("2"))
 
-    later.sweep()
+    later.delete_old([logs.run_dir])
     assert set(logs.root.rglob("*.log")) == {young, foreign}
 
-    replace(later, max_age_days=5).sweep()
+    replace(later, max_age_days=5).delete_old([logs.run_dir])
     assert set(logs.root.rglob("*.log")) == {foreign}
     assert list(logs.run_dir.iterdir()) == []
 
@@ -77,7 +77,7 @@ def test_deletion_by_age_can_be_turned_off(logs, setting):
     old = log(logs, "rule_a/1.log", 99)
     logs.keep(str(old))
 
-    replace(logs, **setting).sweep()
+    replace(logs, **setting).delete_old([logs.run_dir])
 
     assert old.exists()
 

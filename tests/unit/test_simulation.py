@@ -17,6 +17,7 @@ def test_every_promise_is_kept():
 
     causes = ("success", "failed", "oom", "timeout", "preempted", "node_fail", "cancelled", "lost")
     events = {"adopted", "Ctrl-C", "free retry", "resized in place", "scontrol refuses"}
+    events |= {"failure requeued"}
     assert {f"outcome: {cause}" for cause in causes} | events <= seen.keys()
 
 
@@ -27,7 +28,7 @@ def completed(jobs, _):
 @pytest.mark.parametrize(
     ("owner", "name", "broken"),
     [
-        pytest.param(poller, "_match", completed, id="takes every job for completed"),
+        pytest.param(poller, "match_rows", completed, id="takes every job for completed"),
         pytest.param(Spool, "withdraw", lambda *_: True, id="assumes that it has not started"),
         pytest.param(moves, "ENDED", moves.ENDED | {"?"}, id="unknown means ended"),
         pytest.param(moves, "ENDED", moves.ENDED | {"COMPLETING"}, id="completing means ended"),

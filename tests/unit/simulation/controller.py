@@ -63,7 +63,7 @@ class Controller:
         self._handle(self._engine.step())
 
     def interrupt(self):
-        self._handle(self._engine.stop(interrupted=True))
+        self._handle(self._engine.stop(cancel=True))
         self._files.close()
         if not any("Could not cancel" in line for line in self._said):
             for job in self._world.jobs:
@@ -72,7 +72,10 @@ class Controller:
                 assert not left, f"Ctrl-C left an orphan, job {job.id}"
 
     def finish(self):
-        self._handle(self._engine.stop(interrupted=False))
+        while self._engine.settle():
+            self._world.pass_time(1)
+            self._handle(self._engine.step())
+        self._handle(self._engine.stop(cancel=False))
         assert not self._files.journal.open_entries(), "an attempt has no outcome"
         self._files.close()
         ends = set()
@@ -80,7 +83,8 @@ class Controller:
             self._world.note(f"outcome: {record.outcome}", record.slurm_id)
             if record.outcome == Cause.OOM:
                 assert record.slurm_id in self._world.ran_out, "out of memory without proof"
-            if record.slurm_id and record.outcome not in (Cause.PREEMPTED, Cause.NODE_FAIL):
+            last = record.outcome not in (Cause.PREEMPTED, Cause.NODE_FAIL)
+            if last and record.slurm_id and "rejected" not in record.evidence:
                 end = (record.slurm_id, str(record.job))
                 assert end not in ends, f"two outcomes for {end}"
                 ends.add(end)

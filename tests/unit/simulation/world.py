@@ -88,6 +88,8 @@ class World:
         self._need_mb = choose((200, 200, 500))
         self._min_job_age, self._accounting_lag = choose((2, 300)), choose((0, 0, 100))
         self._max_submit, self._max_array = choose((2, 99, 99)), choose((1, 2, 99, 99))
+        self._full = choose((Trouble.TOO_MANY, Trouble.UNKNOWN))
+        self._requeues_failures = choose((False, False, False, True))
         self._roughness = choose((0.3, 1, 3))
         self._down_until = {"slurmctld": 0, "slurmdbd": 0}
         self._later = []
@@ -146,10 +148,13 @@ class World:
         self._after(self._delay(), arrive)
         return call
 
+    def test_only(self, _):
+        return (trouble := self._refusal(1)) and Refusal(trouble, trouble.name)
+
     def run(self, argv):
         raise CommandError(argv[0], "this cluster keeps its limits to itself")
 
-    def raise_memory(self, ids, _, request):
+    def resize(self, ids, _cluster, _old, request):
         self._reach("slurmctld")
         if self.fault("scontrol refuses", 0.3):
             raise CommandError("scontrol", "Access/permission denied")
@@ -214,8 +219,11 @@ class World:
             return self.random.choice((Trouble.TRANSIENT, Trouble.UNCERTAIN))
         if tasks > self._max_array:
             return Trouble.BAD_ARRAY
-        if tasks + sum(not job.ended and not job.reason for job in self.jobs) > self._max_submit:
-            return Trouble.TOO_MANY
+        if (
+            tasks + sum(not (job.ended or job.reason or job.restarts) for job in self.jobs)
+            > self._max_submit
+        ):
+            return self._full
         return Trouble.PERMANENT if self.fault("sbatch: refused for good", 0.02) else None
 
     def _enter(self, submission, spool):
@@ -227,7 +235,7 @@ class World:
             mem_mb = submission.request.mem_mb
             job = Job(slurm_id, submission.name, Spool(spool), token, starts, disk_full, mem_mb)
             if self.fault("pends for ever", 0.02, slurm_id):
-                job.reason = "PartitionTimeLimit"
+                job.reason = "DependencyNeverSatisfied"
             self.jobs.append(job)
             self.note("queued", f"{slurm_id} {job.name} token {token}")
         return str(self._last_id)
@@ -269,6 +277,9 @@ class World:
             self._settle(job, state)
 
     def _settle(self, job, state):
+        if state == "FAILED" and self._requeues_failures and not job.disk_full:
+            self.note("failure requeued", job.id)
+            state = "PENDING"
         job.state, job.ended = state, self.now
         if state == "PENDING":
             job.restarts, job.ended = job.restarts + 1, None
@@ -320,7 +331,7 @@ class World:
             terminated=work.fate == "terminated",
             conclusive=work.fate in ("success", "oom") and self.random.random() < 0.7,
         )
-        if verdict.conclusive:
+        if not verdict.terminated:
             job.spool.release(job.token, job.id)
         self._pronounce(job, verdict)
         if job.state == "COMPLETING":

@@ -1,0 +1,154 @@
+"""A run's journal: which of its attempts are out, so that another process can show or adopt them.
+
+It gets a line before each attempt goes to sbatch, one when its id is known and one at its end.
+"""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ..jobstep.spool import Spool, owner_only
+from ..model.attempts import Identity, Sizing
+from ..model.request import Request
+from .decoding import LONGEST_TEXT, Complain, convert, loads
+
+UNKNOWN_JOB = Identity("(unknown)")
+
+
+@dataclass(frozen=True, slots=True)
+class JournalEntry:
+    """One attempt."""
+
+    token: str
+    job: Identity
+    attempt: int
+    request: Request
+    asked_mb: int | None = None
+    reason: str = ""
+    sizing: Sizing | None = None  # None in entries of 0.1.0
+    # By output file, or by name for a job without any: a digest of the job's definition.
+    definitions: Mapping[str, str] = field(default_factory=dict)
+    newest_input: float = 0.0
+    outputs: tuple[str, ...] = ()
+    rule_logs: tuple[str, ...] = ()
+    ignore_oom: bool = False
+    log_dir: str = ""
+    staged_log: str = ""
+    name: str = ""
+    task: int | None = None  # its index, if it went out in a job array
+    submitted: float = 0.0
+    slurm_id: str = ""
+    cluster: str | None = None
+    cancelled: bool = False  # by its own run, which did not wait for it to be gone
+
+    @property
+    def log(self) -> str:
+        return f"{self.log_dir}/{self.slurm_id}.log" if self.slurm_id and self.log_dir else ""
+
+
+class Journal:
+    """Only a run that may still have jobs out has one."""
+
+    def __init__(self, folder: Path, warn: Complain = lambda _: None) -> None:
+        self.run_id = folder.name
+        self.spool = Spool(str(folder / "spool"))
+        self.path = folder / "spool" / "journal.jsonl"
+        self._warn = warn
+        self._damaged = False
+
+    def create(self) -> None:
+        for folder in (self.path.parent.parent, self.path.parent):
+            folder.mkdir(mode=0o755, parents=True, exist_ok=True)  # no one else may plant a Ticket
+        self.spool.create()
+        self._append([])
+
+    def claims(self) -> dict[str, str]:
+        """The SLURM job that has claimed each token's Ticket."""
+        names = (path.name.split(".") for path in self.path.parent.glob("running/*.*.ticket"))
+        return {name[0]: name[1] for name in names if _is_token(name[0])}
+
+    def opened(self, entries: Iterable[JournalEntry]) -> None:
+        """Add the entries, or replace earlier ones with the same tokens."""
+        self._append([{"open": asdict(entry)} for entry in entries])
+
+    def identified(self, entries: Iterable[JournalEntry]) -> None:
+        self._append([{"id": [e.token, e.slurm_id, e.cluster]} for e in entries])
+
+    def closed(self, token: str) -> None:
+        self._append([{"close": token}])
+
+    def open_entries(self) -> list[JournalEntry]:
+        """A Ticket whose entry is damaged or missing gets one that says little."""
+        entries: dict[str, JournalEntry] = {}
+        claims, closed = self.claims(), set()
+        for line in self._lines():
+            try:
+                closed.add(self._replay(loads(line), entries))
+            except ValueError as error:
+                self._complain(str(error))
+        if self._damaged or not self.path.exists():
+            tickets = dict.fromkeys(filter(_is_token, self.spool.unclaimed()), "") | claims
+            for token in sorted(tickets.keys() - entries.keys() - closed):
+                entries[token] = JournalEntry(
+                    token, UNKNOWN_JOB, 1, Request(), slurm_id=tickets[token]
+                )
+        return list(entries.values())
+
+    def remove_if_done(self) -> None:
+        if not self.open_entries() and os.access(self.path.parent / "running", os.R_OK):
+            shutil.rmtree(self.spool.folder, ignore_errors=True)
+
+    def _replay(self, event: dict[str, Any], entries: dict[str, JournalEntry]) -> str:
+        """Apply one line. Return the token that it closes, if it does."""
+        match event:
+            case {"open": {"token": str(token)} as stored} if _is_token(token):
+                unknown = {"job": UNKNOWN_JOB, "attempt": 1, "request": Request()}
+                entries[token] = convert(stored, JournalEntry, self._complain, **unknown)
+            case {"id": [str(token), str(slurm_id), str() | None as cluster]}:
+                if token in entries:
+                    entries[token] = replace(entries[token], slurm_id=slurm_id, cluster=cluster)
+            case {"close": str(token)}:
+                entries.pop(token, None)
+                return token
+            case {"open": _} | {"id": _} | {"close": _}:
+                raise ValueError("a line holds a value of the wrong type")
+        return ""
+
+    def _lines(self) -> Iterator[bytes]:
+        try:
+            with self.path.open("rb") as file:
+                yield from filter(bytes.strip, iter(partial(file.readline, LONGEST_TEXT + 1), b""))
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            self._complain(error.strerror or str(error))
+
+    def _complain(self, problem: str) -> None:
+        if not self._damaged:
+            self._damaged = True
+            self._warn(f"{self.path} can't be read whole ({problem}). Going on with the rest.")
+
+    def _append(self, events: list[dict[str, Any]]) -> None:
+        # The leading line end cuts off a line that a crash left torn.
+        text = "".join(f"\n{json.dumps(event)}" for event in events)
+        try:
+            with open(self.path, "a", encoding="utf-8", opener=owner_only) as file:
+                file.write(text)
+        except FileNotFoundError:
+            return  # the spool is gone; the tracker makes it again, with all that is open
+        except OSError as error:
+            self._warn(
+                f"Can't write {self.path} ({error.strerror}). The run goes on, but if it is "
+                "killed, the next one may not find its jobs."
+            )
+
+
+def _is_token(text: str) -> bool:
+    """Files in the spool are named after it, so it must not lead anywhere else."""
+    return bool(re.fullmatch(r"\w+", text))
