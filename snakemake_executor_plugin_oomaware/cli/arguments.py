@@ -25,8 +25,12 @@ def add_command(
     summary: str,
     description: str,
     example: str,
+    snakemake_options: bool = False,
 ) -> argparse.ArgumentParser:
-    """Add a command. `summary` is its line in `oomaware --help`; `example` may have several."""
+    """Add a command. `summary` is its line in `oomaware --help`; `example` may have several.
+
+    With `snakemake_options`, all that follows `--` becomes `args.snakemake`.
+    """
     parser = subparsers.add_parser(
         name,
         help=summary,
@@ -34,5 +38,5 @@ def add_command(
         epilog="example:\n" + textwrap.indent(example, "  "),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, snakemake_options=snakemake_options)
     return parser
