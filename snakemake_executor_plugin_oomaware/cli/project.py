@@ -2,13 +2,14 @@
 
 import argparse
 from collections.abc import Iterable
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from ..errors import UsageError
-from ..model.attempts import AttemptRecord
+from ..model.attempts import AttemptRecord, LiveJob
 from ..store import history, runs
+from ..store.runs import Run
 from . import terminal
 from .arguments import Exit
 
@@ -36,36 +37,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-@dataclass(frozen=True, slots=True)
 class Project:
-    directory: Path
-    state: Path
-    history: Path
-    history_was_named: bool
+    """It lists its folders once, so a command that watches them needs a new one each time."""
+
+    def __init__(self, directory: Path, history_dir: Path | None) -> None:
+        self.directory = directory.absolute()
+        self.state = runs.state_dir(self.directory)
+        self._history_was_named = bool(history_dir)
+        self.history = history_dir or runs.history_dir(self.state)
 
     @classmethod
     def of(cls, args: argparse.Namespace) -> Self:
         for folder in (args.directory, args.history_dir):
             if folder and not folder.is_dir():
                 raise UsageError(f"{folder} is not a directory.")
-        directory = args.directory.absolute()
-        state = runs.state_dir(directory)
-        folder = args.history_dir or runs.history_dir(state)
-        return cls(directory, state, folder, history_was_named=bool(args.history_dir))
+        return cls(args.directory, args.history_dir)
+
+    @cached_property
+    def _files(self) -> dict[str, list[Path]]:
+        return history.files_by_run(self.history)
+
+    def runs(self) -> list[Run]:
+        return runs.runs(self.state)
+
+    def live_jobs(self) -> list[LiveJob]:
+        return runs.live_jobs(self.state)
 
     def run_ids(self) -> list[str]:
         """This project's recorded runs, oldest first. A shared history holds others as well."""
-        recorded = history.run_ids(self.history)
-        started_here = [run.run_id for run in runs.runs(self.state)]
-        known = set(recorded)
-        ours = [run_id for run_id in started_here if run_id in known]
-        if ours or (started_here and not self.history_was_named):
+        started_here = [run.run_id for run in self.runs()]
+        ours = [run_id for run_id in started_here if run_id in self._files]
+        if ours or (started_here and not self._history_was_named):
             return ours
-        return recorded
+        return list(self._files)
 
     def find_run(self, wanted: str) -> str:
         """Any run in the history, by its id or by a part that no other id has."""
-        recorded = history.run_ids(self.history)
+        recorded = list(self._files)
         matches = [wanted] if wanted in recorded else [r for r in recorded if wanted in r]
         if len(matches) == 1:
             return matches[0]
@@ -75,7 +83,8 @@ class Project:
         raise UsageError(f"{problem} '{wanted}'. {remedy}")
 
     def records(self, run_ids: Iterable[str]) -> list[AttemptRecord]:
-        return [r for run_id in run_ids for r in history.read_records(self.history, run_id)]
+        files = (path for run_id in run_ids for path in self._files.get(run_id, ()))
+        return list(history.read_files(files))
 
     def latest_records(self) -> list[AttemptRecord]:
         """Those of the latest run that has any."""
@@ -87,7 +96,7 @@ class Project:
         return list(history.read_remembered(self.history, self.run_ids()))
 
     def say_no_history(self) -> Exit:
-        if runs.live_jobs(self.state):
+        if self.live_jobs():
             terminal.note("No history yet: no job has ended. Try `oomaware status`.")
         else:
             terminal.note(f"No history in {self.history}. {HOW_TO_START}")

@@ -43,7 +43,7 @@ def test_ctrl_c_is_quiet(tmp_path, monkeypatch, capsys):
     def interrupt(folder):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(history, "run_ids", interrupt)
+    monkeypatch.setattr(history, "files_by_run", interrupt)
     assert main(["report", "-d", str(tmp_path)]) == 130
     assert capsys.readouterr() == ("", "")
 

@@ -36,16 +36,27 @@ def files_in(folder: Path, suffix: str) -> list[Path]:
     return [folder / name for name in names if not name.startswith(".")]
 
 
+def files_by_run(folder: Path) -> dict[str, list[Path]]:
+    """The runs that have records, oldest first, from one listing."""
+    runs: dict[str, list[Path]] = {}
+    for path in record_files(folder):
+        runs.setdefault(path.name.partition(".")[0], []).append(path)
+    return runs
+
+
 def run_ids(folder: Path) -> list[str]:
-    """The runs that have records, oldest first."""
-    return list(dict.fromkeys(map(_run_of, record_files(folder))))
+    return list(files_by_run(folder))
 
 
 def read_records(folder: Path, run_id: str | None = None) -> Iterator[AttemptRecord]:
-    """The records of one run or of all, in order, without the damaged ones."""
-    for path in record_files(folder):
-        if run_id in (None, _run_of(path)):
-            yield from filter(None, map(decode, read_lines(path)))
+    """The records of one run or of all."""
+    return read_files(files_by_run(folder).get(run_id, []) if run_id else record_files(folder))
+
+
+def read_files(paths: Iterable[Path]) -> Iterator[AttemptRecord]:
+    """Their records in order, without the damaged ones."""
+    for path in paths:
+        yield from filter(None, map(decode, read_lines(path)))
 
 
 def read_lines(path: Path) -> Iterator[bytes]:
@@ -60,7 +71,3 @@ def read_lines_at(path: Path, offsets: Iterable[int]) -> Iterator[bytes]:
         for offset in offsets:
             file.seek(offset)
             yield file.readline(_LONGEST_LINE)
-
-
-def _run_of(path: Path) -> str:
-    return path.name.partition(".")[0]
