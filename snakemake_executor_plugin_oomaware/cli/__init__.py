@@ -11,6 +11,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
+from keyword import iskeyword
 
 from ..errors import UsageError
 from . import terminal
@@ -23,6 +24,7 @@ COMMANDS: tuple[str, ...] = (
     "explain",
     "suggest",
     "forget",
+    "import",
     "doctor",
     "partitions",
     "migrate",
@@ -50,11 +52,21 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(argv: Sequence[str] | None) -> int:
     try:
-        args = _parser().parse_args(argv)
+        args = _parse(list(sys.argv[1:] if argv is None else argv))
     except SystemExit as stop:  # argparse has printed help, the version or a complaint
         return int(stop.code or 0)
     code: int = args.run(args)
     return code
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = _parser()
+    end = argv.index("--") if "--" in argv else len(argv)
+    args = parser.parse_args(argv[:end])
+    if not args.snakemake_options:
+        return parser.parse_args(argv)
+    args.snakemake = argv[end + 1 :]
+    return args
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -67,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"oomaware {_version()}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
-        import_module(f".{name}", __name__).register(subparsers)
+        import_module(f".{name}_" if iskeyword(name) else f".{name}", __name__).register(subparsers)
     return parser
 
 

@@ -37,6 +37,10 @@ def note(message: str) -> None:
     print(escape_controls(message), file=sys.stderr)
 
 
+def warn(message: str) -> None:
+    note(f"oomaware: warning: {message}")
+
+
 def table(
     headers: Sequence[str], rows: Iterable[Sequence[str | Styled]], *, left: Collection[int] = (0,)
 ) -> None:
