@@ -4,7 +4,8 @@ import math
 import time
 from collections.abc import Sequence
 
-from ..model.attempts import Cause
+from ..model.attempts import AttemptRecord, Cause
+from .jobs import was_refused
 
 MISSING = "-"
 CAUSE_NAMES = {
@@ -18,6 +19,17 @@ CAUSE_NAMES = {
     Cause.FAILED: "failed",
     Cause.LOST: "lost",
 }
+TOOL_ERROR = "tool's own memory error"
+REFUSED = "not submitted"
+
+
+def ending_name(record: AttemptRecord) -> str:
+    """The cause, but with a tool's error told from a kill, and a refusal from a failure."""
+    if record.outcome is Cause.OOM and record.by_tool:
+        return TOOL_ERROR
+    if record.outcome is Cause.FAILED and was_refused(record):
+        return REFUSED
+    return CAUSE_NAMES[record.outcome]
 
 
 def escape_controls(text: str) -> str:
