@@ -10,7 +10,7 @@ from ..errors import UsageError
 from ..model.attempts import AttemptRecord
 from ..reporting import export
 from ..reporting.jobs import in_order
-from ..reporting.summary import Summary, summarize, summarize_rules, table_row
+from ..reporting.summary import TABLES, Summary, summarize, summarize_rules
 from ..reporting.text import moment, run_names
 from ..units import counted
 from . import project, terminal
@@ -23,9 +23,10 @@ def register(subparsers: Subparsers) -> None:
         subparsers,
         "report",
         run,
-        summary="show kills, memory use and waste by rule",
-        description="Show, by rule, what ran out, how granted memory compares with the peak, "
-        "and what it cost. It reads this plugin's history, not SLURM's accounting.",
+        summary="show by rule what ran out, and the memory, CPUs and time used",
+        description="Show, by rule, what ran out, how the memory, CPUs and time granted compare "
+        "with those used, and how long jobs waited. It reads this plugin's history, not "
+        "SLURM's accounting.",
         example="oomaware report\noomaware report --all --html report.html",
     )
     scope = parser.add_mutually_exclusive_group()
@@ -83,15 +84,16 @@ def _print_table(records: Sequence[AttemptRecord], run_ids: Sequence[str]) -> No
         f": {counted(total.jobs, 'job')}, {counted(total.attempts, 'attempt')}",
         f", the last of which ended {moment(max(record.ended for record in records))}",
     )
-    terminal.say()
-    rows = [_row(rule, summary) for rule, summary in rules.items()]
-    if len(rules) > 1:
-        rows.append([Styled(cell, "bold") for cell in ("(all)", *table_row(total).values())])
-    terminal.table(["\nrule", *table_row(total)], rows)
+    for title, row in TABLES.items():
+        rows = [[_name(rule, summary), *row(summary).values()] for rule, summary in rules.items()]
+        if len(rules) > 1:
+            rows.append([Styled(cell, "bold") for cell in ("(all)", *row(total).values())])
+        terminal.say()
+        terminal.say(Styled(title, "bold"))
+        terminal.table(["\nrule", *row(total)], rows)
     terminal.say()
     terminal.say("Next: `oomaware explain RULE` for the evidence, `oomaware suggest` for sizes.")
 
 
-def _row(rule: str, summary: Summary) -> list[str | Styled]:
-    troubled = summary.attempts > summary.succeeded
-    return [Styled(rule, "red") if troubled else rule, *table_row(summary).values()]
+def _name(rule: str, summary: Summary) -> str | Styled:
+    return Styled(rule, "red") if summary.attempts > summary.succeeded else rule

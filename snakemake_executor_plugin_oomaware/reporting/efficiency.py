@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..model.attempts import AttemptRecord, Cause, Identity
+from ..policy.job_names import comment
 from ..units import counted
 from .export import attempt_fields, write_csv
 from .jobs import in_order
 from .summary import cpu_efficiency, summarize_rules
 from .text import escape_controls, percent
 
+_SHORTEST_JUDGED_S = 30  # a shorter job is mostly start-up, and costs next to nothing
 _BLANK = AttemptRecord("", Identity(""), 0, Cause.LOST)  # gives a run without attempts its header
 
 
@@ -29,10 +31,11 @@ def write_efficiency_report(
 
 
 def _warnings(records: Sequence[AttemptRecord], threshold: float) -> list[str]:
+    long_enough = [record for record in records if (record.wall_s or 0) >= _SHORTEST_JUDGED_S]
     return [
         f"{escape_controls(rule)} used {percent(summary.cpu_efficiency)} of its CPU time over "
         f"{counted(summary.succeeded, 'job')}, below the threshold of {percent(threshold)}."
-        for rule, summary in summarize_rules(records).items()
+        for rule, summary in summarize_rules(long_enough).items()
         if summary.cpu_efficiency is not None and summary.cpu_efficiency < threshold
     ]
 
@@ -43,7 +46,7 @@ def _row(index: int, record: AttemptRecord) -> dict[str, object]:
         "": index,
         "JobID": record.slurm_id,
         "JobName": record.run_id,
-        "RuleName": _rule_name(record.job),
+        "RuleName": comment(record.job),
         "Elapsed": _clock(record.wall_s),
         "TotalCPU": _clock(record.cpu_s),
         "NNodes": record.nodes,
@@ -59,11 +62,6 @@ def _row(index: int, record: AttemptRecord) -> dict[str, object]:
         "Memory Usage (%)": _hundredths(peak / grant if peak is not None and grant else None),
     }
     return inherited | attempt_fields(record)
-
-
-def _rule_name(job: Identity) -> str:
-    values = "_".join(job.wildcards.values()).replace("/", "_")
-    return f"rule_{job.rule}_wildcards_{values}" if values else f"rule_{job.rule}"
 
 
 def _clock(seconds: float | None) -> str | None:

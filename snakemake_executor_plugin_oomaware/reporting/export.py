@@ -41,6 +41,13 @@ def attempt_fields(record: AttemptRecord) -> dict[str, object]:
         "reason": record.reason,
         "log": record.log,
         "outputs": list(record.outputs),
+        "threads": record.threads,
+        "by_tool": record.by_tool,
+        "gave_up": record.gave_up,
+        "launch": record.launch,
+        "launch_reason": record.launch_reason,
+        "packed": record.packed,
+        "imported": record.imported,
     }
 
 

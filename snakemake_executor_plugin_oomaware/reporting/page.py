@@ -9,9 +9,9 @@ from markupsafe import Markup
 from ..model.attempts import AttemptRecord, Cause
 from ..units import counted
 from . import plots, text
-from .jobs import by_rule, in_order
+from .jobs import by_rule, in_order, jobs_of
 from .suggestions import profile_block, suggest
-from .summary import Summary, summarize, summarize_rules, table_row
+from .summary import TABLES, Summary, summarize, summarize_rules
 
 _MOST_RULE_ROWS = 100
 _MOST_SCATTER_PLOTS = 12
@@ -23,7 +23,7 @@ def render(records: Sequence[AttemptRecord], run_ids: Sequence[str]) -> str:
     records = in_order(records)
     rules, attempts = summarize_rules(records), by_rule(records)
     setbacks = [record for record in records if record.outcome is not Cause.SUCCESS]
-    outcomes = {record.outcome for record in records}
+    endings = {text.ending_name(record) for record in records if record.wall_s}
     with plots.style():
         drawn = _draw(records, rules, attempts)
     return _template().render(
@@ -32,7 +32,7 @@ def render(records: Sequence[AttemptRecord], run_ids: Sequence[str]) -> str:
         last=max(record.ended for record in records),
         total=summarize(records),
         rules=rules,
-        causes=[cause for cause in plots.COLOURS if cause in outcomes],
+        endings=[ending for ending in plots.COLOURS if ending in endings],
         setback_count=len(setbacks),
         setbacks=in_order(_of_each_kind(setbacks)[:_MOST_SETBACKS]),
         block=Markup("\n").join(profile_block(suggest(records)).splitlines()),
@@ -48,9 +48,11 @@ def _draw(
     """Matplotlib has escaped the text in the plots, so they pass as markup."""
     sized = [rule for rule, summary in rules.items() if summary.max_mem_mb or summary.max_peak_mb]
     shown = {rule: rules[rule] for rule in sized[:_MOST_RULE_ROWS]}
-    with_input = [rule for rule in rules if any(map(_has_input_and_peak, attempts[rule]))]
+    with_input = [rule for rule in rules if _plottable_jobs(attempts[rule]) > 1]
     ran = [record for record in records if record.wall_s]
-    killed = [record for record in records if record.outcome is Cause.OOM and record.curve]
+    killed = [
+        record for record in records if text.ending_name(record) == plots.KILL and record.curve
+    ]
     return {
         "sized_count": len(sized),
         "shown_count": len(shown),
@@ -68,16 +70,15 @@ def _draw(
     }
 
 
-def _has_input_and_peak(record: AttemptRecord) -> bool:
-    size = {Cause.SUCCESS: record.peak_mb, Cause.OOM: record.mem_mb}.get(record.outcome)
-    return record.job.input_mb is not None and bool(size)
+def _plottable_jobs(records: Sequence[AttemptRecord]) -> int:
+    return len(jobs_of(r for r in records if r.job.input_mb is not None and plots.marked_mb(r)))
 
 
 def _of_each_kind(records: Sequence[AttemptRecord]) -> list[AttemptRecord]:
     """Take turns among rules and causes, so that a common one does not crowd out a rare one."""
-    kinds: dict[tuple[str, Cause], list[AttemptRecord]] = {}
+    kinds: dict[tuple[str, str], list[AttemptRecord]] = {}
     for record in records:
-        kinds.setdefault((record.job.rule, record.outcome), []).append(record)
+        kinds.setdefault((record.job.rule, text.ending_name(record)), []).append(record)
     turns = zip_longest(*(kind[:_MOST_SETBACKS] for kind in kinds.values()))
     return list(filter(None, chain.from_iterable(turns)))
 
@@ -96,8 +97,8 @@ def _template() -> jinja2.Template:
     environment.globals.update(
         text=text,
         counted=counted,
-        table_row=table_row,
+        tables=TABLES,
         colours=plots.COLOURS,
-        grant_colour=plots.GRANT_COLOUR,
+        plots=plots,
     )
     return environment.get_template("report.html")

@@ -14,10 +14,10 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from ..model.attempts import AttemptRecord, Cause
 from .summary import Summary
-from .text import escape_controls, shorten
+from .text import CAUSE_NAMES, REFUSED, TOOL_ERROR, ending_name, escape_controls, shorten
 
 # After Okabe and Ito, whose colours can be told apart with any kind of colour blindness.
-COLOURS = {
+_BY_CAUSE = {
     Cause.SUCCESS: "#0072b2",
     Cause.OOM: "#d55e00",
     Cause.TIMEOUT: "#e69f00",
@@ -28,6 +28,11 @@ COLOURS = {
     Cause.CANCELLED: "#8a919c",
     Cause.LOST: "#b5a642",
 }
+COLOURS = {CAUSE_NAMES[cause]: colour for cause, colour in _BY_CAUSE.items()} | {
+    TOOL_ERROR: "#7b4fa6",
+    REFUSED: "#6b4a2b",
+}
+SUCCESS, KILL = CAUSE_NAMES[Cause.SUCCESS], CAUSE_NAMES[Cause.OOM]
 GRANT_COLOUR = "#c9d0da"
 MOST_BARS = 150  # beyond this, the timeline counts attempts instead of drawing each
 
@@ -36,6 +41,7 @@ _INK = "#4a5260"
 _TIME_SLICES = 300
 _CELLS = 32  # along each side of a scatter plot; a cell shows one point at most
 _MOST_CURVE_POINTS = 200
+_MARKS = {SUCCESS: ("o", 5), KILL: ("X", 8), TOOL_ERROR: ("^", 7)}  # shape and size
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "oomaware",
@@ -43,7 +49,7 @@ _STYLE = {
     "font.size": 9,
     "axes.axisbelow": True,
     "axes.edgecolor": GRANT_COLOUR,
-    "axes.formatter.limits": (-4, 8),
+    "axes.formatter.limits": (-99, 99),
     "axes.formatter.useoffset": False,
     "axes.labelcolor": _INK,
     "axes.spines.right": False,
@@ -70,21 +76,26 @@ def style() -> Iterator[None]:
         yield
 
 
+def marked_mb(record: AttemptRecord) -> float | None:
+    """Where an attempt's mark goes: at a success's peak, or at the grant that was too little."""
+    return {Cause.SUCCESS: record.peak_mb, Cause.OOM: record.mem_mb}.get(record.outcome)
+
+
 def granted_against_peak(
     rules: Mapping[str, Summary], attempts: Mapping[str, list[AttemptRecord]]
 ) -> str:
     """A row for each rule: its grants as a band, its peaks and kills as marks."""
     axes = _axes(_WIDE, 0.7 + 0.3 * len(rules))
-    peaks: list[Point] = []
-    kills: list[Point] = []
+    marks: dict[str, list[Point]] = {ending: [] for ending in _MARKS}
     for row, (rule, summary) in enumerate(rules.items()):
         if summary.min_mem_mb and summary.max_mem_mb:
             band = (summary.min_mem_mb / 1.02, summary.max_mem_mb * 1.02)
             axes.plot(band, (row, row), color=GRANT_COLOUR, linewidth=15, solid_capstyle="butt")
-        ends = attempts[rule]
-        peaks += [(mb, row) for mb in _distinct(r.peak_mb for r in _ended(ends, Cause.SUCCESS))]
-        kills += [(mb, row) for mb in _distinct(r.mem_mb for r in _ended(ends, Cause.OOM))]
-    _mark(axes, peaks, kills)
+        for ending, points in marks.items():
+            points += [
+                (mb, row) for mb in _distinct(map(marked_mb, _ended(attempts[rule], ending)))
+            ]
+    _mark(axes, marks)
     axes.set_xscale("log")
     axes.set_xlim(axes.get_xlim()[0] / 1.3, axes.get_xlim()[1] * 1.3)
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
@@ -97,10 +108,13 @@ def granted_against_peak(
 
 def peak_against_input(records: Sequence[AttemptRecord]) -> str:
     axes = _axes(*_SMALL)
-    peaks = ((r.job.input_mb, r.peak_mb) for r in _ended(records, Cause.SUCCESS))
-    kills = ((r.job.input_mb, r.mem_mb) for r in _ended(records, Cause.OOM))
-    _mark(axes, _thinned(peaks), _thinned(kills))
-    _from_origin(axes, "input, MB", "peak, MB")
+    unit, mb = _size_unit(max(record.job.input_mb or 0 for record in records))
+    marks = {
+        ending: _thinned((r.job.input_mb, marked_mb(r)) for r in _ended(records, ending))
+        for ending in _MARKS
+    }
+    _mark(axes, {ending: [(x / mb, y) for x, y in points] for ending, points in marks.items()})
+    _from_origin(axes, f"input, {unit}", "peak, MB")
     return _svg(axes)
 
 
@@ -122,10 +136,10 @@ def memory_over_time(record: AttemptRecord) -> str:
     pieces = np.array_split(np.array(record.curve), min(len(record.curve), _MOST_CURVE_POINTS))
     times, used = np.array([piece[piece[:, 1].argmax()] for piece in pieces]).T
     unit, seconds = _time_unit(times.max())
-    colour = COLOURS[Cause.OOM]
+    colour = COLOURS[KILL]
     axes.fill_between(times / seconds, used, color=colour, alpha=0.12, linewidth=0)
     axes.plot(times / seconds, used, color=colour, linewidth=1.5)
-    _mark(axes, [], [(times[-1] / seconds, used[-1])])
+    _mark(axes, {KILL: [(times[-1] / seconds, used[-1])]})
     if record.mem_mb:
         axes.axhline(record.mem_mb, color=_INK, linewidth=1, linestyle="--")
         axes.set_ylim(top=1.12 * max(record.mem_mb, used.max()))
@@ -137,14 +151,15 @@ def _bars(records: Sequence[AttemptRecord], starts: list[float], ends: list[floa
     """The attempts at one job share a row."""
     names = [str(record.job) for record in records]
     rows = list(dict.fromkeys(names))
+    colours = [COLOURS[ending_name(record)] for record in records]
     axes = _axes(_WIDE, 0.7 + min(0.26 * len(rows), 6))
     axes.barh(
         [rows.index(name) for name in names],
         np.subtract(ends, starts),
         left=starts,
         height=0.65,
-        color=[COLOURS[record.outcome] for record in records],
-        edgecolor=[COLOURS[record.outcome] for record in records],  # keeps a short one visible
+        color=colours,
+        edgecolor=colours,  # keeps a short one visible
         linewidth=0.6,
     )
     _name_rows(axes, rows)
@@ -159,8 +174,9 @@ def _stack(records: Sequence[AttemptRecord], starts: list[float], ends: list[flo
     axes = _axes(_WIDE, 2.8)
     edges = np.linspace(0, max(ends), _TIME_SLICES + 1)
     below = np.zeros(_TIME_SLICES)
-    for cause, colour in reversed(COLOURS.items()):
-        chosen = np.array([record.outcome is cause for record in records])
+    endings = np.array([ending_name(record) for record in records])
+    for ending, colour in reversed(COLOURS.items()):
+        chosen = endings == ending
         if chosen.any():
             busy = _time_since(np.array(starts)[chosen], edges)
             busy -= _time_since(np.array(ends)[chosen], edges)
@@ -179,8 +195,8 @@ def _time_since(events: np.ndarray, moments: np.ndarray) -> np.ndarray:
     return np.asarray(earlier * moments - np.concatenate(([0], events.cumsum()))[earlier])
 
 
-def _ended(records: Iterable[AttemptRecord], cause: Cause) -> Iterator[AttemptRecord]:
-    return (record for record in records if record.outcome is cause)
+def _ended(records: Iterable[AttemptRecord], ending: str) -> Iterator[AttemptRecord]:
+    return (record for record in records if ending_name(record) == ending)
 
 
 def _distinct(sizes: Iterable[float | None]) -> list[float]:
@@ -205,16 +221,20 @@ def _time_unit(span_s: float) -> tuple[str, int]:
     return next((unit for unit in units if span_s >= 3 * unit[1]), ("seconds", 1))
 
 
+def _size_unit(largest_mb: float) -> tuple[str, float]:
+    units = (("GB", 1000), ("MB", 1), ("kB", 1 / 1024))
+    return next((unit for unit in units if largest_mb >= 3 * unit[1]), ("bytes", 1 / 1024**2))
+
+
 def _axes(width: float, height: float) -> Axes:
     return Figure(figsize=(width, height), layout="constrained").add_subplot()
 
 
-def _mark(axes: Axes, peaks: Sequence[Point], kills: Sequence[Point]) -> None:
-    for points, cause, marker in ((peaks, Cause.SUCCESS, "o"), (kills, Cause.OOM, "X")):
+def _mark(axes: Axes, marks: Mapping[str, Sequence[Point]]) -> None:
+    for ending, points in marks.items():
         if points:
-            xs, ys = zip(*points, strict=True)
-            size = 5 if cause is Cause.SUCCESS else 8
-            axes.plot(xs, ys, marker, color=COLOURS[cause], markersize=size)
+            shape, size = _MARKS[ending]
+            axes.plot(*zip(*points, strict=True), shape, color=COLOURS[ending], markersize=size)
 
 
 def _name_rows(axes: Axes, names: Sequence[str]) -> None:

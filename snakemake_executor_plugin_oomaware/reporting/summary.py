@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from ..model.attempts import AttemptRecord, Cause
 from .jobs import by_rule, jobs_of, was_refused
-from .text import figure, percent, span
+from .text import MISSING, duration, figure, percent, span
 
 _MB_SECONDS_PER_GB_HOUR = 1000 * 3600
 
 
 @dataclass(frozen=True, slots=True)
 class Summary:
-    """The field names are those of `report --json`. Peaks and CPU come from successes only."""
+    """The field names are those of `report --json`. docs/commands.md defines them."""
 
     jobs: int
     succeeded: int
@@ -30,6 +30,18 @@ class Summary:
     gb_hours_used: float
     gb_hours_lost: float
     cpu_efficiency: float | None
+    tool_errors: int
+    max_threads: int | None
+    max_cpus: int | None
+    mean_cpus_used: float | None
+    cpu_hours_granted: float
+    cpu_hours_used: float
+    max_wall_s: float | None
+    min_runtime_min: int | None
+    max_runtime_min: int | None
+    max_time_fraction: float | None
+    median_queue_s: float | None
+    max_queue_s: float | None
 
 
 def gb_hours(record: AttemptRecord, mem_mb: float | None) -> float:
@@ -50,7 +62,14 @@ def cpu_efficiency(records: Iterable[AttemptRecord]) -> float | None:
 def summarize(records: Sequence[AttemptRecord]) -> Summary:
     ends = Counter(record.outcome for record in records)
     successes = [record for record in records if record.outcome is Cause.SUCCESS]
-    grants = [record.mem_mb for record in records if record.mem_mb and not was_refused(record)]
+    accepted = [record for record in records if not was_refused(record)]
+    grants = [record.mem_mb for record in accepted if record.mem_mb]
+    limits = [record.runtime for record in accepted if record.runtime]
+    waits = [record.queue_s for record in accepted if record.queue_s is not None]
+    timed = [record for record in successes if record.wall_s]
+    busy = [record for record in timed if record.cpu_s is not None]
+    # A benchmark file has no allocation behind it.
+    allocated = [record for record in accepted if record.imported != "benchmarks"]
     peaks = [record.peak_mb for record in successes if record.peak_mb is not None]
     return Summary(
         jobs=len(jobs_of(records)),
@@ -67,6 +86,22 @@ def summarize(records: Sequence[AttemptRecord]) -> Summary:
         gb_hours_used=sum(gb_hours(r, r.peak_mb) for r in successes),
         gb_hours_lost=sum(gb_hours(r, r.mem_mb) for r in records if r.outcome is Cause.OOM),
         cpu_efficiency=cpu_efficiency(successes),
+        tool_errors=sum(r.by_tool for r in records if r.outcome is Cause.OOM),
+        max_threads=max((r.threads for r in accepted if r.threads), default=None),
+        max_cpus=max((r.cpus for r in allocated), default=None),
+        mean_cpus_used=(
+            sum(r.cpu_s or 0 for r in busy) / sum(r.wall_s or 0 for r in busy) if busy else None
+        ),
+        cpu_hours_granted=sum(r.cpus * r.nodes * (r.wall_s or 0) for r in allocated) / 3600,
+        cpu_hours_used=sum(r.nodes * (r.cpu_s or 0) for r in allocated) / 3600,
+        max_wall_s=max((r.wall_s or 0 for r in timed), default=None),
+        min_runtime_min=min(limits, default=None),
+        max_runtime_min=max(limits, default=None),
+        max_time_fraction=max(
+            ((r.wall_s or 0) / 60 / r.runtime for r in timed if r.runtime), default=None
+        ),
+        median_queue_s=statistics.median(waits) if waits else None,
+        max_queue_s=max(waits, default=None),
     )
 
 
@@ -76,12 +111,12 @@ def summarize_rules(records: Iterable[AttemptRecord]) -> dict[str, Summary]:
     return dict(sorted(summaries.items(), key=lambda item: (-item[1].gb_hours_granted, item[0])))
 
 
-def table_row(summary: Summary) -> dict[str, str]:
+def memory_row(summary: Summary) -> dict[str, str]:
     """A summary for people, by column heading. Each heading has two lines."""
     return {
         "\njobs": str(summary.jobs),
         "\ndone": str(summary.succeeded),
-        "OOM\nkills": str(summary.kills),
+        "out of\nmemory": str(summary.kills),
         "out of\ntime": str(summary.timeouts),
         "other\nfails": str(summary.other_failures),
         "granted\nMB": span(summary.min_mem_mb, summary.max_mem_mb),
@@ -89,5 +124,24 @@ def table_row(summary: Summary) -> dict[str, str]:
         "GB-h\ngranted": figure(summary.gb_hours_granted),
         "GB-h\nused": figure(summary.gb_hours_used),
         "GB-h\nlost": figure(summary.gb_hours_lost),
-        "CPU\neff.": percent(summary.cpu_efficiency),
     }
+
+
+def time_row(summary: Summary) -> dict[str, str]:
+    """Likewise for CPUs and time."""
+    return {
+        "\nthreads": str(summary.max_threads or MISSING),
+        "CPUs\ngranted": str(summary.max_cpus or MISSING),
+        "CPUs\nused": figure(summary.mean_cpus_used),
+        "CPU\neff.": percent(summary.cpu_efficiency),
+        "CPU-h\ngranted": figure(summary.cpu_hours_granted),
+        "CPU-h\nused": figure(summary.cpu_hours_used),
+        "max\ntime": duration(summary.max_wall_s),
+        "limit\nmin": span(summary.min_runtime_min, summary.max_runtime_min),
+        "max of\nlimit": percent(summary.max_time_fraction),
+        "median\nwait": duration(summary.median_queue_s),
+        "max\nwait": duration(summary.max_queue_s),
+    }
+
+
+TABLES = {"Memory": memory_row, "CPUs, time and queue wait": time_row}

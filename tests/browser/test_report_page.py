@@ -1,6 +1,7 @@
 """The HTML report, opened from a file in a real Chromium."""
 
 import os
+import re
 import shutil
 from dataclasses import replace
 
@@ -113,6 +114,24 @@ def test_an_attempt_without_measurements_still_gets_a_page(browser, show):
     show([attempt(outcome=Cause.LOST, mem_mb=None, wall_s=None)])
     assert texts(browser, "#setbacks .cause") == ["lost"]
     assert find(browser, "svg") == []
+
+
+def test_a_tools_own_error_is_not_drawn_as_a_kill(browser, show):
+    kill, *others = five_jobs()
+    show([replace(kill, by_tool=True), *others])
+    assert texts(browser, "#setbacks .cause")[0] == "tool's own memory error"
+    assert find(browser, "#kills, .cross") == []
+    fills = "return [...document.querySelectorAll('path, use')].map(e => getComputedStyle(e).fill)"
+    assert "rgb(213, 94, 0)" not in browser.execute_script(fills)
+
+
+def test_one_job_gets_no_scatter_plot_and_tiny_inputs_get_plain_numbers(browser, show):
+    tiny = [attempt("tiny", str(n), input_mb=n * 1e-5, peak_mb=90, threads=3) for n in (1, 2)]
+    show([*five_jobs()[:2], *tiny])
+    assert texts(browser, "#input figcaption") == ["tiny"]
+    assert "input, bytes" in texts(browser, "#input text")
+    assert not any(re.search(r"\de", label) for label in texts(browser, "text"))
+    assert texts(browser, "#time tbody td:nth-child(2)") == ["-", "3"]
 
 
 def test_a_narrow_window_does_not_scroll_sideways(browser, show):

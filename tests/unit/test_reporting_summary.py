@@ -83,6 +83,7 @@ def test_the_efficiency_file_has_the_columns_of_the_slurm_executor(tmp_path):
 
 def test_only_rules_measured_below_the_threshold_get_a_warning(tmp_path):
     records = [attempt("idle", cpu_s=1800), attempt("busy", cpu_s=3500), attempt("unmeasured")]
+    records += [attempt(rule, "b", wall_s=4, cpu_s=0.1) for rule in ("brief", "idle")]
     _, warnings = write_efficiency_report(records, tmp_path, "r1", 0.8)
     assert warnings == ["idle used 50% of its CPU time over 1 job, below the threshold of 80%."]
 
