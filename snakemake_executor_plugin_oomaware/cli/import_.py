@@ -18,6 +18,7 @@ from ..slurm.past_jobs import past_jobs
 from ..slurm.values import split_id
 from ..store import history, runs
 from ..store.benchmarks import read_benchmark
+from ..store.journal import Journal
 from ..units import counted
 from . import terminal
 from .arguments import Exit, Subparsers, add_command
@@ -87,7 +88,7 @@ def _import(args: argparse.Namespace, workflow: Any) -> tuple[int, list[AttemptR
 
     view, lookup = WorkflowView(workflow), JobLookup(workflow)
     state = runs.state_dir(view.workdir)
-    folder = view.start_dir / (workflow.executor_settings.history_dir or state / "history")
+    folder = runs.history_for(workflow.executor_settings.history_dir, view.start_dir, state)
     run_id = runs.new_run_id() + imports.IMPORT_RUN_SUFFIX
     if args.source == "benchmarks":
         found = list(_benchmarks(lookup, run_id, str(view.workdir)))
@@ -99,6 +100,7 @@ def _import(args: argparse.Namespace, workflow: Any) -> tuple[int, list[AttemptR
         found = list(_accounted(args, lookup, run_id, projects))
     if new := imports.not_yet_known(found, history.read_records(folder)):
         runs.end(state, runs.begin(state, run_id, folder))
+        Journal(runs.run_dir(state, run_id)).remove_if_done()
         writer = history.History(folder, run_id, partial(_cannot_write, folder))
         for record in new:
             writer.append(record)

@@ -2,14 +2,14 @@
 
 import argparse
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Self
 
 from ..errors import UsageError
 from ..model.attempts import AttemptRecord, LiveJob
 from ..store import history, runs
-from ..store.runs import Run
+from ..store.runs import Progress, Run
 from . import terminal
 from .arguments import Exit
 
@@ -43,8 +43,9 @@ class Project:
     def __init__(self, directory: Path, history_dir: Path | None) -> None:
         self.directory = directory.absolute()
         self.state = runs.state_dir(self.directory)
+        self._warn = cache(terminal.warn)  # each warning once
         self._history_was_named = bool(history_dir)
-        self.history = history_dir or runs.history_dir(self.state)
+        self.history = history_dir or runs.history_dir(self.state, self._warn)
 
     @classmethod
     def of(cls, args: argparse.Namespace) -> Self:
@@ -58,10 +59,13 @@ class Project:
         return history.files_by_run(self.history)
 
     def runs(self) -> list[Run]:
-        return runs.runs(self.state)
+        return runs.runs(self.state, self._warn)
 
     def live_jobs(self) -> list[LiveJob]:
-        return runs.live_jobs(self.state)
+        return runs.live_jobs(self.state, self._warn)
+
+    def progress(self, run: Run) -> Progress | None:
+        return runs.progress(self.state, run.run_id, self._warn)
 
     def run_ids(self) -> list[str]:
         """This project's recorded runs, oldest first. A shared history holds others as well."""

@@ -1,23 +1,34 @@
-"""`oomaware status`: the live jobs, from the files that they and the run write."""
+"""`oomaware status`: how a run is going, from the files that it and its jobs write."""
 
 import argparse
+import shlex
 import shutil
 import time
-from collections.abc import Sequence
-from pathlib import Path
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from ..model.attempts import LiveJob
-from ..reporting.text import MISSING, duration, megabytes, moment, percent, shorten
+from ..model.attempts import AttemptRecord, Cause, LiveJob
+from ..reporting.failures import final_failures, short_cause
+from ..reporting.imports import is_import
+from ..reporting.text import MISSING, duration, ending_name, megabytes, moment, percent, shorten
 from ..store import runs
+from ..store.runs import Progress, Run
+from ..units import counted
 from . import project, terminal
 from .arguments import Exit, Subparsers, add_command
 from .terminal import Styled
 
 _REFRESH_S = 2
 _SILENT_AFTER_S = 120  # allows for a shared file system's caches
-_LINES_BESIDES_JOBS = 8
-_HEADERS = ("job", "SLURM id", "attempt", "granted", "in use", "of limit", "peak", "time", "state")
+_RUN_SILENT_AFTER_S = 300
+_MOST_FAILURES = 3
+_NOT_RETRIED = (Cause.SUCCESS, Cause.CANCELLED)
+_LINES_BESIDES_JOBS = 16
+_HEADERS = (
+    *("job", "SLURM id", "attempt", "granted", "in use", "of limit", "peak"),
+    *("time", "of limit", "state"),
+)
 
 
 def register(subparsers: Subparsers) -> None:
@@ -25,9 +36,10 @@ def register(subparsers: Subparsers) -> None:
         subparsers,
         "status",
         run,
-        summary="show live jobs, the closest to its memory limit first",
-        description="Show each live job with its attempt, its grant and the memory in use, the "
-        "closest to its limit first. It reads files only and asks SLURM nothing.",
+        summary="show how the run is going",
+        description="Show how many jobs are done and which have failed, why jobs are pending, "
+        "and how close each running job is to its memory and time limits. If the run has died, "
+        "show how to resume it. It reads files only and asks SLURM nothing.",
         example="oomaware status --watch",
     )
     parser.add_argument(
@@ -37,56 +49,117 @@ def register(subparsers: Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    state = project.Project.of(args).state
     if args.watch:
-        _watch(state)
-    return _show(state, limit=None)
+        _watch(args)
+    return _show(project.Project.of(args), limit=None)
 
 
-def _watch(state: Path) -> NoReturn:
+def _watch(args: argparse.Namespace) -> NoReturn:
     while True:
         terminal.clear()
-        rows = max(1, shutil.get_terminal_size().lines - _LINES_BESIDES_JOBS)
-        _show(state, limit=rows if terminal.is_interactive() else None)
+        rows = max(3, shutil.get_terminal_size().lines - _LINES_BESIDES_JOBS)
+        _show(project.Project.of(args), limit=rows if terminal.is_interactive() else None)
         print(end="", flush=True)
         time.sleep(_REFRESH_S)
 
 
-def _show(state: Path, limit: int | None) -> Exit:
-    known, jobs = runs.runs(state), runs.live_jobs(state)
-    if not known and not jobs:
-        terminal.note(f"No history of a run in {state}. {project.HOW_TO_START}")
+def _show(here: project.Project, limit: int | None) -> Exit:
+    latest = next((run for run in reversed(here.runs()) if not is_import(run.run_id)), None)
+    jobs = here.live_jobs()
+    if not latest and not jobs:
+        terminal.note(f"No history of a run in {here.state}. {project.HOW_TO_START}")
         return Exit.NO
+    progress = here.progress(latest) if latest else None
+    if latest:
+        _print_run(latest, progress, here.records([latest.run_id]))
     if jobs:
-        _print_jobs(jobs, limit)
-        _warn_of_orphans(known, jobs)
-    elif runs.is_over(latest := known[-1]):
-        how = f"ended {moment(latest.ended)}" if latest.ended else "was stopped"
-        terminal.say(f"No live jobs. Run {latest.run_id} {how}; see `oomaware report`.")
+        _print_jobs(jobs, progress.reasons if progress else {}, limit)
+    elif latest and runs.is_over(latest):
+        terminal.say("No live jobs; see `oomaware report`.")
     else:
-        terminal.say(f"No live jobs at the moment in run {latest.run_id}.")
+        terminal.say("No live jobs at the moment.")
+    if latest and not runs.is_copied(latest, here.state):
+        _print_how_to_resume(latest, progress, jobs)
     return Exit.OK
 
 
-def _print_jobs(jobs: Sequence[LiveJob], limit: int | None) -> None:
+def _print_run(run: Run, progress: Progress | None, records: Sequence[AttemptRecord]) -> None:
+    failed = final_failures(records) if progress or run.ended else []
+    if progress:
+        counts = f"{progress.done} of {counted(progress.total, 'job')} done"
+    else:
+        counts = f"{counted(sum(r.outcome is Cause.SUCCESS for r in records), 'job')} done"
+    failures = max(len(failed), progress.failed if progress else 0)
+    when = f"ended {moment(run.ended)}" if run.ended else f"started {moment(run.started)}"
+    failures_text = Styled(f", {failures} failed", "red") if failures else ""
+    terminal.say(f"Run {run.run_id}, {when}: ", Styled(counts, "bold"), failures_text)
+    for record in failed[-_MOST_FAILURES:]:
+        terminal.say(f"  Failed: {shorten(str(record.job), 60)}: {short_cause(record)}")
+    if failed:
+        terminal.say("  `oomaware explain --failed` lists each with its log.")
+    retried = Counter(
+        ending_name(record)
+        for record in records
+        if progress and not record.gave_up and record.outcome not in _NOT_RETRIED
+    )
+    if retried:
+        terminal.say(f"  Retried: {_tally(retried)}")
+
+
+def _print_jobs(jobs: Sequence[LiveJob], reasons: Mapping[str, int], limit: int | None) -> None:
     now = time.time()
-    ranked = sorted(jobs, key=lambda job: (not job.node, -(_fullness(job) or 0), job.submitted))
-    running = sum(bool(job.node) for job in jobs)
-    terminal.say(Styled(f"{running} running, {len(jobs) - running} pending", "bold"))
+    running = [job for job in jobs if job.node]
+    pending = len(jobs) - len(running)
+    why = f" ({_tally(reasons)})" if pending and reasons else ""
+    terminal.say(Styled(f"{len(running)} running, {pending} pending", "bold"), why)
+    if job := max(filter(_of_memory, running), key=lambda job: _of_memory(job) or 0, default=None):
+        _print_nearest("memory", job, f"{megabytes(job.used_mb)} of {megabytes(job.mem_mb)}")
+    if job := max(filter(_of_time, running), key=lambda job: _of_time(job) or 0, default=None):
+        _print_nearest("time", job, f"{duration(job.elapsed_s)} of {job.runtime} min")
     terminal.say()
-    terminal.table(_HEADERS, [_row(job, now) for job in ranked[:limit]], left=(0, 8))
+    ranked = sorted(jobs, key=_urgency)
+    terminal.table(_HEADERS, [_row(job, now) for job in ranked[:limit]], left=(0, 9))
     if limit and len(jobs) > limit:
         terminal.say(f"... and {len(jobs) - limit} more")
 
 
-def _warn_of_orphans(known: Sequence[runs.Run], jobs: Sequence[LiveJob]) -> None:
-    over = {run.run_id for run in known if runs.is_over(run)}
-    for run_id in sorted(over & {job.run_id for job in jobs}):
-        terminal.say(Styled(f"Run {run_id} is over, so its jobs may be gone.", "yellow"))
+def _print_nearest(limit: str, job: LiveJob, amounts: str) -> None:
+    terminal.say(f"  Nearest to its {limit} limit: {shorten(str(job.job), 60)}, {amounts}")
 
 
-def _fullness(job: LiveJob) -> float | None:
+def _print_how_to_resume(run: Run, progress: Progress | None, jobs: Sequence[LiveJob]) -> None:
+    silent_s = time.time() - progress.written if progress else 0
+    if runs.is_over(run) and (jobs or not run.ended):
+        trouble, condition = "Snakemake is no longer running.", "To resume"
+    elif not run.ended and silent_s > _RUN_SILENT_AFTER_S:
+        trouble = f"Snakemake (process {run.pid} on {run.host}) is silent for {duration(silent_s)}."
+        condition = "If it has died, resume"
+    else:
+        return
+    left = " Its jobs may still be running, and a new run takes them over." if jobs else ""
+    terminal.say()
+    terminal.say(Styled(trouble + left, "yellow"), f" {condition}:")
+    options = shlex.join(run.command[1:]) if run.command else "YOUR_OPTIONS"
+    if run.cwd:
+        terminal.say(f"  cd {shlex.quote(run.cwd)}")
+    terminal.say(f"  snakemake --unlock {options}")
+    terminal.say(f"  snakemake --rerun-incomplete {options}")
+
+
+def _tally(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in Counter(counts).most_common(5))
+
+
+def _of_memory(job: LiveJob) -> float | None:
     return job.used_mb / job.mem_mb if job.used_mb is not None and job.mem_mb else None
+
+
+def _of_time(job: LiveJob) -> float | None:
+    return job.elapsed_s / 60 / job.runtime if job.elapsed_s is not None and job.runtime else None
+
+
+def _urgency(job: LiveJob) -> tuple[bool, float, float]:
+    return not job.node, -max(_of_memory(job) or 0, _of_time(job) or 0), job.submitted
 
 
 def _row(job: LiveJob, now: float) -> list[str | Styled]:
@@ -96,9 +169,10 @@ def _row(job: LiveJob, now: float) -> list[str | Styled]:
         str(job.attempt),
         megabytes(job.mem_mb),
         megabytes(job.used_mb),
-        _gauge(_fullness(job)),
+        _gauge(_of_memory(job)),
         megabytes(job.peak_mb),
         duration(job.elapsed_s if job.node else now - job.submitted),
+        _gauge(_of_time(job)),
         _state(job, now),
     ]
 
@@ -111,7 +185,7 @@ def _gauge(fullness: float | None) -> str | Styled:
 
 def _state(job: LiveJob, now: float) -> str | Styled:
     if not job.node:
-        return "pending"
+        return f"pending ({job.reason})" if job.reason else "pending"
     if job.heard and now - job.heard > _SILENT_AFTER_S:
         return Styled(f"on {job.node}, silent for {duration(now - job.heard)}", "yellow")
     return f"on {job.node}"

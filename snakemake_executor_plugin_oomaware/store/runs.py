@@ -117,6 +117,7 @@ def live_jobs(state: Path, warn: Complain = _ignore) -> list[LiveJob]:
                 slurm_id=entry.slurm_id,
                 mem_mb=(pulse and pulse.mem_mb) or entry.request.node_mem_mb,
                 submitted=entry.submitted,
+                runtime=entry.request.runtime,
             )
             if pulse:
                 job = replace(job, node=pulse.node, used_mb=pulse.used_mb, peak_mb=pulse.peak_mb)

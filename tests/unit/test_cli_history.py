@@ -214,6 +214,15 @@ def test_folders_are_listed_no_more_often_for_more_runs(command, tmp_path, oomaw
     assert listings([attempt(run_id=f"r{n}") for n in range(1, 30)]) == few > 0
 
 
+@pytest.mark.parametrize("command", ["status", "report", "explain align", "suggest", "forget"])
+def test_a_wrongly_typed_run_record_draws_one_warning(command, tmp_path, capsys):
+    store(tmp_path, [attempt(run_id="r1", peak_mb=300), attempt(run_id="r2", peak_mb=300)])
+    record = runs.run_dir(runs.state_dir(tmp_path), "r1") / "run.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"started": "yesterday"}))
+    assert main(command.split()) == 0
+    assert capsys.readouterr().err.count("oomaware: warning: ") == 1
+
+
 def test_explain_says_why_a_good_job_has_no_log(tmp_path, oomaware):
     store(tmp_path, [attempt(log="1.log")])
     assert "--oomaware-keep-successful-logs" in oomaware("explain", "align")

@@ -1,25 +1,32 @@
 """`oomaware status`, on the files that a run and its jobs write."""
 
+import json
+import re
+import socket
 import time
 
 import pytest
 
 from snakemake_executor_plugin_oomaware.cli import main
 from snakemake_executor_plugin_oomaware.jobstep.spool import Pulse
-from snakemake_executor_plugin_oomaware.model.attempts import Identity
+from snakemake_executor_plugin_oomaware.model.attempts import Cause, Identity
 from snakemake_executor_plugin_oomaware.model.request import Request
 from snakemake_executor_plugin_oomaware.store import runs
+from snakemake_executor_plugin_oomaware.store.history import History
 from snakemake_executor_plugin_oomaware.store.journal import JournalEntry
+from tests.unit.made_up_history import attempt
+
+COMMAND = ("/env/bin/snakemake", "--config", "a=b c", "--", "out")
 
 
 class LiveRun:
     def __init__(self, directory):
         self.state = runs.state_dir(directory)
-        self.run = runs.begin(self.state, "r1", self.state / "history")
+        self.run = runs.begin(self.state, "r1", self.state / "history", COMMAND, "/my work")
         self.journal = runs.Journal(runs.run_dir(self.state, "r1"))
 
-    def submit(self, rule, mem_mb):
-        request = Request(mem_mb=mem_mb)
+    def submit(self, rule, mem_mb, runtime=None):
+        request = Request(mem_mb=mem_mb, runtime=runtime)
         entry = JournalEntry(rule, Identity(rule), 2, request, slurm_id="7", submitted=time.time())
         self.journal.opened([entry])
 
@@ -43,13 +50,13 @@ def test_the_job_closest_to_its_limit_comes_first(live, capsys):
     live.report("tight", 950)
     assert main(["status"]) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert lines[0] == "2 running, 1 pending"
-    assert [" ".join(line.split()[:7]) for line in lines[4:]] == [
+    assert lines[1] == "2 running, 1 pending"
+    assert [" ".join(line.split()[:7]) for line in lines[6:]] == [
         "tight 7 2 1000 MB 950 MB",
         "roomy 7 2 8000 MB 2000 MB",
         "waiting 7 2 100 MB - -",
     ]
-    assert "95%" in lines[4]
+    assert "95%" in lines[6]
 
 
 def test_old_figures_are_not_shown_as_current(live, capsys):
@@ -58,7 +65,50 @@ def test_old_figures_are_not_shown_as_current(live, capsys):
     runs.end(live.state, live.run)
     assert main(["status"]) == 0
     out = capsys.readouterr().out
-    assert "silent for 2h" in out and "Run r1 is over" in out
+    assert "silent for 2h" in out and "may still be running" in out
+
+
+def test_it_has_the_progress_the_failures_the_reasons_and_both_limits(live, capsys):
+    progress = runs.Progress(12, 40, 1, {"Resources": 1, "Priority": 2}, time.time())
+    runs.write_progress(live.state, "r1", progress)
+    history = History(live.state / "history", "r1", print)
+    for gave_up in (False, True):
+        history.append(attempt(run_id="r1", outcome=Cause.OOM, gave_up=gave_up))
+    for rule, runtime in {"full": 600, "slow": 2, "waiting": 1}.items():
+        live.submit(rule, 1000, runtime)
+    live.report("full", 800, ago=100)
+    live.report("slow", 100, ago=60)
+    assert main(["status"]) == 0
+    out = capsys.readouterr().out
+    assert "12 of 40 jobs done, 1 failed" in out and "Retried: 1 out of memory" in out
+    assert "Failed: align (sample=a): out of memory at 1000 MB" in out
+    assert "1 pending (2 Priority, 1 Resources)" in out
+    assert "memory limit: full, 800 MB of 1000 MB" in out
+    assert re.search(r"time limit: slow, 1m\d\ds of 2 min", out)
+    assert "resume" not in out
+
+
+@pytest.mark.parametrize(
+    ("host", "silent_s", "advice"),
+    [
+        (socket.gethostname(), 0, "To resume:"),
+        ("login2", 7200, "If it has"),
+        ("login2", 9, ""),
+    ],
+)
+def test_a_run_that_died_gets_the_commands_that_resume_it(host, silent_s, advice, live, capsys):
+    record = runs.run_dir(live.state, "r1") / "run.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"host": host, "pid": 1 << 30}))
+    runs.write_progress(live.state, "r1", runs.Progress(written=time.time() - silent_s))
+    live.submit("align", 1000)
+    assert main(["status"]) == 0
+    out = capsys.readouterr().out
+    commands = (
+        "  cd '/my work'\n"
+        "  snakemake --unlock --config 'a=b c' -- out\n"
+        "  snakemake --rerun-incomplete --config 'a=b c' -- out\n"
+    )
+    assert advice in out and out.endswith(commands) == bool(advice)
 
 
 def test_after_a_run_it_points_to_the_report(live, capsys):
