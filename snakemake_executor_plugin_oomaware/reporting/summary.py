@@ -137,7 +137,7 @@ def time_row(summary: Summary) -> dict[str, str]:
         "CPU-h\ngranted": figure(summary.cpu_hours_granted),
         "CPU-h\nused": figure(summary.cpu_hours_used),
         "max\ntime": duration(summary.max_wall_s),
-        "limit\nmin": span(summary.min_runtime_min, summary.max_runtime_min),
+        "limit,\nminutes": span(summary.min_runtime_min, summary.max_runtime_min),
         "max of\nlimit": percent(summary.max_time_fraction),
         "median\nwait": duration(summary.median_queue_s),
         "max\nwait": duration(summary.max_queue_s),

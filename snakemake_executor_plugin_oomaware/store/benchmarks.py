@@ -33,8 +33,9 @@ def read_benchmark(path: Path) -> Benchmark:
         numbers = (_number(row.get(name), name, line) for line, row in rows.items())
         return [number for number in numbers if number is not None]
 
-    if not (seconds := column("s")):
-        raise ValueError("it has no running time in a column `s`")
+    seconds = column("s")
+    if not rows or len(seconds) < len(rows):
+        raise ValueError("it lacks a running time in the column s")
     return Benchmark(
         wall_s=sum(seconds),
         peak_mb=max(column("max_rss"), default=0) or None,
@@ -57,8 +58,8 @@ def _rows(text: str) -> Iterator[tuple[int, Mapping[str, object]]]:
                 raise ValueError(f"line {number} is not valid JSON") from None
         elif not header:
             header = cells
-            if "s" not in header:
-                raise ValueError(f"line {number} is not a tab-separated header with a column `s`")
+            if not {"s", "max_rss"} <= set(header):
+                raise ValueError(f"line {number} is not a tab-separated header with s and max_rss")
         elif len(cells) != len(header):
             raise ValueError(f"line {number} has {len(cells)} columns, not {len(header)}")
         else:

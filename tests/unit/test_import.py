@@ -58,7 +58,6 @@ def workflow(tmp_path, monkeypatch):
         (tsv((2, "NA", "NA"), (1, 70, "-")), (3, 70, None, None)),
         (tsv((0.1, 0, 0)), (0.1, None, None, None)),
         ("\ufeff" + tsv((2, 300, 1)).replace("\n", "\r\n\r\n"), (2, 300, 1, None)),
-        ("s\th:m:s\n5\t0:00:05", (5, None, None, None)),
         ('{"s": 2, "max_rss": "NA"}\n{"s": 3, "max_rss": 9.5, "threads": 4}', (5, 9.5, None, 4)),
         ('{"s": 2, "max_rss": null}\n', (2, None, None, None)),
     ],
@@ -71,7 +70,9 @@ def test_repeats_add_up_and_what_was_not_measured_stays_unknown(text, expected):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "no running time"),
+        ("", "lacks a running time"),
+        (tsv((2, 1, 1), ("NA", 1, 1)), "lacks a running time"),
+        (tsv((2, 1, 1)).replace("max_rss", "max rss"), "header with s and max_rss"),
         (tsv((2, "1,5", 1)), "line 2 has '1,5' for max_rss"),
         (tsv((2, "nan", 1)), "line 2 has 'nan'"),
         (tsv((-2, 1, 1)), "line 2 has '-2' for s"),
