@@ -19,6 +19,8 @@ from .arguments import Exit
 
 # Module names, in the order that `--help` lists them.
 COMMANDS: tuple[str, ...] = (
+    "submit",
+    "cancel",
     "status",
     "report",
     "explain",
@@ -62,8 +64,10 @@ def _dispatch(argv: Sequence[str] | None) -> int:
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = _parser()
     end = argv.index("--") if "--" in argv else len(argv)
-    args = parser.parse_args(argv[:end])
-    if not args.snakemake_options:
+    args, unknown = parser.parse_known_args(argv[:end])
+    if "sbatch_options" in args:
+        args.sbatch_options = unknown
+    elif unknown or not args.snakemake_options:
         return parser.parse_args(argv)
     args.snakemake = argv[end + 1 :]
     return args

@@ -1,0 +1,219 @@
+"""A controller job of `oomaware submit`: it runs Snakemake until a successor has to take over.
+
+It first queues that successor, to start when this job has ended in whatever way. To hand over,
+Snakemake is killed, which leaves its jobs running for the next one to adopt. The controller that
+sees Snakemake end by itself ends the chain, and cancels its successor.
+"""
+
+import math
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..model.attempts import Cause, SlurmStatus
+from ..slurm import controllers
+from ..slurm.client import Slurm
+from ..slurm.commands import CommandError, Commands
+from ..slurm.extra import take
+from ..slurm.messages import parse_messages
+from ..slurm.sbatch import Accepted, Refusal
+from ..slurm.values import ENDED, State
+from ..store import runs
+from ..store.chains import Chain, Controller
+
+MAX_IDLE = 3  # controllers in a row without progress
+_PACKAGE = __package__.rpartition(".")[0]
+_PYTHON = (sys.executable, "-P")  # the user's folder may hold a `signal.py`
+_NOTICE_S = 600.0  # before the time limit, at most: local rules get this long to finish
+_RETRY_S = 60.0
+_TICK_S = 0.5
+_JOBS_LEFT = "Jobs that are still out go on: submit again to adopt them, or run `oomaware cancel`."
+
+
+def queue(chain: Chain, number: int, options: Sequence[str]) -> Accepted | Refusal:
+    """Submit the chain's controller with this number."""
+    command = [*_PYTHON, "-m", f"{_PACKAGE}.engine.controller", str(chain.folder)]
+    options = [*options, f"--chdir={chain.order.cwd}"]
+    return controllers.submit(
+        Commands(), [*command, str(number)], options, chain.job_name, str(chain.log)
+    )
+
+
+def idle_after(predecessor: Controller, progress: str, *, jobs_are_moving: bool) -> int:
+    """How many controllers in a row have made no progress. Crashing next to a long job is none."""
+    if progress != predecessor.progress or (jobs_are_moving and predecessor.handed_over):
+        return 0
+    return predecessor.idle + 1
+
+
+class ControllerJob:
+    def __init__(self, chain: Chain, number: int) -> None:
+        self._chain, self._number = chain, number
+        self._record = Controller(os.environ["SLURM_JOB_ID"], socket.gethostname())
+        self._slurm = Slurm(Commands(), chain.order.cwd, ())
+        self._successor: Accepted | None = None
+        self._hand_over_at = math.inf
+        self._terminated = False
+
+    def run(self) -> int:
+        signal.signal(signal.SIGTERM, self._on_signal)
+        signal.signal(signal.SIGUSR1, self._on_signal)
+        if self._chain.must_stop or not self._chain.claim(self._number):
+            return 0
+        self._say(f"started on {self._record.host}.")
+        self._chain.record(self._number, self._record)
+        self._queue_successor()
+        statuses = self._ask_slurm()
+        self._plan_hand_over(statuses.get(self._record.slurm_id))
+        if objection := self._take_over(statuses):
+            return self._end(f"{objection} {_JOBS_LEFT}", 1)
+        code = self._run_snakemake()
+        if self._is_relieved():
+            return 1
+        self._chain.release()
+        if code is not None and code >= 0:
+            return self._end(f"Snakemake exited with code {code}.", code)
+        if code is not None:
+            self._say(f"lost Snakemake to signal {-code}. If memory ran out, submit with --mem.")
+        self._note(handed_over=code is None)
+        if not self._queue_successor():
+            return self._end(f"No successor could be submitted. {_JOBS_LEFT}", 1)
+        self._say("hands over. The jobs go on.")
+        return 0
+
+    def _on_signal(self, number: int, _: object) -> None:
+        self._hand_over_at = 0.0
+        self._terminated |= number == signal.SIGTERM
+
+    def _ask_slurm(self) -> dict[str, SlurmStatus]:
+        try:
+            return {status.slurm_id: status for status in self._slurm.queue(None)}
+        except CommandError as error:
+            self._say(f"will hand over only when SLURM ends it: {error}")
+            return {}
+
+    def _plan_hand_over(self, own: SlurmStatus | None) -> None:
+        if own and own.runtime:
+            limit = own.runtime * 60
+            left = limit - (own.elapsed_s or 0) - min(_NOTICE_S, limit / 6)
+            self._hand_over_at = min(self._hand_over_at, time.monotonic() + left)
+
+    def _take_over(self, statuses: dict[str, SlurmStatus]) -> str:
+        """Clean up after the predecessor. Return why the chain ends here, if it does."""
+        predecessor = self._chain.controller(self._number - 1)
+        if predecessor is None:
+            return ""
+        if not predecessor.handed_over:
+            time.sleep(4 * _TICK_S)  # on a node that SLURM gave up, it may live to see our claim
+        self._chain.release()
+        if self._was_cancelled(predecessor.slurm_id, statuses.get(predecessor.slurm_id)):
+            return f"Job {predecessor.slurm_id} was cancelled."
+        jobs = runs.live_jobs(runs.state_dir(self._chain.workdir))
+        moving = any(
+            controllers.is_moving(statuses[job.slurm_id])
+            if job.slurm_id in statuses
+            else time.time() - (job.heard or 0) < _NOTICE_S  # on another cluster, or in a pack
+            for job in jobs
+        )
+        progress = self._chain.progress
+        idle = idle_after(predecessor, progress, jobs_are_moving=moving)
+        self._note(progress=progress, idle=idle)
+        return f"Nothing has progressed under {idle} controllers." if idle >= MAX_IDLE else ""
+
+    def _was_cancelled(self, slurm_id: str, status: SlurmStatus | None) -> bool:
+        """By a person, that is. SLURM may have forgotten the job, but has written in its log."""
+        if status and status.state in ENDED:
+            return status.state == State.CANCELLED and not status.preempted
+        with suppress(OSError), self._chain.log.open(errors="replace") as log:
+            endings = "".join(line for line in log if "*** JOB" in line)
+            return parse_messages(endings, [slurm_id]).ended_by == Cause.CANCELLED
+        return False
+
+    def _run_snakemake(self) -> int | None:
+        """Its exit code; None if it was killed for a hand-over."""
+        environment = {name: value for name, value in os.environ.items() if name != "TMPDIR"}
+        if self._chain.order.tmpdir:
+            environment["TMPDIR"] = self._chain.order.tmpdir
+        command = [*_PYTHON, "-m", f"{_PACKAGE}.adapter.controlled", str(self._chain.folder)]
+        process = subprocess.Popen(
+            [*command, str(self._number)], env=environment, start_new_session=True
+        )
+        try:
+            self._note(pid=process.pid)
+            asked = self._watch(process)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # with its local rules
+        if code := process.wait():
+            time.sleep(2 * _TICK_S)  # SLURM's SIGTERM may have reached Snakemake before us
+        return None if code and (self._terminated or (asked and code < 0)) else code
+
+    def _watch(self, process: subprocess.Popen[bytes]) -> bool:
+        """Wait until Snakemake has ended or must be killed. True if it was asked to hand over."""
+        asked, retry_at = False, time.monotonic() + _RETRY_S
+        while process.poll() is None and not self._terminated and not self._is_relieved():
+            if time.monotonic() >= retry_at:
+                self._queue_successor()
+                retry_at = time.monotonic() + _RETRY_S
+            if time.monotonic() >= self._hand_over_at and not asked:
+                process.send_signal(signal.SIGUSR1)
+                asked = True
+            time.sleep(_TICK_S)
+        return asked
+
+    def _is_relieved(self) -> bool:
+        """By `oomaware cancel`, or by a successor that takes this job for dead."""
+        return self._chain.must_stop or self._chain.is_claimed(self._number + 1)
+
+    def _queue_successor(self) -> bool:
+        if not self._successor:
+            options = take(take(self._chain.order.sbatch, "--dependency")[1], "--begin")[1]
+            after = f"--dependency=afterany:{self._record.slurm_id}"
+            options = tuple(word for word in options if word not in ("--hold", "-H"))
+            reply = queue(self._chain, self._number + 1, [*options, after])
+            if isinstance(reply, Accepted):
+                self._successor = reply
+                self._say(f"has queued its successor, job {reply.slurm_id}.")
+            else:
+                self._say(f"could not queue its successor, and will try again: {reply.words}")
+        return self._successor is not None
+
+    def _end(self, why: str, code: int) -> int:
+        self._chain.end(why)
+        self._say(f"is the last. {why}")
+        try:
+            if self._chain.order.mail is not None:
+                controllers.mail_at_end(
+                    self._slurm.commands, self._record.slurm_id, self._chain.order.mail
+                )
+        except CommandError as error:
+            self._say(f"could not ask for the mail: {error}")
+        if self._successor:
+            with suppress(CommandError):  # then it starts, finds the chain ended, and exits
+                self._slurm.cancel([self._successor.slurm_id], None)
+        return code
+
+    def _note(self, **facts: Any) -> None:
+        self._record = replace(self._record, **facts)
+        self._chain.record(self._number, self._record)
+
+    def _say(self, text: str) -> None:
+        who = f"Controller {self._number} (job {self._record.slurm_id})"
+        print(f"[{time.ctime()}] {who} {text}", flush=True)
+
+
+def main(folder: str, number: str) -> int | str:
+    chain = Chain.open(Path(folder))
+    return ControllerJob(chain, int(number)).run() if chain else f"Can't read {folder}/order.json."
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,201 @@
+"""The files of `oomaware submit`: a chain of controller jobs that run one workflow in turn.
+
+Each chain has a folder, which the commands, the controllers and their Snakemakes all use.
+"""
+
+import json
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self, TypeVar
+
+import msgspec
+
+from ..jobstep.spool import owner_only, write_json
+from . import runs
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """What the user submitted."""
+
+    snakemake: tuple[str, ...]
+    sbatch: tuple[str, ...]
+    cwd: str
+    directory: str  # Snakemake's, before any `workdir:`
+    mail: str | None = None  # "": to SLURM's default address
+    tmpdir: str | None = None  # the user's, as a site may give each job its own
+
+
+@dataclass(frozen=True, slots=True)
+class Controller:
+    """One job of a chain, from the moment it started."""
+
+    slurm_id: str
+    host: str
+    pid: int = 0  # of its Snakemake
+    progress: str = ""  # the chain's, when it started
+    idle: int = 0  # how many controllers in a row before it made no progress
+    handed_over: bool = False  # rather than crashed
+
+
+@dataclass(frozen=True, slots=True)
+class Chain:
+    folder: Path
+    order: Order
+
+    @classmethod
+    def create(cls, order: Order) -> Self:
+        folder = _root(Path(order.directory)) / runs.new_run_id()
+        folder.mkdir(mode=0o755, parents=True)
+        chain = cls(folder, order)
+        chain._write("order", order)
+        return chain
+
+    @classmethod
+    def open(cls, folder: Path) -> Self | None:
+        order = _read(folder / "order.json", Order)
+        return cls(folder, order) if order else None
+
+    @property
+    def job_name(self) -> str:
+        """That of all its controllers, and of no other job."""
+        return f"oomaware.{self.folder.name}"
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "controller.log"
+
+    @property
+    def began(self) -> float:
+        """By the file system's clock, to be compared with files."""
+        return (self.folder / "order.json").stat().st_mtime
+
+    @property
+    def workdir(self) -> Path:
+        return Path(self._noted("workdir") or self.order.directory)
+
+    def work_in(self, workdir: Path) -> None:
+        """After a Snakefile's `workdir:`, the chain can be found from there as well."""
+        self._note("workdir", str(workdir))
+        _root(workdir).mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            (_root(workdir) / self.folder.name).symlink_to(self.folder)
+
+    @property
+    def has_ended(self) -> bool:
+        return (self.folder / "ended.json").exists()
+
+    @property
+    def must_stop(self) -> bool:
+        return self.has_ended or (self.folder / "stop").exists()
+
+    def stop(self) -> None:
+        """Tell its controllers to stop, also one that SLURM can't be asked to cancel."""
+        (self.folder / "stop").touch()
+
+    def end(self, why: str) -> None:
+        self._note("ended", why)
+
+    def claim(self, number: int) -> bool:
+        """False for a second job with this number, as after a requeue or a lost reply."""
+        try:
+            (self.folder / f"{number}.claim").touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+    def is_claimed(self, number: int) -> bool:
+        return (self.folder / f"{number}.claim").exists()
+
+    def controller(self, number: int) -> Controller | None:
+        return _read(self.folder / f"{number}.json", Controller)
+
+    def record(self, number: int, controller: Controller) -> None:
+        self._write(str(number), controller)
+
+    def jobs(self, outcome: str) -> set[str]:
+        """The outputs of the jobs that have `finished`, or `failed` for good."""
+        with suppress(FileNotFoundError):
+            lines = (self.folder / outcome).read_bytes().splitlines()
+            return {key for line in lines if (key := _decode(line, str))}
+        return set()
+
+    def add_jobs(self, outcome: str, keys: Iterable[str]) -> None:
+        with open(self.folder / outcome, "a", encoding="utf-8", opener=owner_only) as file:
+            file.writelines(f"\n{json.dumps(key)}" for key in keys)
+
+    def note_jobs_left(self, count: int) -> None:
+        self._note("left", str(count))
+
+    @property
+    def progress(self) -> str:
+        """Changes whenever a job is done, also one that ended between two controllers."""
+        made, left = len(self.jobs("finished")), self._noted("left")
+        return f"{made} files made, {left} jobs left" if made or left else ""
+
+    @property
+    def lock_mark(self) -> str:
+        """A line that the chain's Snakemakes add to their lock files."""
+        return f"locked by {self.job_name}"
+
+    def release(self) -> None:
+        """Once its Snakemakes are dead: remove their locks, and mark their runs as ended."""
+        for lock in (self.workdir / ".snakemake" / "locks").glob("*.lock"):
+            with suppress(OSError), lock.open("rb") as file:
+                if file.readline().strip() == self.lock_mark.encode():
+                    lock.unlink()
+        found = (_read(path, Controller) for path in self.folder.glob("[0-9]*.json"))
+        ours = {(controller.host, controller.pid) for controller in found if controller}
+        state = runs.state_dir(self.workdir)
+        for run in runs.runs(state):
+            if run.ended is None and (run.host, run.pid) in ours:
+                runs.end(state, run)
+
+    def _write(self, name: str, value: object) -> None:
+        write_json(str(self.folder / f"{name}.json"), msgspec.to_builtins(value))
+
+    def _note(self, name: str, text: str) -> None:
+        self._write(name, {name: text})
+
+    def _noted(self, name: str) -> str:
+        return (_read(self.folder / f"{name}.json", dict[str, str]) or {}).get(name, "")
+
+
+def unfinished(directory: Path) -> list[Chain]:
+    """The user's chains in the directory that have not ended. A copy of a directory has none."""
+    found = (Chain.open(folder) for folder in sorted(_root(directory).glob("*")))
+    return [
+        chain
+        for chain in found
+        if chain
+        and chain.folder.stat().st_uid == os.getuid()
+        and not chain.has_ended
+        and (_is_same(directory, chain.order.directory) or _is_same(directory, chain.workdir))
+    ]
+
+
+def _root(directory: Path) -> Path:
+    return runs.state_dir(directory) / "controllers"
+
+
+def _is_same(directory: Path, other: Path | str) -> bool:
+    return os.path.exists(other) and directory.samefile(other)
+
+
+def _read(path: Path, kind: type[_T]) -> _T | None:
+    try:
+        return _decode(path.read_bytes(), kind)
+    except OSError:
+        return None
+
+
+def _decode(data: bytes, kind: type[_T]) -> _T | None:
+    try:
+        return msgspec.convert(json.loads(data), kind)  # json takes undecodable file names too
+    except (ValueError, msgspec.ValidationError):
+        return None

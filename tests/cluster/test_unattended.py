@@ -1,0 +1,203 @@
+"""`oomaware submit` and `oomaware cancel`."""
+
+import re
+
+import pytest
+
+from tests.cluster.gates import QUICK, WHOLE, await_runs, gated, open_gate, outs
+from tests.cluster.workloads import lines
+from tests.lab import wait_until
+
+SMALL = ("--default-resources", "mem_mb=200", "--jobs=8", *QUICK)
+
+
+class Submitted:
+    def __init__(self, project, *snakemake, options=()):
+        self.project = project
+        said = project.run("oomaware", "submit", "--mem=500", *options, "--", *snakemake, *SMALL)
+        self.path = project.path / re.search(r"Its log: (.*)", said.stdout)[1]
+
+    @property
+    def log(self):
+        return self.path.read_text() if self.path.exists() else ""
+
+    def await_log(self, text, count=1):
+        try:
+            wait_until(lambda: self.log.count(text) >= count, 240, text)
+        except BaseException:
+            print(self.log)
+            raise
+
+    def controller(self, number):
+        self.await_log(f"Controller {number} (job")
+        return re.search(rf"Controller {number} \(job (\d+)\)", self.log)[1]
+
+    def hand_over(self, number):
+        self.project.run("scancel", "--batch", "--signal=USR1", self.controller(number))
+
+    def await_end(self):
+        self.await_log("is the last.")
+        return self.project.settled_jobs()
+
+
+def locks(project):
+    return sorted(path.name for path in project.path.glob(".snakemake/locks/*"))
+
+
+def test_a_forced_run_outlasts_its_controllers_and_mails_once(project):
+    mailer = project.write("mailer", f'#!/bin/sh\necho "$*" >> {project.path}/mails\n', mode=0o755)
+    project.write("mails", "", mode=0o666)
+    project.cluster.reconfigure(slurm_conf=(f"MailProg={mailer}",))
+    gated(project, more='\n        onstart: shell("echo >> starts")')
+    names = ("early", "between", "long")
+    for name in names:
+        project.write(f"out/{name}", "old")
+    open_gate(project, "early")
+    run = Submitted(project, *outs(*names), "--forceall", options=("--mail", "me@example.org"))
+    run.await_log("1 of 3 steps")
+    await_runs(project, 3)
+
+    run.await_log("queued its successor")
+    successor = re.search(r"its successor, job (\d+)", run.log)[1]
+    project.run("scontrol", "uhold", successor)
+    run.hand_over(1)
+    run.await_log("hands over")
+    open_gate(project, "between")
+    wait_until(lambda: sum(job.state == "COMPLETED" for job in project.jobs()) == 3, 240, "a job")
+    project.run("scontrol", "release", successor)
+    run.await_log("adopts SLURM jobid")
+
+    foreign = project.write(".snakemake/locks/7.output.lock", "another/run\n")
+    controller = f"engine.controller {run.path.parent} 2$"
+    pid = project.run("pgrep", "-f", controller).stdout.strip()
+    project.run("kill", "-KILL", pid)
+    run.await_log("adopts SLURM jobid", 2)
+    assert foreign.exists()
+    open_gate(project)
+
+    jobs = run.await_end()
+    assert "Snakemake exited with code 0" in run.log
+    assert sorted(lines(project)) == sorted(names)
+    assert [lines(project, f"out/{name}") for name in names] == [WHOLE] * 3
+    assert project.read("starts") == "\n"
+    assert [job.state for job in jobs][-2:] == ["COMPLETED", "CANCELLED"]
+    wait_until(lambda: project.read("mails"), 60, "the mail")
+    (mail,) = project.read("mails").splitlines()
+    assert re.search(rf"Job_id={run.controller(3)} .*COMPLETED.* me@example.org", mail)
+
+
+def test_a_hand_over_waits_for_a_local_rule_and_a_failure_is_not_run_again(project):
+    more = """
+        rule bad:
+            output: "bad"
+            shell: "echo bad >> runs; false"
+        rule here:
+            output: "here"
+            localrule: True
+            shell: "sh gate.sh here {output}"
+    """
+    gated(project, more=more)
+    run = Submitted(project, "out/long", "bad", "here", "--keep-going")
+    await_runs(project, 3)
+    wait_until(lambda: (run.path.parent / "failed").exists(), 240, "the failure")
+
+    run.hand_over(1)
+    open_gate(project, "here")
+    run.await_log("adopts SLURM jobid")
+    open_gate(project)
+
+    run.await_end()
+    assert "Snakemake exited with code 1" in run.log
+    assert sorted(lines(project)) == ["bad", "here", "long"]
+    assert lines(project, "here") == lines(project, "out/long") == WHOLE
+
+
+def test_scancel_ends_the_chain_and_cancel_the_jobs_of_the_dead_run(project):
+    gated(project)
+    run = Submitted(project, *outs("a", "held"))
+    await_runs(project, 1)
+    run.await_log("submitted with SLURM jobid", 2)
+
+    project.run("scancel", run.controller(1))
+
+    run.await_log("is the last.")
+    assert f"Job {run.controller(1)} was cancelled" in run.log
+    assert locks(project) == []
+    assert "Cancelled 2 jobs" in project.run("oomaware", "cancel").stdout
+    others = [job.state for job in project.settled_jobs() if job.id != run.controller(2)]
+    assert others == ["CANCELLED"] * 4
+
+
+def test_cancel_ends_everything_but_not_from_a_copy(project):
+    gated(project)
+    run = Submitted(project, *outs("a", "held"))
+    await_runs(project, 1)
+    run.await_log("submitted with SLURM jobid", 2)
+    second = project.run("oomaware", "submit", "--", "--jobs=1", ok=False)
+    assert "already controls a workflow" in second.output
+
+    project.run("cp", "-a", ".", "../copy")
+    assert project.run("oomaware", "cancel", "-d", "../copy", ok=False).code == 1
+    assert not any(job.ended for job in project.jobs())
+
+    assert "the controller and 2 jobs" in project.run("oomaware", "cancel").stdout
+    assert {job.state for job in project.settled_jobs()} <= {"CANCELLED", "FAILED"}
+    assert "Controller 2" not in run.log
+    assert locks(project) == []
+    assert not project.exists("out/a")
+
+
+def test_the_chain_ends_when_nothing_progresses(project):
+    project.snakefile("""
+        import os
+        os.kill(os.getpid(), 9)
+    """)
+    run = Submitted(project)
+
+    run.await_end()
+
+    assert run.log.count("lost Snakemake to signal 9") == 3
+    assert "Nothing has progressed under 3 controllers" in run.log
+
+
+@pytest.mark.parametrize(
+    ("option", "words"), [("--partition=nowhere", "nvalid partition"), ("--time=2h", "TimeLimit")]
+)
+def test_a_controller_that_could_never_start_leaves_nothing(project, option, words):
+    project.cluster.reconfigure(slurm_conf=("EnforcePartLimits=NO",))
+    gated(project)
+    refused = project.run("oomaware", "submit", option, "--", "--jobs=1", ok=False)
+    assert refused.code == 1
+    assert words in refused.output
+    assert list(project.path.glob(".snakemake/oomaware/controllers/*")) == []
+    assert all(job.ended for job in project.jobs())
+
+
+def test_cancel_ends_a_snakemake_that_was_started_by_hand(project):
+    gated(project)
+    run = project.start(*outs("a", "b"), "--jobs=1", "--keep-going", *QUICK)
+    await_runs(project, 1)
+
+    project.run("oomaware", "cancel")
+
+    run.wait(ok=False)
+    assert [job.state for job in project.settled_jobs()] == ["CANCELLED"]
+
+
+@pytest.mark.slow
+def test_a_job_outlasts_the_controllers_time_limit_and_its_preemption(project):
+    urgent = "PartitionName=urgent Nodes=n2 PriorityTier=10"
+    preemption = ("PreemptType=preempt/partition_prio", "PreemptMode=REQUEUE", urgent)
+    project.cluster.reconfigure(slurm_conf=preemption)
+    gated(project)
+    options = ("--time=1", "--nodelist=n2")
+    run = Submitted(project, "out/long", "--oomaware-exclude-failed-nodes=n2", options=options)
+    run.await_log("adopts SLURM jobid")
+
+    project.run("srun", "--partition=urgent", "--exclusive", "--mem=100", "true")
+    run.await_log("adopts SLURM jobid", 2)
+    open_gate(project)
+
+    states = {job.id: job.state for job in run.await_end()}
+    assert [states[run.controller(n)] for n in (1, 2, 3)] == ["COMPLETED", "PREEMPTED", "COMPLETED"]
+    assert (lines(project), lines(project, "out/long")) == (["long"], WHOLE)
