@@ -81,6 +81,7 @@ def load(settings: ExecutorSettings, limits: Mapping[str, int], base: Path) -> C
         grow_by_cause=settings.grow_by_cause,
         retry_on=RETRYABLE if (causes := read("retry_on", _causes)) is None else causes,
         learn=read("learn", _learning) or "raise",
+        fit_runtime=settings.fit_runtime,
         mem_ceilings=_ceilings(read("max_mem", _size), "--oomaware-max-mem", limits.get("mem_mb")),
         runtime_ceilings=_ceilings(
             read("max_runtime", _time), "--oomaware-max-runtime", limits.get("runtime")

@@ -223,7 +223,7 @@ class Engine:
     def _give_up(self, job: ActiveJob, why: str) -> Failed:
         """Fail a job that has no attempt."""
         declared = job.spec.at(job.spec.attempt) or Declared(Request())
-        plan = job.plan or Plan(job.spec.attempt, declared, declared.request)
+        plan = job.plan or Plan(job.spec.attempt, job.spec.attempt, declared, declared.request)
         self._record_failure(self._entry(job, plan), why.rstrip("."))
         self._fail(job, Stop(why))
         return Failed(job, f"Rule {job.spec.identity} is not submitted. {why}")

@@ -74,6 +74,17 @@ class Sizing:
     """How an attempt's size came about. It travels from the plan to the journal and to history."""
 
     lowered: bool = False  # by us, below the Snakefile's memory
+    lowered_runtime: bool = False
+    asked_runtime: int | None = None  # the Snakefile's value for this attempt
+    values_of: int | None = None  # the attempt whose values it had, if it ran out with earlier ones
+    follows_mem: bool = True  # its command may depend on the memory that it is granted
+    mem_per: str = "node"  # how the rule states its memory
+    asked_cpus: int | None = None  # on its node
+    mb_per_cpu: int | None = None  # if SLURM was asked for memory in that form
+    max_mem_mb: int | None = None  # the lowest ceiling that was known
+    max_runtime: int | None = None
+    refused_mb: int | None = None  # the site had refused this size
+    refused_runtime: int | None = None
 
     @classmethod
     def guessed(cls, attempt: int, mem_mb: int | None, asked_mb: int | None) -> Self:
@@ -123,18 +134,6 @@ class AttemptRecord:
     threads: int | None = None
     project: str = ""  # the working directory
     imported: str = ""  # where `oomaware import` found it
-
-    @property
-    def lowered(self) -> bool:
-        return (self.sizing or Sizing.guessed(self.attempt, self.mem_mb, self.asked_mb)).lowered
-
-
-@dataclass(frozen=True, slots=True)
-class Advice:
-    """A size that history recommends, with a reason that a user can follow in the log."""
-
-    mem_mb: int
-    reason: str
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from snakemake_executor_plugin_oomaware.model.attempts import AttemptRecord, Cause, Identity
+from snakemake_executor_plugin_oomaware.policy.sizing.evidence import MEMORY
 from snakemake_executor_plugin_oomaware.policy.sizing.learn import Learner
 from snakemake_executor_plugin_oomaware.store.history import History
 from snakemake_executor_plugin_oomaware.store.history.lines import encode
@@ -75,13 +76,13 @@ def measure(folder: Path) -> dict[str, float]:
     jobs = [Identity("rule_0", {"sample": f"N{n}"}, RARE.code, 1000) for n in range(SIZINGS)]
     cpu_start = time.process_time()
     for job in jobs:
-        learner.first(job, 4000, lower=True)
+        learner.about(job, MEMORY).first(4000, lower=True)
     return {
         "startup_s": round(seconds, 2),
         "startup_cpu_s": round(cpu_seconds, 2),
         "startup_mb": round(grown_kb / 1024),
         "sizing_us": round((time.process_time() - cpu_start) / SIZINGS * 1e6, 1),
-        "rare_rule_known": learner.first(RARE, 500, lower=False) is not None,
+        "rare_rule_known": learner.about(RARE, MEMORY).first(500, lower=False) is not None,
     }
 
 

@@ -1,36 +1,47 @@
-"""Replay per-job memory traces under the `fit` policy.
+"""Replay per-job traces under `--oomaware-learn fit`, with the planner and scouts of a real run.
 
-A trace is a CSV file with the columns rule, order, input_mb, peak_mb, runtime_s, requested_mb.
-Jobs start in trace order, --width at a time, with no DAG and no queue wait. An attempt is killed
-if its peak exceeds its size, costs size x runtime x --fail-frac, and is retried at once in the
-same slot. The policy sees only attempts that have ended, and never the peak of a killed one.
+A trace is a CSV file with the columns rule, order, input_mb, peak_mb, runtime_s, requested_mb and,
+for --fit-runtime, requested_s. Jobs are handed over in trace order, with no DAG. --in-flight of
+them are held, waiting or running at a time, and --width run. An attempt is killed if its peak
+exceeds its size, costs size x runtime x --fail-frac, and is retried at once in the same slot. The
+policy sees the attempts that have ended and how long the running ones have taken, but never the
+peak of a job that runs or was killed.
 
-The last line is JSON: allocated over needed GB-hours (geometric mean of the traces) and OOM kills
-per 100 jobs (their mean).
+The last line is JSON: allocated over needed GB-hours (geometric mean of the traces), OOM kills per
+100 jobs (their mean), and the like for time limits, resizing and the time that it all took.
 """
 
 import argparse
 import csv
 import heapq
 import json
+import math
 import random
-from dataclasses import dataclass, replace
+from collections import defaultdict, deque
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
 from snakemake_executor_plugin_oomaware.model.attempts import AttemptRecord, Cause, Identity
+from snakemake_executor_plugin_oomaware.model.cluster import Cluster
+from snakemake_executor_plugin_oomaware.model.job import Declared, JobSpec, LaunchKind
+from snakemake_executor_plugin_oomaware.model.request import Request
+from snakemake_executor_plugin_oomaware.policy.placement.placer import Placer
 from snakemake_executor_plugin_oomaware.policy.sizing.learn import Learner
+from snakemake_executor_plugin_oomaware.policy.sizing.plan import Allocated, Plan, SizingOptions
+from snakemake_executor_plugin_oomaware.policy.sizing.planner import Planner
+from snakemake_executor_plugin_oomaware.policy.sizing.scouts import Scouts
 
 COLD_MB = 1024
-FLOOR_MB = 128  # the traces' peaks hold no Snakemake, so the product's own floor does not apply
-GROWTH = 2
+LEAST_REQUEST_MB = 128
+RETRIES = 20
+POLL_S = 30
 DRIFT = 0.05
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Job:
-    identity: Identity
-    asked_mb: int
+    spec: JobSpec
     peak_mb: float
     runtime_s: float
 
@@ -39,83 +50,141 @@ class Job:
 class Score:
     allocated_over_needed: float
     kills_per_100: float
+    time_limits_shrink: float | None  # the sum of those asked for over the sum of ours
+    timeouts_per_100: float | None
+    resize_calls_per_1000: float  # one for each set of jobs that go from one size to another
+    hours: float
 
 
-def load(path: Path, cold: str) -> list[Job]:
+def load(path: Path, args: argparse.Namespace) -> list[Job]:
     with path.open(newline="") as file:
         rows = list(csv.DictReader(file))
     if all(row["order"] for row in rows):
         rows.sort(key=lambda row: int(row["order"]))
-    return [_job(number, row, cold) for number, row in enumerate(rows)]
+    return [_job(number, row, args) for number, row in enumerate(rows)]
 
 
-def _job(number: int, row: dict[str, str], cold: str) -> Job:
+def _job(number: int, row: dict[str, str], args: argparse.Namespace) -> Job:
     input_mb = float(row["input_mb"]) if row["input_mb"] else None
-    request = round(float(row["requested_mb"] or 0)) if cold == "request" else 0
-    return Job(
-        identity=Identity(row["rule"], {"job": str(number)}, input_mb=input_mb),
-        asked_mb=max(request or COLD_MB, FLOOR_MB),
-        peak_mb=float(row["peak_mb"]),
-        runtime_s=float(row["runtime_s"]),
+    mem_mb = round(float(row["requested_mb"] or 0)) if args.cold == "request" else 0
+    minutes = math.ceil(float(row.get("requested_s") or 0) / 60) if args.fit_runtime else 0
+    request = Request(max(mem_mb or COLD_MB, LEAST_REQUEST_MB), runtime=minutes or None)
+    spec = JobSpec(
+        Identity(row["rule"], {"job": str(number)}, input_mb=input_mb),
+        declared=dict.fromkeys(range(1, RETRIES + 2), Declared(request)),
+        retries=RETRIES,
+        launch=LaunchKind.DIRECT,  # the traces' peaks hold no Snakemake
     )
+    return Job(spec, float(row["peak_mb"]), float(row["runtime_s"]))
 
 
 def drifted(job: Job, rng: random.Random) -> Job:
     """The same job in another run: its peak and its input size each move a little."""
     peak_factor, input_factor = (rng.uniform(1 - DRIFT, 1 + DRIFT) for _ in range(2))
-    input_mb = job.identity.input_mb
-    identity = replace(job.identity, input_mb=input_mb and input_mb * input_factor)
-    return replace(job, identity=identity, peak_mb=job.peak_mb * peak_factor)
+    identity = job.spec.identity
+    identity = replace(identity, input_mb=identity.input_mb and identity.input_mb * input_factor)
+    return Job(replace(job.spec, identity=identity), job.peak_mb * peak_factor, job.runtime_s)
 
 
-def first_size(learner: Learner, job: Job) -> int:
-    advice = learner.first(job.identity, job.asked_mb, lower=True)
-    return max(advice.mem_mb, FLOOR_MB) if advice else job.asked_mb
+class Replay:
+    def __init__(self, learner: Learner, args: argparse.Namespace) -> None:
+        placer = Placer(Cluster())
+        options = SizingOptions(learn="fit", fit_runtime=args.fit_runtime)
+        self.args, self.planner = args, Planner(options, learner, lambda _: placer)
+        self.scouts = Scouts(args.scouts, None, self.planner.needs_scouts)
+        self.queue: deque[Job] = deque()
+        self.waiting: defaultdict[str, dict[Job, Plan]] = defaultdict(dict)  # by rule
+        self.running: list[tuple[float, int, float, Job, Plan, Cause]] = []  # by end
+        self.now = self.next_poll = self.allocated = 0.0
+        self.attempts = self.minutes = self.calls = 0
+        self.ends = dict.fromkeys(Cause, 0)
 
-
-def retry_size(learner: Learner, job: Job, failed_mb: int) -> int:
-    planned = job.asked_mb if failed_mb < job.asked_mb else GROWTH * failed_mb
-    advice = learner.retry(job.identity, job.asked_mb, failed_mb, planned, lower=True)
-    return advice.mem_mb if advice else planned
-
-
-def replay(jobs: list[Job], learner: Learner, width: int, fail_frac: float) -> Score:
-    running: list[tuple[float, int, int, int]] = []  # end, job's number, size, attempt
-    now, allocated, kills, started = 0.0, 0.0, 0, 0
-
-    def launch(number: int, size: int, attempt: int) -> float:
-        job = jobs[number]
-        seconds = job.runtime_s * (1 if job.peak_mb <= size else fail_frac)
-        heapq.heappush(running, (now + seconds, number, size, attempt))
-        return size * seconds
-
-    while running or started < len(jobs):
-        while started < len(jobs) and len(running) < width:
-            allocated += launch(started, first_size(learner, jobs[started]), 1)
-            started += 1
-        now, number, size, attempt = heapq.heappop(running)
-        job = jobs[number]
-        record = AttemptRecord(
-            "", job.identity, attempt, Cause.OOM, asked_mb=job.asked_mb, mem_mb=size
+    def run(self, jobs: list[Job]) -> Score:
+        to_come, in_flight = deque(jobs), 0
+        while to_come or in_flight:
+            while to_come and in_flight < (self.args.in_flight or self.args.width):
+                job, in_flight = to_come.popleft(), in_flight + 1
+                self.scouts.add(job, job.spec, self.now)
+            self.submit()
+            self.resize()
+            while self.queue and len(self.running) < self.args.width:
+                job = self.queue.popleft()
+                self.start(job, self.waiting[job.spec.identity.rule].pop(job))
+            in_flight -= self.end_one()
+        asked = sum(job.spec.at(1).request.runtime or 0 for job in jobs)
+        return Score(
+            self.allocated / sum(job.peak_mb * job.runtime_s for job in jobs),
+            100 * self.ends[Cause.OOM] / len(jobs),
+            asked / self.minutes if asked else None,
+            100 * self.ends[Cause.TIMEOUT] / len(jobs) if asked else None,
+            1000 * self.calls / len(jobs),
+            self.now / 3600,
         )
-        if job.peak_mb <= size:
-            learner.observe(replace(record, outcome=Cause.SUCCESS, peak_mb=job.peak_mb))
+
+    def submit(self) -> None:
+        for job in self.scouts.release(self.now):
+            self.waiting[job.spec.identity.rule][job] = self.planner.first(job.spec, 1)
+            self.queue.append(job)
+
+    def resize(self) -> None:
+        for rule in self.planner.rules_to_resize():
+            waiting, calls = self.waiting[rule], set()
+            for job, plan in waiting.items():
+                if resized := self.planner.resize(job.spec, plan):
+                    waiting[job] = resized
+                    calls.add((plan.request, resized.request))
+            self.calls += len(calls)
+
+    def start(self, job: Job, plan: Plan) -> None:
+        request, cause, seconds = plan.request, Cause.SUCCESS, job.runtime_s
+        if job.peak_mb > request.mem_mb:
+            cause, seconds = Cause.OOM, seconds * self.args.fail_frac
+        if request.runtime and seconds > 60 * request.runtime:
+            cause, seconds = Cause.TIMEOUT, 60 * request.runtime
+        self.attempts += 1
+        self.allocated += request.mem_mb * seconds
+        self.minutes += request.runtime or 0
+        heapq.heappush(
+            self.running, (self.now + seconds, self.attempts, self.now, job, plan, cause)
+        )
+
+    def end_one(self) -> bool:
+        """True if the job is done."""
+        self.now, number, began, job, plan, cause = heapq.heappop(self.running)
+        self.ends[cause] += 1
+        record = AttemptRecord(
+            "",
+            job.spec.identity,
+            plan.attempt,
+            cause,
+            asked_mb=plan.declared.request.mem_mb,
+            mem_mb=plan.request.mem_mb,
+            runtime=plan.request.runtime,
+            peak_mb=job.peak_mb if cause is Cause.SUCCESS else None,
+            wall_s=self.now - began,
+            slurm_id=str(number),
+            sizing=plan.sizing,
+            launch=job.spec.launch,
+        )
+        self.planner.observe(record)
+        if self.args.fit_runtime and self.now >= self.next_poll:
+            self.next_poll = self.now + POLL_S
+            for _, _, since, other, its_plan, _ in self.running:
+                self.planner.observe_running(other.spec, its_plan, None, self.now - since)
+        if cause is Cause.SUCCESS:
+            self.scouts.ended(job)
         else:
-            kills += 1
-            learner.observe(record)
-            next_attempt = attempt if size < job.asked_mb else attempt + 1
-            allocated += launch(number, retry_size(learner, job, size), next_attempt)
-    needed = sum(job.peak_mb * job.runtime_s for job in jobs)
-    return Score(allocated / needed, 100 * kills / len(jobs))
+            self.start(job, self.planner.after(job.spec, plan, cause, Allocated.of(record)))
+        return cause is Cause.SUCCESS
 
 
 def measure(path: Path, args: argparse.Namespace) -> Score:
-    jobs, learner, rng = load(path, args.cold), Learner(), random.Random(args.seed)
+    jobs, learner, rng = load(path, args), Learner(), random.Random(args.seed)
     if args.shuffle:
         rng.shuffle(jobs)
-    score = replay(jobs, learner, args.width, args.fail_frac)
+    score = Replay(learner, args).run(jobs)
     if args.second_run:
-        return replay([drifted(job, rng) for job in jobs], learner, args.width, args.fail_frac)
+        return Replay(learner, args).run([drifted(job, rng) for job in jobs])
     return score
 
 
@@ -127,13 +196,16 @@ def parse_arguments() -> argparse.Namespace:
     add("traces", nargs="+", type=Path)
     add("--cold", choices=("1g", "request"), default="1g", help="the Snakefile's value (1g)")
     add("--second-run", action="store_true", help="score a rerun, with jobs moved by up to 5%%")
-    add("-W", "--width", type=int, default=32, help="jobs in flight (32)")
+    add("-W", "--width", type=int, default=32, help="jobs running (32)")
+    add("--in-flight", type=int, metavar="N", help="jobs handed over and not done (the width)")
+    add("--scouts", type=int, default=0, metavar="N", help="with no limit on the wait (0: none)")
+    add("--fit-runtime", action="store_true", help="enforce time limits, and lower them")
     add("--fail-frac", type=float, default=1.0, help="share of its runtime a killed job lasts (1)")
     add("--shuffle", action="store_true", help="start the jobs in a random order")
     add("--seed", type=int, default=0, help="for --second-run and --shuffle (0)")
     args = parser.parse_args()
-    if args.width < 1:
-        parser.error("--width must be 1 or more")
+    if args.width < 1 or (args.in_flight is not None and args.in_flight < 1) or args.scouts < 0:
+        parser.error("--width and --in-flight must be 1 or more, and --scouts 0 or more")
     return args
 
 
@@ -141,12 +213,16 @@ def main() -> None:
     args = parse_arguments()
     scores = [measure(path, args) for path in args.traces]
     for path, score in zip(args.traces, scores, strict=True):
-        print(f"{path.stem:24} {score.allocated_over_needed:5.2f} ({score.kills_per_100:.1f})")
-    overall = {
-        "allocated_over_needed": geometric_mean(score.allocated_over_needed for score in scores),
-        "kills_per_100": fmean(score.kills_per_100 for score in scores),
-    }
-    print(json.dumps({name: round(figure, 3) for name, figure in overall.items()}))
+        line = f"{path.stem:24} {score.allocated_over_needed:5.2f} ({score.kills_per_100:.1f})"
+        if score.time_limits_shrink:
+            line += f"  time limits / {score.time_limits_shrink:.1f} ({score.timeouts_per_100:.2f})"
+        print(line)
+    overall = {}
+    for name in asdict(scores[0]):
+        if figures := [x for score in scores if (x := getattr(score, name)) is not None]:
+            is_ratio = name in ("allocated_over_needed", "time_limits_shrink")
+            overall[name] = round((geometric_mean if is_ratio else fmean)(figures), 3)
+    print(json.dumps(overall))
 
 
 if __name__ == "__main__":

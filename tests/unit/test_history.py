@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from snakemake_executor_plugin_oomaware.model.attempts import AttemptRecord, Cause, Identity
+from snakemake_executor_plugin_oomaware.policy.sizing.evidence import MEMORY
 from snakemake_executor_plugin_oomaware.policy.sizing.learn import Learner
 from snakemake_executor_plugin_oomaware.store.history import History, forget, read_records, run_ids
 from snakemake_executor_plugin_oomaware.store.history.lines import encode
@@ -43,7 +44,7 @@ def write(folder, *records, writer=OLD):
 
 def is_raised(folder, record):
     learner = lessons(folder)
-    return learner.first(record.job, 500, lower=False) is not None
+    return learner.about(record.job, MEMORY).first(500, lower=False) is not None
 
 
 def test_the_stored_sample_opens_whole():
@@ -80,8 +81,8 @@ def test_the_stored_sample_opens_whole():
 def test_the_stored_sample_teaches_all_but_what_its_mark_covers():
     kills = {r.job.rule: r.job for r in read_records(SAMPLE) if r.outcome is Cause.OOM}
     learner = lessons(SAMPLE)
-    assert 6100 < learner.first(kills["align"], 4000, lower=False).mem_mb <= 8000
-    assert learner.first(kills["index+sort"], 1000, lower=False) is None
+    assert 6100 < learner.about(kills["align"], MEMORY).first(4000, lower=False).size <= 8000
+    assert learner.about(kills["index+sort"], MEMORY).first(1000, lower=False) is None
 
 
 def test_a_line_is_flat_json_with_every_field(tmp_path):
@@ -156,8 +157,8 @@ def test_random_damage_never_stops_reading_or_sizing(tmp_path):
         records = list(read_records(tmp_path))
         assert len(records) >= 1  # each of four bytes spoils at most two of nine lines
         learner = lessons(tmp_path)
-        advice = [learner.first(record.job, 4000, lower=True) for record in records]
-        assert all(each.mem_mb > 0 for each in advice if each)
+        advice = [learner.about(record.job, MEMORY).first(4000, lower=True) for record in records]
+        assert all(each.size > 0 for each in advice if each)
 
 
 def test_unknown_fields_and_another_order_are_read(tmp_path):
@@ -182,7 +183,7 @@ def test_a_folder_that_cannot_be_made_gives_one_warning(tmp_path):
     history = History(folder, OLD, warnings.append)
     history.append(kill())
     history.append(kill())
-    assert lessons(tmp_path / "history").first(kill().job, 500, lower=True) is None
+    assert lessons(tmp_path / "history").about(kill().job, MEMORY).first(500, lower=True) is None
     assert len(warnings) == 1 and str(folder) in warnings[0]
     assert (run_ids(folder), list(read_records(folder)), forget(folder, None)) == ([], [], 0)
 
@@ -234,8 +235,8 @@ def test_old_kills_without_their_time_s_successes_speak_only_for_themselves(tmp_
     learner = Learner()
     for record, typical in recall(tmp_path, budget=20):
         learner.observe(record, typical=typical)
-    assert learner.first(kills[0].job, 500, lower=False).mem_mb == 1000
-    assert learner.first(kill(sample="new").job, 500, lower=False) is None
+    assert learner.about(kills[0].job, MEMORY).first(500, lower=False).size == 1000
+    assert learner.about(kill(sample="new").job, MEMORY).first(500, lower=False) is None
 
 
 def test_only_a_rule_s_latest_versions_are_read(tmp_path):

@@ -71,12 +71,14 @@ class Workflow:
     def _size(self, identity, attempt, earlier):
         asked = attempt * self.base
         if not earlier:
-            advice = self.learner.first(identity, asked, lower=self.lower)
-            return advice.mem_mb if advice else asked
+            advice = self.learner.about(identity, MEMORY).first(asked, lower=self.lower)
+            return advice.size if advice else asked
         failed = earlier[-1]
         planned = asked if asked > failed else 2 * failed
-        advice = self.learner.retry(identity, asked, failed, planned, lower=self.lower)
-        return advice.mem_mb if advice else planned
+        advice = self.learner.about(identity, MEMORY).retry(
+            asked, failed, planned, lower=self.lower
+        )
+        return advice.size if advice else planned
 
 
 def kills(sizes):
@@ -103,15 +105,15 @@ def test_raise_leaves_a_rule_that_never_ran_out_as_written(need):
     workflow = Workflow()
     for _ in range(3):
         assert workflow.run([need] * 20) == [[500]] * 20
-    assert workflow.learner.first(job(0), 300, lower=False) is None
+    assert workflow.learner.about(job(0), MEMORY).first(300, lower=False) is None
 
 
 def test_two_kills_raise_pending_siblings_before_any_success():
     learner = taught(killed(job(0), 500))
-    assert learner.first(job(9), 500, lower=False) is None
+    assert learner.about(job(9), MEMORY).first(500, lower=False) is None
     learner.observe(killed(job(1), 500))
-    advice = learner.first(job(9), 500, lower=False)
-    assert (advice.mem_mb, advice.reason) == (1000, "2 of 2 recent jobs needed more than 500 MB")
+    advice = learner.about(job(9), MEMORY).first(500, lower=False)
+    assert (advice.size, advice.reason) == (1000, "2 of 2 recent jobs needed more than 500 MB")
 
 
 @both_modes
@@ -131,14 +133,14 @@ def test_an_outlier_is_remembered_and_inflates_nobody(lower, place, width):
 def test_an_outlier_that_has_passed_alone_inflates_nobody(lower):
     workflow = Workflow(lower=lower)
     workflow.run([9000])
-    assert workflow.learner.first(job("new"), 500, lower=lower) is None
+    assert workflow.learner.about(job("new"), MEMORY).first(500, lower=lower) is None
 
 
 @both_modes
 def test_an_outlier_does_not_set_the_size_for_siblings_that_ran_out_too(lower):
     workflow = Workflow(lower=lower)
     workflow.run([9000, 600])
-    assert 600 < workflow.learner.first(job("new"), 500, lower=lower).mem_mb <= 1200
+    assert 600 < workflow.learner.about(job("new"), MEMORY).first(500, lower=lower).size <= 1200
 
 
 def test_small_successes_undo_two_early_outliers():
@@ -163,7 +165,7 @@ def test_a_close_pass_gets_headroom_once_if_the_rule_is_known_to_leave_room():
     sizes = [1000]
     for _ in range(5):
         learner.observe(passed(job(0), sizes[-1], sizes[-1]))
-        sizes.append(learner.first(job(0), 500, lower=False).mem_mb)
+        sizes.append(learner.about(job(0), MEMORY).first(500, lower=False).size)
     assert sizes == [1000] + [1100] * 5
 
 
@@ -183,19 +185,19 @@ def test_fit_goes_back_to_the_written_size_within_a_few_steps():
 
 
 def test_fit_does_not_return_to_a_size_at_which_the_tool_failed():
-    failed = AttemptRecord("run", job(0), 1, Cause.FAILED, asked_mb=8000, mem_mb=1200)
+    failed = AttemptRecord("run", job(0), 1, Cause.FAILED, asked_mb=8000, mem_mb=1200, slurm_id="1")
     learner = taught(passed(job(0), 8000, 1000, 8000), failed, passed(job(0), 8000, 1000, 8000))
-    assert learner.first(job(0), 8000, lower=True) is None
+    assert learner.about(job(0), MEMORY).first(8000, lower=True) is None
 
 
 def test_a_peak_that_missed_the_spike_is_not_trusted():
     learner = taught(killed(job(0), 500), passed(job(0), 1000, 200))
-    assert learner.first(job(0), 500, lower=True).mem_mb == 1000
+    assert learner.about(job(0), MEMORY).first(500, lower=True).size == 1000
 
 
 def test_a_later_success_at_the_same_size_clears_a_kill():
     learner = taught(killed(job(0), 500), passed(job(0), 500, 300))
-    assert learner.first(job(0), 500, lower=False) is None
+    assert learner.about(job(0), MEMORY).first(500, lower=False) is None
 
 
 @pytest.mark.parametrize("cause", sorted(set(Cause) - {Cause.SUCCESS, Cause.OOM}))
@@ -204,61 +206,55 @@ def test_other_ends_teach_nothing(cause):
         AttemptRecord("run", job(n), 1, cause, asked_mb=500, mem_mb=500, peak_mb=90)
         for n in range(9)
     ]
-    assert taught(*ends).first(job(0), 500, lower=True) is None
-
-
-def test_changed_code_starts_afresh():
-    learner = taught(*(killed(job(n), 500) for n in range(5)))
-    assert learner.first(job(0), 500, lower=False)
-    assert learner.first(job(0, code="v2"), 500, lower=False) is None
+    assert taught(*ends).about(job(0), MEMORY).first(500, lower=True) is None
 
 
 @pytest.mark.parametrize("sample", [0, "new"])
 def test_larger_input_discounts_small_peaks(sample):
     learner = taught(*(passed(job(n, 100), 8000, 1000, 8000) for n in range(20)))
-    assert learner.first(job(sample, 100), 8000, lower=True).mem_mb <= 1100
-    assert learner.first(job(sample, 150), 8000, lower=True).mem_mb >= 1500
-    assert learner.first(job(sample, 1000), 8000, lower=True) is None
+    assert learner.about(job(sample, 100), MEMORY).first(8000, lower=True).size <= 1100
+    assert learner.about(job(sample, 150), MEMORY).first(8000, lower=True).size >= 1500
+    assert learner.about(job(sample, 1000), MEMORY).first(8000, lower=True) is None
 
 
 @pytest.mark.parametrize("sample", [0, "new"])
 def test_kills_hold_for_larger_input_but_not_for_much_smaller(sample):
     learner = taught(killed(job(0, 1000), 500), killed(job(1, 1000), 500))
-    assert learner.first(job(sample, 9000), 500, lower=False).mem_mb == 1000
-    assert learner.first(job(sample, 10), 500, lower=False) is None
+    assert learner.about(job(sample, 9000), MEMORY).first(500, lower=False).size == 1000
+    assert learner.about(job(sample, 10), MEMORY).first(500, lower=False) is None
 
 
 def test_sizes_follow_the_input_where_peaks_do():
     inputs = range(100, 2100, 100)
     learner = taught(*(passed(job(x, x), 16000, 500 + 4 * x, 16000) for x in inputs))
     for x in 150, 1000, 3000:
-        size = learner.first(job("new", x), 16000, lower=True).mem_mb
+        size = learner.about(job("new", x), MEMORY).first(16000, lower=True).size
         assert 500 + 4 * x < size <= 1.1 * (500 + 4 * x)
 
 
 def test_jobs_that_the_snakefile_sizes_apart_are_not_siblings():
     learner = taught(*(killed(job(n), 8000, asked=8000) for n in range(5)))
-    assert learner.first(job("large"), 7000, lower=False).mem_mb == 16000
-    assert learner.first(job("small"), 500, lower=False) is None
+    assert learner.about(job("large"), MEMORY).first(7000, lower=False).size == 16000
+    assert learner.about(job("small"), MEMORY).first(500, lower=False) is None
 
 
 def test_the_site_s_default_is_raised_but_never_lowered():
     roomy = taught(*(passed(job(n), 2000, 300, asked=None) for n in range(5)))
-    assert roomy.first(job(0), None, lower=True) is None
+    assert roomy.about(job(0), MEMORY).first(None, lower=True, default=2000) is None
     tight = taught(*(killed(job(n), 2000, asked=None) for n in range(2)))
-    assert tight.first(job("new"), None, lower=False).mem_mb == 4000
+    assert tight.about(job("new"), MEMORY).first(None, lower=False, default=2000).size == 4000
 
 
 def test_a_retry_skips_sizes_that_siblings_have_outgrown():
     earlier = [passed(job(n), 8000, 6000) for n in range(10)]
     learner = taught(*earlier, killed(job("late"), 500))
-    assert 6000 < learner.retry(job("late"), 500, 500, 1000, lower=False).mem_mb <= 6600
+    assert 6000 < learner.about(job("late"), MEMORY).retry(500, 500, 1000, lower=False).size <= 6600
 
 
 def test_only_fit_takes_longer_steps_while_no_job_has_passed():
     learner = taught(*(killed(job(n), 500) for n in range(3)))
-    assert learner.retry(job(0), 500, 500, 1000, lower=False) is None
-    assert learner.retry(job(0), 500, 500, 1000, lower=True).mem_mb == 1500
+    assert learner.about(job(0), MEMORY).retry(500, 500, 1000, lower=False) is None
+    assert learner.about(job(0), MEMORY).retry(500, 500, 1000, lower=True).size == 1500
 
 
 @pytest.mark.parametrize("size", [0.5, 50, 51, 777, 1250, 4001, 123_456.7])
@@ -288,16 +284,16 @@ def test_invariants_hold_after_any_history(lower):
         past = [random_record(rng) for _ in range(rng.randrange(25))]
         learner, identity = taught(*past), random_record(rng).job
         asked, failed = rng.choice([500, 1000, 8000]), rng.choice([300, 500, 1000, 9000])
-        if advice := learner.first(identity, asked, lower=lower):
-            assert advice.reason and isinstance(advice.mem_mb, int) and advice.mem_mb > 0
-            assert advice.mem_mb > asked or (lower and advice.mem_mb < asked)
-            assert advice.mem_mb < asked or any(r.outcome is Cause.OOM for r in past)
+        if advice := learner.about(identity, MEMORY).first(asked, lower=lower):
+            assert advice.reason and isinstance(advice.size, int) and advice.size > 0
+            assert advice.size > asked or (lower and advice.size < asked)
+            assert advice.size < asked or any(r.outcome is Cause.OOM for r in past)
 
         learner.observe(killed(identity, failed, asked))
-        again = learner.first(identity, asked, lower=lower)
-        assert (again.mem_mb if again else asked) > failed
+        again = learner.about(identity, MEMORY).first(asked, lower=lower)
+        assert (again.size if again else asked) > failed
 
         planned = asked if failed < asked else 2 * failed
-        if advice := learner.retry(identity, asked, failed, planned, lower=lower):
-            assert advice.mem_mb > failed
-            assert advice.mem_mb >= planned or (lower and failed < asked)
+        if advice := learner.about(identity, MEMORY).retry(asked, failed, planned, lower=lower):
+            assert advice.size > failed
+            assert advice.size >= planned or (lower and failed < asked)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from snakemake_executor_plugin_oomaware.model.attempts import AttemptRecord, Cause, Identity
 from snakemake_executor_plugin_oomaware.model.cluster import Cluster
-from snakemake_executor_plugin_oomaware.model.job import Declared, OomOptions
+from snakemake_executor_plugin_oomaware.model.job import Declared, LaunchKind, OomOptions
 from snakemake_executor_plugin_oomaware.model.request import MEMORY_FLOOR_MB, Request
 from snakemake_executor_plugin_oomaware.policy.placement.placer import Placer
 from snakemake_executor_plugin_oomaware.policy.sizing.learn import Learner
@@ -36,6 +36,8 @@ class Job:
     retries: int = 9
     per: str = "node"
     updates_in_place: bool = False
+    follows_mem: bool = True
+    launch: LaunchKind = LaunchKind.SNAKEMAKE
     oom: OomOptions = field(default_factory=OomOptions)
     identity: Identity = field(default_factory=lambda: Identity("work"))
 
@@ -63,13 +65,17 @@ def sizer(learner=None, **rules):
     return Planner(SizingOptions(**rules), learner or Learner(), lambda _: placer)
 
 
+def granted(plan, **more):
+    return Allocated(plan.request.node_mem_mb or 500, plan.request.runtime or 60, **more)
+
+
 def follow(job, causes, using=None, **rules):
     """The plans that these ends lead to, and the Stop if there is one."""
     using = using or sizer(**rules)
     steps = [using.first(job, 1)]
     for cause in causes:
         if isinstance(steps[-1], Plan):
-            steps.append(using.after(job, steps[-1], cause, Allocated(500, 60)))
+            steps.append(using.after(job, steps[-1], cause, granted(steps[-1])))
     return steps
 
 
@@ -203,7 +209,7 @@ def test_history_raises_a_first_request_only_up_to_the_ceilings():
 
 def test_a_waiting_retry_is_not_raised_by_its_own_kill():
     using = sizer(taught(("", OOM, 400, 400)), growth=1.5)
-    first = Plan(1, Job().ask(1), Job().ask(1).request)
+    first = Plan(1, 1, Job().ask(1), Job().ask(1).request)
 
     retry = using.after(Job(), first, OOM, Allocated())
 

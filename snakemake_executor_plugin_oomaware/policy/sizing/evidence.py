@@ -4,10 +4,16 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
-from ...model.attempts import AttemptRecord, Cause
+from ...model.attempts import AttemptRecord, Cause, Sizing
+from ...model.job import LaunchKind
+from ...model.request import Request
 
 MUCH = 2.0  # an input this many times larger or smaller makes a different job
 STEP = 2  # a job that has only run out is taken to need this many times more
+WELL_BELOW = 0.75
+LOW_RUNS = 2  # so many successes in a row, well below a job's past, replace that past
+SNAKEMAKE_MB = 50  # the least that a Snakemake in the job adds to its peak
+IMPORTED = "imported"  # stands for the version of a rule's code in imported records
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -19,6 +25,22 @@ class Resource:
     cause: Cause  # of an attempt that ran out of it
     margin: float  # a job's own measurement is multiplied by this
     grain: int  # the least headroom, and the finest step of sizes
+    least: int  # no padded size is smaller
+    slack: float  # a waiting job is resized only by more than this factor
+
+    def of(self, request: Request) -> int | None:
+        if self is TIME:
+            return request.runtime
+        return (request.mem_mb or None) if request.mem_per == "node" else request.node_mem_mb
+
+    def put(self, request: Request, size: int, *, at_most: bool = False) -> Request:
+        if self is MEMORY:
+            return request.with_node_mem(size, at_most=at_most)
+        return replace(request, runtime=size)
+
+    def overhead(self, launch: str) -> int:
+        """How much of it a job uses that is not the rule's doing."""
+        return SNAKEMAKE_MB if self is MEMORY and launch != LaunchKind.DIRECT else 0
 
     def rounded(self, size: float, coarseness: float = 0.04) -> int:
         """Round up to a step of 50, 100, 200, 500..., so that alike jobs ask for the same."""
@@ -29,11 +51,20 @@ class Resource:
 
     def padded(self, need: float) -> int:
         """Coarse, since every job has its own need and only equal requests share an array."""
-        return self.rounded(max(need * self.margin, need + self.grain), coarseness=0.1)
+        return self.rounded(max(need * self.margin, need + self.grain, self.least), coarseness=0.1)
 
 
-MEMORY = Resource("memory", "MB", Cause.OOM, margin=1.1, grain=50)
-TIME = Resource("time", "min", Cause.TIMEOUT, margin=3, grain=5)
+MEMORY = Resource("memory", "MB", Cause.OOM, margin=1.1, grain=50, least=0, slack=1.1)
+TIME = Resource("time", "min", Cause.TIMEOUT, margin=3, grain=5, least=10, slack=1.5)
+RESOURCES = (MEMORY, TIME)
+
+
+@dataclass(frozen=True, slots=True)
+class Advice:
+    """A size other than the Snakefile's, with a reason that a user can follow in the log."""
+
+    size: int
+    reason: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,42 +73,93 @@ class Bounds:
 
     asked: int | None  # the Snakefile's value for the first attempt
     input_mb: float | None
+    version: str  # of the rule's code
+    overhead: int  # is part of the next four
     measured: float = 0.0  # the most that a success used
-    at_least: float = 0.0  # used by an attempt that did not finish
+    at_least: float = 0.0  # used by an attempt that has not finished, or never did
     too_little: int = 0  # a size that it ran out of
     enough: int = 0  # a size with which it passed
     failures: int = 0  # times that it ran out since it last passed
+    by_tool: bool = False  # the tool itself failed at `too_little`, which no peak need show
+    doubtful: bool = False  # and perhaps at a limit of its own; a later success would tell
+    values_of: int = 1  # the attempt whose threads and other resources it needed to pass
+    low_runs: tuple[float, ...] = ()  # the latest measurements, if well below the rest
 
     @classmethod
     def of(cls, record: AttemptRecord, resource: Resource) -> Self:
-        asked, size, used = record.asked_mb, record.mem_mb or record.asked_mb, record.peak_mb or 0
+        sizing = record.sizing or Sizing.guessed(record.attempt, record.mem_mb, record.asked_mb)
+        asked, size, used = record.asked_mb, record.mem_mb, record.peak_mb or 0.0
         if resource is TIME:
-            asked, size, used = record.runtime, record.runtime, (record.wall_s or 0) / 60
-        size, used = max(size or math.ceil(used), 0), max(used, 0)
+            asked = sizing.asked_runtime if record.sizing else record.runtime
+            size, used = record.runtime, (record.wall_s or 0) / 60
+        version = IMPORTED if record.imported else record.job.code
+        blank = cls(asked, record.job.input_mb, version, resource.overhead(record.launch))
+        size, used = max(size or asked or 0, 0), max(used, 0)
         if record.outcome is Cause.SUCCESS:
-            return cls(asked, record.job.input_mb, measured=used, enough=size)
+            enough = size or (resource.padded(used) if used else 0)
+            return replace(blank, measured=used, enough=enough, values_of=sizing.values_of or 1)
+        if not (record.slurm_id or record.wall_s or record.outcome is resource.cause):
+            return blank  # it was never submitted
+        size = size or math.ceil(used)
+        if record.outcome is resource.cause and not (record.loading and resource is MEMORY):
+            doubtful = at_own_limit(record.by_tool, sizing.follows_mem, used, size)
+            return replace(
+                blank, too_little=size, failures=1, by_tool=record.by_tool, doubtful=doubtful
+            )
         # A tool may fail in its own way when `fit` gave it less than its author did.
-        starved = resource is MEMORY and record.outcome is Cause.FAILED and record.lowered
-        if starved or record.outcome is resource.cause:
-            return cls(asked, record.job.input_mb, too_little=size, failures=1)
-        return cls(asked, record.job.input_mb, at_least=used)
+        if resource is MEMORY and record.outcome is Cause.FAILED and sizing.lowered:
+            return replace(blank, too_little=size, failures=1, by_tool=True)
+        return blank if record.outcome is Cause.NODE_FAIL else replace(blank, at_least=used)
 
     def then(self, new: Self) -> Self:
         """These bounds after one more attempt. Where the two disagree, the newer counts."""
         if not 1 / MUCH <= input_ratio(new.input_mb, self.input_mb) <= MUCH:
             return new
-        new = replace(new, measured=max(self.measured, new.measured))
-        if new.enough:
-            too_little = self.too_little if self.too_little < new.enough else 0
-            enough = self.enough if self.enough < new.enough <= self.stretched else new.enough
-            return replace(new, too_little=too_little, enough=enough)
+        old = self.with_overhead(new.overhead)
+        measured = max(old.measured, new.measured)
+        if not new.enough:
+            return replace(
+                new,
+                measured=measured,
+                at_least=max(old.at_least, new.at_least),
+                too_little=max(old.too_little, new.too_little),
+                enough=old.enough if old.enough > new.too_little else 0,
+                failures=old.failures + new.failures,
+                by_tool=new.by_tool if new.too_little >= old.too_little else old.by_tool,
+                doubtful=new.doubtful if new.too_little else old.doubtful,
+                values_of=old.values_of,
+            )
+        is_low = 0 < new.measured < WELL_BELOW * max(old.measured, old.too_little)
+        settled = old.enough and not old.failures and not old.by_tool
+        low_runs = (*old.low_runs, new.measured) if is_low and settled else ()
+        if len(low_runs) >= LOW_RUNS:
+            return replace(new, measured=max(low_runs), values_of=1)
+        holds = old.too_little < new.enough
         return replace(
             new,
-            at_least=max(self.at_least, new.at_least),
-            too_little=max(self.too_little, new.too_little),
-            enough=self.enough if self.enough > new.too_little else 0,
-            failures=self.failures + new.failures,
+            measured=measured,
+            too_little=old.too_little if holds else 0,
+            enough=old.enough if old.enough < new.enough <= old.stretched else new.enough,
+            by_tool=old.by_tool and holds,
+            low_runs=low_runs,
         )
+
+    def with_overhead(self, overhead: int) -> Self:
+        """As it would have been under another kind of launch."""
+        if not (shift := overhead - self.overhead):
+            return self
+        return replace(
+            self,
+            overhead=overhead,
+            measured=self.measured and max(self.measured + shift, 1),
+            at_least=self.at_least and max(self.at_least + shift, 1),
+            too_little=self.too_little and max(self.too_little + shift, 1),
+            enough=self.enough and max(self.enough + shift, 1),
+        )
+
+    @property
+    def is_telling(self) -> bool:
+        return bool(self.enough or (self.too_little and not self.doubtful))
 
     @property
     def is_measured(self) -> bool:
@@ -96,7 +178,7 @@ class Bounds:
 
     @property
     def was_raised(self) -> bool:
-        return self.enough > (self.asked or 0)
+        return self.enough > (self.asked or 0) and self.version != IMPORTED
 
     @property
     def outgrown(self) -> int:
@@ -104,9 +186,13 @@ class Bounds:
 
         A peak within the Snakefile's value is no such proof: many tools take what they are given.
         """
-        if self.is_measured and self.need > (self.asked or 0):
-            return math.ceil(self.need) - 1
-        return self.too_little
+        used = self.need if self.is_measured else self.at_least
+        return max(math.ceil(used) - 1 if used > (self.asked or 0) else 0, self.too_little)
+
+
+def at_own_limit(by_tool: bool, follows_mem: bool, peak_mb: float | None, mem_mb: int) -> bool:
+    """Whether a memory error looks like the tool's own limit, which a larger grant won't move."""
+    return by_tool and not follows_mem and 0 < (peak_mb or 0) < mem_mb / 2
 
 
 def input_ratio(new_mb: float | None, old_mb: float | None) -> float:

@@ -2,195 +2,347 @@
 
 import math
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from statistics import median_low
 
-from ...model.attempts import Advice, AttemptRecord, Cause, Identity
-from .evidence import MEMORY, MUCH, STEP, Bounds, input_ratio
+from ...model.attempts import AttemptRecord, Cause, Identity
+from ...model.job import LaunchKind
+from .evidence import (
+    IMPORTED,
+    MEMORY,
+    MUCH,
+    RESOURCES,
+    STEP,
+    WELL_BELOW,
+    Advice,
+    Bounds,
+    Resource,
+    input_ratio,
+)
 from .siblings import WITNESSES, Siblings
 
 RECENT_JOBS = 200
-ROOMY = 0.75  # a peak below this share of its grant shows that the tool does not fill memory
 FREE_KILLS = 2  # below the Snakefile's value, before the job goes back to it
+NOTABLE = 1.1  # evidence is news once it has grown by this factor
 
 # Searching upward in steps of g costs g / ln g times the need, which is least near 3.
 BLIND_STEP = 3
 
-_Wildcards = tuple[tuple[str, str], ...]
+_Key = tuple[str, tuple[tuple[str, str], ...]]  # the project, unless it is ours, and the wildcards
 
 
 class Learner:
-    """What ended attempts have taught, and the sizes that follow from it."""
+    """The evidence on every rule. Without a `project`, all records count as this project's."""
 
-    def __init__(self) -> None:
-        self._rules: defaultdict[tuple[str, str], _Rule] = defaultdict(_Rule)
+    def __init__(self, project: str = "") -> None:
+        self._project = project
+        self._rules: dict[tuple[str, Resource], _Rule] = {}
+        self._killed_loading_mb = 0
+        self.loading: Advice | None = None  # the least memory for a job that loads the Snakefile
 
     def observe(self, record: AttemptRecord, *, typical: bool = True) -> None:
         """Learn from an attempt; they must come oldest first.
 
         One that was picked for its outcome is not `typical`: it speaks for its own job only.
         """
-        self._rule_of(record.job).observe(record, typical)
+        foreign = record.project if self._project and record.project != self._project else ""
+        for resource in RESOURCES:
+            rule = self._rule(record.job, resource)
+            rule.observe(_key(record.job, foreign), record, typical=typical)
+        if not (foreign or record.imported or record.launch == LaunchKind.DIRECT):
+            self._observe_loading(record)
 
-    def first(self, job: Identity, asked_mb: int | None, *, lower: bool) -> Advice | None:
-        """The size for a first attempt, or None to leave it as written.
+    def observe_running(self, job: Identity, resource: Resource, so_far: Bounds) -> bool:
+        """True if it has used notably more than any running job of its rule before it."""
+        return self._rule(job, resource).observe_running(_key(job), so_far)
 
-        The site's default (`asked_mb` None) is never lowered: there would be no size to go back to.
-        """
-        rule = self._rule_of(job)
-        written_mb = asked_mb or rule.default_mb
-        if not written_mb:
-            return None
-        advice = _first(rule, job, asked_mb, written_mb, _step(lower))
-        if advice is None or advice.mem_mb == written_mb:
-            return None
-        allowed = rule.ran_out if advice.mem_mb > written_mb else lower and asked_mb
-        return advice if allowed else None
-
-    def retry(
-        self, job: Identity, asked_mb: int | None, failed_mb: int, planned_mb: int, *, lower: bool
-    ) -> Advice | None:
-        """The size after an observed OOM at `failed_mb`, or None to ask for `planned_mb`."""
-        rule = self._rule_of(job)
+    def about(
+        self, job: Identity, resource: Resource, launch: str = LaunchKind.SNAKEMAKE
+    ) -> "JobEvidence":
+        rule, overhead = self._rule(job, resource), resource.overhead(launch)
         own = rule.own(job)
-        others = [x for x in rule.alike(_band(own.asked if own else asked_mb)) if x is not own]
-        larger = [x for x in others if (x.need or x.too_little + 1) > failed_mb]
-        siblings = Siblings.of(larger, _step(lower)) if larger else None
-        if siblings and (advice := siblings.above(max(planned_mb, failed_mb), job.input_mb)):
-            return advice
-        if not lower:
-            return None
-        if failed_mb < (asked_mb or 0):
-            tries_left = own is not None and own.failures < FREE_KILLS
-            advice = _free_retry(siblings, job, failed_mb) if tries_left else None
-            return advice if advice and advice.mem_mb < planned_mb else None
-        advice = _blind_retry(others, failed_mb)
-        return advice if advice and advice.mem_mb > planned_mb else None
+        return JobEvidence(job, resource, rule, overhead, own and own.with_overhead(overhead))
 
-    def _rule_of(self, job: Identity) -> "_Rule":
-        return self._rules[job.rule, job.code]
+    def may_raise(self, job: Identity, resource: Resource) -> bool:
+        return self._rule(job, resource).may_raise or bool(self.loading and resource is MEMORY)
+
+    def _rule(self, job: Identity, resource: Resource) -> "_Rule":
+        if (job.rule, resource) not in self._rules:
+            self._rules[job.rule, resource] = _Rule(resource)
+        return self._rules[job.rule, resource]
+
+    def _observe_loading(self, record: AttemptRecord) -> None:
+        if record.outcome is Cause.OOM and record.loading:
+            if (killed := record.mem_mb or 0) > self._killed_loading_mb:
+                reason = f"a job ran out of {killed} MB while the Snakefile was still loading"
+                self._killed_loading_mb, self.loading = killed, Advice(STEP * killed, reason)
+        elif self.loading and record.outcome is Cause.SUCCESS and record.peak_mb:
+            if record.peak_mb < WELL_BELOW * self._killed_loading_mb:
+                self._killed_loading_mb, self.loading = 0, None
+            elif self._killed_loading_mb < (size := MEMORY.padded(record.peak_mb)):
+                self.loading = replace(self.loading, size=min(size, self.loading.size))
 
 
 class _Rule:
-    """The evidence on one version of one rule's code."""
+    """The evidence on one resource of one rule, under all versions of its code."""
 
-    def __init__(self) -> None:
-        self.ran_out = False
-        self.leaves_room = False
-        self.default_mb: int | None = None  # the least that a job without a request died at
-        self._jobs: dict[_Wildcards, Bounds] = {}
-        self._recent: dict[_Wildcards, Bounds] = {}
-        self._summaries: dict[tuple[int | None, int], Siblings | None] = {}
+    def __init__(self, resource: Resource) -> None:
+        self.resource = resource
+        self.may_raise = False  # it has run out, or its past was imported
+        self.leaves_room = False  # some job stayed well below its grant
+        self.defaults: dict[int, int] = {}  # by CPUs: what a job without a request ran out of
+        self.passed: set[str] = set()  # the versions under which a job has
+        self._jobs: dict[_Key, Bounds] = {}
+        self._running: dict[_Key, Bounds] = {}
+        self._most_running = 0.0
+        self._recent: defaultdict[str, dict[_Key, Bounds]] = defaultdict(dict)  # by version
+        self._versions: dict[str, None] = {}  # this project's, the latest last
+        self._overruling: set[str] = set()  # versions that proved smaller than those before
+        self._summaries: dict[tuple[str, int | None, int, int], Siblings | None] = {}
 
-    def observe(self, record: AttemptRecord, typical: bool) -> None:
-        key = _key(record.job)
-        bounds = Bounds.of(record, MEMORY)
-        if not (bounds.enough or bounds.too_little):
-            return
-        if before := self._jobs.get(key):
-            bounds = before.then(
-                replace(bounds, asked=before.asked) if record.attempt > 1 else bounds
-            )
-        if record.outcome is Cause.OOM:
-            self.ran_out = True
-            if not record.asked_mb and record.mem_mb:
-                self.default_mb = min(record.mem_mb, self.default_mb or record.mem_mb)
-        elif bounds.is_measured and bounds.measured < ROOMY * bounds.enough:
-            self.leaves_room = True
-        self._jobs[key] = bounds
-        self._recent.pop(key, None)
-        if typical:
-            self._recent[key] = bounds
-        if len(self._recent) > RECENT_JOBS:
-            del self._recent[next(iter(self._recent))]
+    def observe(self, key: _Key, record: AttemptRecord, *, typical: bool) -> None:
+        self._running.pop(key, None)
         self._summaries.clear()
+        new = Bounds.of(record, self.resource)
+        if not (new.enough or new.too_little):
+            return
+        before = self._jobs.get(key)
+        if before and before.version != IMPORTED and record.imported:
+            return
+        self._jobs[key] = bounds = self._merged(before, new, record)
+        self._remember(key, bounds, typical)
+        if not key[0]:
+            self._versions.pop(new.version, None)
+            self._versions[new.version] = None
+        if record.imported or record.outcome is self.resource.cause:
+            self.may_raise = True
+        if new.too_little and not new.asked and not record.imported:
+            cpus = (record.sizing and record.sizing.asked_cpus) or record.cpus
+            self.defaults[cpus] = min(new.too_little, self.defaults.get(cpus, new.too_little))
+        if new.enough:
+            self.passed.add(new.version)
+            self.leaves_room |= bounds.is_measured and bounds.measured < WELL_BELOW * bounds.enough
+
+    def observe_running(self, key: _Key, so_far: Bounds) -> bool:
+        before = self._running.get(key)
+        if so_far.at_least <= (NOTABLE * before.at_least if before else 0):
+            return False
+        self._running[key] = so_far
+        self._summaries.clear()
+        if so_far.at_least <= NOTABLE * self._most_running:
+            return False
+        self._most_running = so_far.at_least
+        return True
 
     def own(self, job: Identity) -> Bounds | None:
-        """This very job's bounds, unless its input has shrunk a lot since."""
+        """This very job's bounds, unless they are overruled or its input has shrunk a lot."""
         bounds = self._jobs.get(_key(job))
-        return bounds if bounds and input_ratio(bounds.input_mb, job.input_mb) <= MUCH else None
+        if not bounds or not bounds.is_telling or input_ratio(bounds.input_mb, job.input_mb) > MUCH:
+            return None
+        return bounds if bounds.version == job.code or job.code not in self._overruling else None
 
-    def alike(self, band: int | None) -> list[Bounds]:
-        """Recent jobs, without those that the Snakefile itself sizes very differently."""
-        asked = {bounds.asked for bounds in self._recent.values()}
-        near = {size for size in asked if _near(_band(size), band)}
-        return [bounds for bounds in self._recent.values() if bounds.asked in near]
+    def prior(self, code: str) -> str | None:
+        """The version whose jobs speak for this one until it has results of its own."""
+        if len(self._recent[code]) >= WITNESSES or code in self._overruling:
+            return None
+        earlier = [version for version in self._versions if version not in (code, IMPORTED)]
+        return earlier[-1] if earlier else IMPORTED if self._recent[IMPORTED] else None
 
-    def siblings(self, band: int | None, step: int) -> Siblings | None:
-        if (band, step) not in self._summaries:
-            jobs = self.alike(band)
-            self._summaries[band, step] = Siblings.of(jobs, step) if jobs else None
-        return self._summaries[band, step]
+    def recent(self, version: str, band: int | None, overhead: int) -> dict[_Key, Bounds]:
+        return _alike(self._recent[version], band, overhead)
 
+    def siblings(self, version: str, band: int | None, overhead: int, step: int) -> Siblings | None:
+        if (key := (version, band, overhead, step)) not in self._summaries:
+            ended = list(self.recent(version, band, overhead).values())
+            running = list(_alike(self._running, band, overhead).values())
+            summary = Siblings.of(self.resource, ended, step, running) if ended else None
+            self._summaries[key] = summary
+        return self._summaries[key]
 
-def _first(
-    rule: _Rule, job: Identity, asked_mb: int | None, written_mb: int, step: int
-) -> Advice | None:
-    """The best size, above or below the written one."""
-    bounds = rule.own(job)
-    own = _from_own(bounds, written_mb, rule.leaves_room) if bounds else None
-    same_input = bounds and input_ratio(job.input_mb, bounds.input_mb) <= MEMORY.margin
-    if bounds and same_input and (bounds.is_measured or bounds.was_raised):
-        return own
-    shared = _from_siblings(rule.siblings(_band(asked_mb), step), job, written_mb)
-    if own is None or (shared is None and own.mem_mb < written_mb):
-        return shared
-    return shared if shared and shared.mem_mb > own.mem_mb else own
+    def _merged(self, before: Bounds | None, new: Bounds, record: AttemptRecord) -> Bounds:
+        if before is None:
+            return new
+        if record.attempt > 1 or (record.sizing and record.sizing.values_of):
+            new = replace(new, asked=before.asked or new.asked)
+        # No peak can show whether an edit has cured a tool's own error, so that is kept.
+        if before.version == new.version or (before.by_tool and not before.is_measured):
+            return before.then(new)
+        if before.need > (new.asked or 0) and 0 < new.measured < WELL_BELOW * before.need:
+            self._overruling.add(new.version)
+        return new
 
-
-def _from_own(bounds: Bounds, written_mb: int, leaves_room: bool) -> Advice:
-    ran_out = bounds.too_little >= written_mb
-    if not bounds.enough:
-        size = STEP * bounds.too_little
-        reason = f"this job ran out of memory at {bounds.too_little} MB"
-        return Advice(size if ran_out else min(size, written_mb), reason)
-    need = bounds.need
-    size = MEMORY.padded(need)
-    # More than it passed with would let a tool that fills its memory climb from run to run.
-    proven = bounds.stretched if leaves_room and bounds.is_measured else bounds.enough
-    most = max(written_mb, proven) if ran_out or bounds.was_raised else written_mb
-    seen = f"{'peaked' if bounds.is_measured else 'passed'} at {math.ceil(need)} MB"
-    if ran_out:
-        seen = f"ran out of memory at {bounds.too_little} MB and {seen}"
-    return Advice(min(size, most), f"this job {seen}")
+    def _remember(self, key: _Key, bounds: Bounds, typical: bool) -> None:
+        recent = self._recent[bounds.version]
+        recent.pop(key, None)
+        if typical and bounds.is_telling:
+            recent[key] = bounds
+        if len(recent) > RECENT_JOBS:
+            del recent[next(iter(recent))]
 
 
-def _from_siblings(siblings: Siblings | None, job: Identity, written_mb: int) -> Advice | None:
-    if siblings is None:
+@dataclass(frozen=True, slots=True)
+class JobEvidence:
+    """What is known about one resource of one job, and the sizes that follow from it."""
+
+    job: Identity
+    resource: Resource
+    _rule: _Rule
+    _overhead: int
+    _own: Bounds | None
+
+    def first(self, asked: int | None, *, lower: bool, default: int | None = None) -> Advice | None:
+        """The size for a first attempt, or None to leave it as written.
+
+        The site's `default` is never lowered: there would be no size to go back to.
+        """
+        if not (written := asked or default):
+            return None
+        advice = self._best(asked, written, self._step(lower))
+        if advice is None or advice.size == written:
+            return None
+        allowed = self._rule.may_raise if advice.size > written else lower and asked
+        return advice if allowed else None
+
+    def retry(self, asked: int | None, failed: int, planned: int, *, lower: bool) -> Advice | None:
+        """The size after running out at `failed`, or None to ask for `planned`."""
+        own, step = self._own, self._step(lower)
+        recent = self._rule.recent(
+            self.job.code, _band(own.asked if own else asked), self._overhead
+        )
+        recent.pop(_key(self.job), None)
+        others = list(recent.values())
+        larger = [each for each in others if (each.need or each.too_little + 1) > failed]
+        siblings = Siblings.of(self.resource, larger, step) if larger else None
+        if siblings and (advice := siblings.above(max(planned, failed), self.job.input_mb)):
+            return advice
+        if step == STEP:
+            return None
+        if failed < (asked or 0):
+            tries_left = own is not None and own.failures < FREE_KILLS
+            advice = self._free_retry(siblings, failed) if tries_left else None
+            return advice if advice and advice.size < planned else None
+        advice = _blind_retry(others, failed)
+        return advice if advice and advice.size > planned else None
+
+    def default(self, cpus: int, expected: int | None) -> int | None:
+        """What the site gives a job that asks for nothing. What was seen beats the `expected`."""
+        seen = self._rule.defaults
+        return seen.get(cpus) or expected or min(seen.values(), default=None)
+
+    def values_of(self) -> int:
+        """The attempt with whose values it passed, or else most of its siblings did."""
+        if self._own and self._own.enough:
+            return self._own.values_of
+        version = self._rule.prior(self.job.code) or self.job.code
+        recent = self._rule.recent(version, None, self._overhead).values()
+        passed = [bounds.values_of for bounds in recent if bounds.enough]
+        return median_low(passed) if len(passed) >= WITNESSES else 1
+
+    def expected(self) -> float | None:
+        """What it is likely to use, without headroom."""
+        if self._own and self._own.is_measured and self._same_input(self._own):
+            return self._own.need
+        for version in self._versions():
+            siblings = self._rule.siblings(version, None, self._overhead, STEP)
+            if siblings and siblings.measured:
+                larger = input_ratio(self.job.input_mb, siblings.inputs[1])
+                return siblings.need(self.job.input_mb) * (
+                    1 if siblings.trend.slope else max(larger, 1)
+                )
         return None
-    if advice := siblings.above(written_mb, job.input_mb):
-        return advice
-    advice = siblings.enough(job.input_mb)
-    return advice if advice and advice.mem_mb < written_mb else None
+
+    def has_success(self, *, of_this_code: bool) -> bool:
+        """Whether any job of its rule has passed."""
+        versions = (self.job.code, IMPORTED) if of_this_code else self._versions()
+        return not self._rule.passed.isdisjoint(versions)
+
+    def _best(self, asked: int | None, written: int, step: int) -> Advice | None:
+        """The best size, above or below the written one."""
+        bounds = self._own
+        own = self._from_own(bounds, written) if bounds else None
+        if bounds and self._speaks_alone(bounds):
+            return own
+        shared = self._from_siblings(_band(asked), written, step)
+        if own is None or (shared is None and own.size < written):
+            return shared
+        return shared if shared and shared.size > own.size else own
+
+    def _speaks_alone(self, own: Bounds) -> bool:
+        imported = own.version == IMPORTED == self._rule.prior(self.job.code)
+        current = own.version == self.job.code or imported
+        return current and self._same_input(own) and (own.is_measured or own.was_raised)
+
+    def _from_own(self, own: Bounds, written: int) -> Advice:
+        unit = self.resource.unit
+        ran_out = own.too_little >= written
+        failure = f"ran out of {self.resource.noun} at {own.too_little} {unit}"
+        whose = "this job" if own.version in (self.job.code, IMPORTED) else "before an edit, it"
+        if not own.enough:
+            size = STEP * own.too_little
+            return Advice(size if ran_out else min(size, written), f"{whose} {failure}")
+        # More than it passed with would let a tool that fills its memory climb from run to run.
+        proven = own.stretched if self._rule.leaves_room and own.is_measured else own.enough
+        most = max(written, proven) if ran_out or own.was_raised or own.need > written else written
+        used = "peaked at" if self.resource is MEMORY else "took"
+        seen = f"{used if own.is_measured else 'passed at'} {math.ceil(own.need)} {unit}"
+        seen = f"{failure} and {seen}" if ran_out else seen
+        return Advice(min(self.resource.padded(own.need), most), f"{whose} {seen}")
+
+    def _from_siblings(self, band: int | None, written: int, step: int) -> Advice | None:
+        """Evidence on older code may raise a job, but not lower it."""
+        known = {
+            version: siblings
+            for version in self._versions()
+            if (siblings := self._rule.siblings(version, band, self._overhead, step))
+        }
+        for siblings in known.values():
+            if advice := siblings.above(written, self.job.input_mb):
+                return advice
+        current = known.get(self.job.code) or known.get(IMPORTED)
+        advice = current.enough(self.job.input_mb) if current else None
+        return advice if advice and advice.size < written else None
+
+    def _free_retry(self, larger: Siblings | None, failed: int) -> Advice:
+        """One more try below the Snakefile's value."""
+        advice = larger.enough(self.job.input_mb) if larger else None
+        if advice and advice.size > STEP * failed:
+            return Advice(advice.size, f"of those that needed over {failed} MB, {advice.reason}")
+        return Advice(STEP * failed, f"the fitted {failed} MB was too little")
+
+    def _versions(self) -> Iterable[str]:
+        prior = self._rule.prior(self.job.code)
+        return (self.job.code,) if prior is None else (self.job.code, prior)
+
+    def _same_input(self, own: Bounds) -> bool:
+        return input_ratio(self.job.input_mb, own.input_mb) <= NOTABLE
+
+    def _step(self, lower: bool) -> int:
+        """Only `fit` takes long steps, as only `fit` takes back memory that proves too much."""
+        return BLIND_STEP if lower and self.resource is MEMORY else STEP
 
 
-def _free_retry(larger: Siblings | None, job: Identity, failed_mb: int) -> Advice:
-    """One more try below the Snakefile's value."""
-    advice = larger.enough(job.input_mb) if larger else None
-    if advice and advice.mem_mb > STEP * failed_mb:
-        return Advice(advice.mem_mb, f"of those that needed over {failed_mb} MB, {advice.reason}")
-    return Advice(STEP * failed_mb, f"the fitted {failed_mb} MB was too little")
-
-
-def _blind_retry(others: list[Bounds], failed_mb: int) -> Advice | None:
+def _blind_retry(others: list[Bounds], failed: int) -> Advice | None:
     """A longer step, while the jobs of a rule only ever run out."""
     if len(others) < WITNESSES or any(bounds.enough for bounds in others):
         return None
     reason = f"{len(others)} other jobs ran out of memory too, and none has passed yet"
-    return Advice(BLIND_STEP * failed_mb, reason)
+    return Advice(BLIND_STEP * failed, reason)
 
 
-def _step(lower: bool) -> int:
-    """Only `fit` takes long steps, as only `fit` takes back what proves too much."""
-    return BLIND_STEP if lower else STEP
+def _alike(jobs: dict[_Key, Bounds], band: int | None, overhead: int) -> dict[_Key, Bounds]:
+    """Without the jobs that the Snakefile itself sizes very differently."""
+    near = {asked for asked in {each.asked for each in jobs.values()} if _near(_band(asked), band)}
+    return {key: each.with_overhead(overhead) for key, each in jobs.items() if each.asked in near}
 
 
-def _key(job: Identity) -> _Wildcards:
-    return tuple(sorted(job.wildcards.items()))
+def _key(job: Identity, project: str = "") -> _Key:
+    return project, tuple(sorted(job.wildcards.items()))
 
 
-def _band(asked_mb: int | None) -> int | None:
+def _band(asked: int | None) -> int | None:
     """Snakefile values fall into two bands per doubling."""
-    return round(2 * math.log2(asked_mb)) if asked_mb and asked_mb > 0 else None
+    return round(2 * math.log2(asked)) if asked and asked > 0 else None
 
 
 def _near(band: int | None, other: int | None) -> bool:

@@ -1,116 +1,131 @@
-"""The request for each attempt: the first from history, the next from what ended the last."""
+"""The request for each attempt: the first from history, the next from what ended the last.
+
+Each step only states wishes, sizes other than the Snakefile's. `_settle` makes a request of them.
+"""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
-from ...model.attempts import Advice, AttemptRecord, Cause, Sizing
-from ...model.job import FAR_ATTEMPT, Declared, JobSpec
-from ...model.request import MEMORY_FLOOR_MB, Request
-from ..placement.placer import Placement, Placer
-from .learn import Learner
+from ...model.attempts import AttemptRecord, Cause, Sizing
+from ...model.job import Declared, JobSpec, LaunchKind
+from ...model.request import Request
+from ..placement.placer import Placer
+from .ceilings import Ceiling, SiteCap, lowest_ceiling, size_named
+from .evidence import MEMORY, RESOURCES, TIME, Advice, Bounds, Resource, at_own_limit
+from .learn import JobEvidence, Learner
+from .plan import RETRYABLE, Allocated, Failure, Plan, SizingOptions, Stop
+
+__all__ = ["RETRYABLE", "Allocated", "Ceiling", "Plan", "Planner", "SizingOptions", "Stop"]
 
 MAX_INTERRUPTIONS = 10
-RETRYABLE = frozenset({Cause.OOM, Cause.TIMEOUT, Cause.GPU_OOM, Cause.FAILED, Cause.LOST})
+NEWS_SHARE = 0.1  # waiting jobs are looked at again when a rule's results have grown by this much
+
+_Wishes = Mapping[Resource, Advice | None]
 
 
-@dataclass(frozen=True, slots=True)
-class Ceiling:
-    amount: int
-    source: str
-
-
-@dataclass(frozen=True, slots=True)
-class SizingOptions:
-    growth: float = 2.0
-    grow_by_cause: bool = False
-    retry_on: frozenset[Cause] = RETRYABLE
-    learn: Literal["raise", "fit", "off"] = "raise"
-    mem_ceilings: tuple[Ceiling, ...] = ()
-    runtime_ceilings: tuple[Ceiling, ...] = ()
-
-
-@dataclass(frozen=True, slots=True)
-class Plan:
-    attempt: int
-    declared: Declared
-    request: Request
-    reason: str = ""  # why the request is not the Snakefile's
-    doubt: str = ""  # why we expect sbatch to refuse it
-    failed_mb: int | None = None  # the size at which this job last ran out, in this run
-    needed_mb: int | None = None  # found necessary so far
-    needed_runtime: int | None = None
-    interruptions: int = 0
-    lowered: bool = False  # by us, below the Snakefile's memory
-
-    @property
-    def sizing(self) -> Sizing:
-        return Sizing(self.lowered)
-
-
-@dataclass(frozen=True, slots=True)
-class Stop:
-    reason: str
-
-
-@dataclass(frozen=True, slots=True)
-class Allocated:
-    """What the attempt had, for a resource that its request left to the site."""
-
-    mem_mb: int | None = None
-    runtime: int | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class _Amount:
-    value: int | None
-    reason: str = ""
-
-
-@dataclass(frozen=True)
 class Planner:
-    rules: SizingOptions
-    learner: Learner
-    placer_for: Callable[[Request], Placer]
+    def __init__(
+        self, options: SizingOptions, learner: Learner, placer_for: Callable[[Request], Placer]
+    ) -> None:
+        self._options, self._learner, self._placer_for = options, learner, placer_for
+        self._caps: dict[tuple[str, Resource], SiteCap] = {}  # by rule
+        self._refused_as_small: dict[tuple[str, Resource], int] = {}
+        self._mem_cpus: dict[tuple[str, int], tuple[str, int]] = {}  # by rule and CPUs asked for
+        self._results: dict[str, int] = {}  # in this run, for each rule that it has planned
+        self._unreviewed: Counter[str] = Counter()
+        self._to_resize: set[str] = set()
 
     def observe(self, record: AttemptRecord, *, typical: bool = True) -> None:
-        self.learner.observe(record, typical=typical)
+        rule, loading = record.job.rule, self._learner.loading
+        self._learner.observe(record, typical=typical)
+        if record.sizing and record.slurm_id:
+            self._observe_site(record, record.sizing)
+        if self._learner.loading != loading:
+            self._to_resize.update(self._results)
+        if rule in self._results:
+            self._results[rule] += 1
+            self._unreviewed[rule] += 1
+            ran_out = record.outcome in (Cause.OOM, Cause.TIMEOUT)
+            if ran_out or self._unreviewed[rule] >= NEWS_SHARE * self._results[rule]:
+                self._to_resize.add(rule)
+
+    def observe_running(
+        self, job: JobSpec, plan: Plan, peak_mb: float | None, elapsed_s: float | None
+    ) -> None:
+        who, asked = job.identity, (job.at(1) or plan.declared).request
+        for resource, used in (MEMORY, peak_mb), (TIME, elapsed_s and elapsed_s / 60):
+            if used:
+                overhead = resource.overhead(job.launch)
+                so_far = Bounds(resource.of(asked), who.input_mb, who.code, overhead, at_least=used)
+                news = self._learner.observe_running(who, resource, so_far)
+                if news and self._lowers(job, plan.declared, resource):
+                    self._to_resize.add(who.rule)
+
+    def rules_to_resize(self) -> set[str]:
+        """The rules whose evidence has changed enough to call `resize` for their waiting jobs."""
+        rules, self._to_resize = self._to_resize, set()
+        for rule in rules:
+            del self._unreviewed[rule]
+        return set() if self._options.learn == "off" else rules
+
+    def needs_scouts(self, job: JobSpec) -> bool:
+        """Evidence on older code lowers no job, so it is not enough for those who ask for that."""
+        lowering = self._options.learn == "fit" or self._options.fit_runtime
+        return not self._about(job, MEMORY).has_success(of_this_code=lowering)
+
+    def expected_s(self, job: JobSpec) -> float | None:
+        """How long the job will run, if history can tell."""
+        minutes = self._about(job, TIME).expected()
+        return minutes and minutes * 60
+
+    def first(self, job: JobSpec, attempt: int) -> Plan | Stop:
+        if isinstance(error := job.declared[attempt], str):
+            return Stop(error)
+        plan = self._as_written(job, attempt, self._starting_values(job, attempt))
+        return self._settle(job, plan, {each: self._advice(job, plan, each) for each in RESOURCES})
 
     def adopt(
         self, job: JobSpec, attempt: int, request: Request, reason: str, sizing: Sizing | None
     ) -> Plan:
         """The plan of an attempt that an earlier run submitted. 0.1.0 kept no `sizing`."""
-        declared = job.at(attempt) or Declared(request)
-        sizing = sizing or Sizing.guessed(
-            attempt, request.node_mem_mb, declared.request.node_mem_mb
+        self._results.setdefault(job.identity.rule, 0)
+        values_of = _nearest(job, (sizing and sizing.values_of) or attempt, attempt)
+        declared = job.at(values_of) or Declared(request)
+        asked = declared.request
+        sizing = sizing or Sizing.guessed(attempt, request.node_mem_mb, asked.node_mem_mb)
+        lowered = {MEMORY: sizing.lowered, TIME: sizing.lowered_runtime}
+        sizes = {each: each.of(request) for each in RESOURCES if each.of(request) != each.of(asked)}
+        return Plan(
+            attempt,
+            values_of,
+            declared,
+            request,
+            reason,
+            wishes={each: Advice(size, reason) for each, size in sizes.items() if size},
+            lowered=frozenset(each for each in RESOURCES if lowered[each]),
+            last=Failure(Cause.LOST, request, Allocated()) if attempt > 1 else None,
+            follows_mem=job.follows_mem,
         )
-        return Plan(attempt, declared, request, reason, lowered=sizing.lowered)
-
-    def first(self, job: JobSpec, attempt: int) -> Plan | Stop:
-        declared = job.declared[attempt]
-        if isinstance(declared, str):
-            return Stop(declared)
-        request = _floored(declared.request)
-        placed = self._place(request)
-        floor = "the least that a job can start in" if request != declared.request else ""
-        plan = Plan(attempt, declared, placed.request, _join(floor, placed.note), placed.obstacle)
-        advice = None if placed.obstacle else self._advice(job, declared)
-        return self._follow(job, plan, advice) if advice else plan
 
     def resize(self, job: JobSpec, plan: Plan) -> Plan | None:
-        """A larger plan for an attempt that has not started, if it is now known to need one."""
-        planned = plan.request.node_mem_mb or 0
-        if plan.failed_mb:
-            advice = self._retry_advice(job, plan.declared, plan.failed_mb, planned)
-        else:
-            advice = self._advice(job, plan.declared)
-        if plan.doubt or advice is None or advice.mem_mb <= planned:
+        """Another plan for an attempt that has not started, if it is worth a call to SLURM."""
+        if plan.refused:
             return None
-        larger = self._follow(job, plan, advice)
-        return larger if (larger.request.node_mem_mb or 0) > planned else None
+        if not plan.last and self._starting_values(job, plan.attempt) > plan.values_of:
+            first = self.first(job, plan.attempt)
+            return first if isinstance(first, Plan) else None
+        wishes: dict[Resource, Advice | None] = dict(plan.wishes)
+        for resource in RESOURCES:
+            if self._options.learn != "off" and self._has_say(job, plan, resource):
+                wishes[resource] = self._second_thought(job, plan, resource)
+        if all(wishes.get(each) is plan.wishes.get(each) for each in RESOURCES):
+            return None
+        resized = self._settle(job, plan, wishes)
+        return resized if resized.request != plan.request else None
 
-    def after(self, job: JobSpec, plan: Plan, cause: Cause, grant: Allocated) -> Plan | Stop:
+    def after(self, job: JobSpec, plan: Plan, cause: Cause, had: Allocated) -> Plan | Stop:
         """What follows a failure. A Plan with the same `attempt` uses no retry."""
         if cause == Cause.CANCELLED:
             return Stop("A cancelled job is not submitted again.")
@@ -119,205 +134,356 @@ class Planner:
             if plan.interruptions >= MAX_INTERRUPTIONS:
                 return Stop(f"It has been resubmitted {MAX_INTERRUPTIONS} times for such causes.")
             return replace(plan, interruptions=plan.interruptions + 1)
-        if plan.lowered:
-            return self._take_back(job, plan, cause)
-        if not interrupted and cause not in self.rules.retry_on:
+        last = _failure(plan, cause, had)
+        ran_out = {r: last.size(r) for r in RESOURCES if r.cause == cause and last.size(r)}
+        failed = replace(plan, last=last, ran_out={**plan.ran_out, **ran_out}, refused={})
+        if cause == Cause.TIMEOUT and TIME in plan.lowered:
+            return self._settle(job, failed, {**plan.wishes, TIME: None})
+        if MEMORY in plan.lowered:
+            return self._take_back_memory(job, failed, last)
+        if not interrupted and cause not in self._options.retry_on:
             return Stop(f"It is not retried, as --oomaware-retry-on does not list {cause}.")
         if plan.attempt > job.retries:
-            return Stop(_no_retries(job.retries, cause))
-        return self._retry(job, plan, cause, grant)
+            return Stop(_no_retries(job, last))
+        return self._retry(job, failed, last, before=plan.last)
 
-    def _retry(self, job: JobSpec, plan: Plan, cause: Cause, grant: Allocated) -> Plan | Stop:
-        declared, last = job.declared[plan.attempt + 1], plan.request
-        if isinstance(declared, str):
-            return Stop(f"Its resources for the next attempt can't be worked out: {declared}")
-        had = Allocated(last.node_mem_mb or grant.mem_mb, last.runtime or grant.runtime)
-        memory = self._next_memory(job, plan, declared, cause, had.mem_mb)
-        runtime = self._next_runtime(job, plan, declared, cause, had.runtime)
-        wanted = replace(declared.request, runtime=runtime.value)
-        if memory.value != wanted.node_mem_mb:
-            wanted = wanted.with_node_mem(memory.value, at_most=True)
-        placed = self._place(wanted, previous=last)
-        if placed.obstacle:
-            return Stop(f"It is not submitted again: {placed.obstacle}.")
-        request = placed.request
-        for ran_out, noun, before, now, why in (
-            (Cause.OOM, "memory", had.mem_mb, request.node_mem_mb, memory.reason),
-            (Cause.TIMEOUT, "runtime", had.runtime, request.runtime, runtime.reason),
-        ):
-            if (
-                cause == ran_out
-                and (now or 0) <= (before or 0)
-                and declared.other_resources == plan.declared.other_resources
-            ):
-                why = placed.note or why or "what it was granted is unknown"
-                return Stop(f"It is not submitted again, as its {noun} can't grow: {why}.")
-        return Plan(
-            plan.attempt + 1,
-            declared,
-            request,
-            _join(memory.reason, runtime.reason, placed.note),
-            failed_mb=had.mem_mb if cause == Cause.OOM else plan.failed_mb,
-            needed_mb=request.node_mem_mb if cause == Cause.OOM else plan.needed_mb,
-            needed_runtime=request.runtime if cause == Cause.TIMEOUT else plan.needed_runtime,
-            interruptions=plan.interruptions,
-        )
+    def refused(self, job: JobSpec, plan: Plan, words: str) -> Plan | Stop:
+        """SLURM refused the request. A Plan if a size in it can be taken back."""
+        if self._placer_for(plan.request).refused(plan.request):
+            held = self._settle(job, plan, plan.wishes)
+            if held.request != plan.request:
+                return self._if_grown(held) if plan.last else held
+        wishes: dict[Resource, Advice | None] = dict(plan.wishes)
+        refused = dict(plan.refused)
+        for resource in RESOURCES:
+            size, key = resource.of(plan.request) or 0, (job.identity.rule, resource)
+            if resource in plan.lowered:
+                self._refused_as_small[key], wishes[resource] = size, None
+            elif size > (least := self._least_to_try(job, plan, resource)):
+                cap = self._caps[key] = SiteCap(0, size)
+                named = size_named(words, least, size) if resource is MEMORY else None
+                smaller = least and (named or cap.best_above(least))
+                reason = f"the site refused {size} {resource.unit}"
+                refused[resource] = size
+                wishes[resource] = Advice(smaller or least, reason) if least else None
+        smaller_plan = self._settle(job, replace(plan, refused=refused), wishes, capped=False)
+        if smaller_plan.request == plan.request and plan.values_of > plan.attempt and not plan.last:
+            as_written = self._as_written(job, plan.attempt, plan.attempt)
+            return self._settle(job, replace(as_written, refused={MEMORY: 0}), {})
+        step = self._if_grown(smaller_plan) if refused else smaller_plan
+        if isinstance(step, Plan) and step.request != plan.request:
+            return step
+        for resource in refused:  # nothing shows that size was the reason
+            self._caps.pop((job.identity.rule, resource), None)
+        if isinstance(step, Stop) and not plan.declared.request.mem_mb and MEMORY in refused:
+            return Stop(f"{step.reason} If the site forbids --mem, see --oomaware-memory-as.")
+        return step if isinstance(step, Stop) else Stop(plan.doubt and f"Note that {plan.doubt}.")
 
-    def _next_memory(
-        self, job: JobSpec, plan: Plan, declared: Declared, cause: Cause, had: int | None
-    ) -> _Amount:
-        asked = _floored(declared.request).node_mem_mb
-        if cause == Cause.OOM and had:
-            amount = _grown(asked, had, self.rules.growth, "MB")
-            if amount.value and (advice := self._retry_advice(job, declared, had, amount.value)):
-                amount = _Amount(advice.mem_mb, advice.reason)
-        elif self.rules.grow_by_cause and cause in (Cause.TIMEOUT, Cause.GPU_OOM):
-            amount = _unchanged(asked, plan.request.node_mem_mb, "memory")
-        else:
-            amount = _at_least(asked, plan.needed_mb, "memory")
-        return _held(amount, self._mem_ceiling(job, declared), had, "MB")
+    def _retry(
+        self, job: JobSpec, failed: Plan, last: Failure, before: Failure | None
+    ) -> Plan | Stop:
+        attempt = failed.attempt + 1
+        if isinstance(error := job.declared[attempt], str):
+            return Stop(f"Its resources for the next attempt can't be worked out: {error}")
+        values_of = _nearest(job, failed.values_of + 1, attempt)
+        declared = self._counting_cpus(job, job.at(values_of) or failed.declared, last.request)
+        plan = replace(failed, attempt=attempt, values_of=values_of, declared=declared)
+        wishes = {each: self._next_size(job, failed, plan, last, each) for each in RESOURCES}
+        others_change = declared.other_resources != failed.declared.other_resources
+        if _at_own_limit(job, last) and (others_change or _more_did_not_help(last, before)):
+            asks_more = (self._written(job, plan, MEMORY) or 0) > last.size(MEMORY)
+            if not (others_change or asks_more):
+                return Stop(f"It is not submitted again. {_own_limit(last)}")
+            wishes[MEMORY] = None if asks_more else _keep(last, MEMORY, "more would not help")
+        plan = self._settle(job, plan, wishes)
+        return plan if others_change else self._if_grown(plan)
 
-    def _next_runtime(
-        self, job: JobSpec, plan: Plan, declared: Declared, cause: Cause, had: int | None
-    ) -> _Amount:
-        asked = declared.request.runtime
-        if cause == Cause.TIMEOUT and had:
-            amount = _grown(asked, had, self.rules.growth, "min")
-        elif self.rules.grow_by_cause and cause in (Cause.OOM, Cause.GPU_OOM):
-            amount = _unchanged(asked, plan.request.runtime, "runtime")
-        else:
-            amount = _at_least(asked, plan.needed_runtime, "runtime")
-        authors = _plateau(job, declared, lambda request: request.runtime)
-        return _held(amount, _lowest(*self.rules.runtime_ceilings, authors), had, "min")
+    def _next_size(
+        self, job: JobSpec, failed: Plan, plan: Plan, last: Failure, resource: Resource
+    ) -> Advice | None:
+        had, written = last.size(resource), self._written(job, plan, resource) or 0
+        if last.cause == resource.cause and had:
+            # The site's default is more than it had only if it now comes with more CPUs.
+            explicit = resource.of(plan.declared.request)
+            more_cpus = plan.declared.request.node_cpus > last.request.node_cpus
+            grown = (
+                None if written > had and (explicit or more_cpus) else self._grown(had, resource)
+            )
+            planned = grown.size if grown else written
+            return self._retry_advice(job, plan, resource, planned) or grown
+        asked = resource.of(last.request) or 0
+        if self._options.grow_by_cause and last.cause in (Cause.OOM, Cause.TIMEOUT, Cause.GPU_OOM):
+            return (
+                _keep(last, resource, "of --oomaware-grow-by-cause") if asked != written else None
+            )
+        was_needed = resource in failed.ran_out or resource in failed.wishes
+        if was_needed and asked > written:
+            return _keep(last, resource, "it was found to need that")
+        return failed.wishes.get(resource) if resource in failed.lowered else None
 
-    def _take_back(self, job: JobSpec, plan: Plan, cause: Cause) -> Plan:
+    def _grown(self, had: int, resource: Resource) -> Advice:
+        if (growth := self._options.growth) == 1:
+            return Advice(had, "the Snakefile asks for no more and --oomaware-growth is 1")
+        reason = f"{growth:g} x the {had} {resource.unit} it had"
+        return Advice(math.ceil(round(had * growth, 6)), reason)
+
+    def _if_grown(self, plan: Plan) -> Plan | Stop:
+        """An attempt with no more of what the last ran out of would end in the same way."""
+        for resource in RESOURCES:
+            if (last := plan.last) and last.cause == resource.cause:
+                size = resource.of(plan.request)
+                if resource is MEMORY and plan.request.node_cpus > last.request.node_cpus:
+                    size = self._placer_for(plan.request).expected_mb(plan.request)
+                if (size or 0) <= last.size(resource):
+                    why = plan.reason or plan.doubt or "what it was granted is unknown"
+                    noun = "memory" if resource is MEMORY else "runtime"
+                    return Stop(f"It is not submitted again, as its {noun} can't grow: {why}.")
+        return plan
+
+    def _take_back_memory(self, job: JobSpec, plan: Plan, last: Failure) -> Plan:
         """We chose less than the Snakefile's, so any failure may be our doing, and is free."""
-        written = _floored(plan.declared.request)
-        had, asked = plan.request.node_mem_mb, written.node_mem_mb
-        plan = replace(plan, request=self._place(written).request, reason="", lowered=False)
-        if cause != Cause.OOM or not had or not asked:
-            return plan
-        plan = replace(plan, failed_mb=had)
-        advice = self._retry_advice(job, plan.declared, had, asked)
-        return self._follow(job, plan, advice) if advice else plan
+        written = self._written(job, plan, MEMORY) or 0
+        advice = self._retry_advice(job, plan, MEMORY, written) if last.cause == Cause.OOM else None
+        return self._settle(job, plan, {**plan.wishes, MEMORY: advice})
 
-    def _follow(self, job: JobSpec, plan: Plan, advice: Advice) -> Plan:
-        written = _floored(plan.declared.request)
-        size = max(advice.mem_mb, MEMORY_FLOOR_MB)
-        if size < (written.node_mem_mb or 0):
-            request = self._place(written.with_node_mem(size)).request
-            lowered = request.node_mem_mb != written.node_mem_mb
-            return replace(plan, request=request, reason=advice.reason, lowered=lowered)
-        ceiling = self._mem_ceiling(job, plan.declared)
-        amount = _held(_Amount(size, advice.reason), ceiling, written.node_mem_mb, "MB")
-        if amount.value != size:
-            amount = replace(amount, reason=_join(advice.reason, amount.reason))
-        wanted = replace(written, runtime=plan.request.runtime)
-        placed = self._place(wanted.with_node_mem(amount.value, at_most=True), plan.request)
-        if placed.obstacle or placed.request == plan.request:
-            return plan
+    def _second_thought(self, job: JobSpec, plan: Plan, resource: Resource) -> Advice | None:
+        """The wish to go on with. Only a job that has not failed yet is lowered."""
+        wish, written = plan.wishes.get(resource), self._written(job, plan, resource) or 0
+        size = wish.size if wish else written
+        if resource in plan.ran_out:
+            advice = self._retry_advice(job, plan, resource, size)
+        else:
+            advice = self._advice(job, plan, resource)
+        better = advice.size if advice else written
+        if plan.last and (advice is None or better <= size):
+            return wish
+        will_fail = better > written >= size
+        far_off = max(better, size) > resource.slack * min(better, size)
+        return advice if will_fail or far_off else wish
+
+    def _has_say(self, job: JobSpec, plan: Plan, resource: Resource) -> bool:
+        lowers = self._lowers(job, plan.declared, resource)
+        return lowers or self._learner.may_raise(job.identity, resource)
+
+    def _least_to_try(self, job: JobSpec, plan: Plan, resource: Resource) -> int:
+        """What a refused size is taken back towards: the Snakefile's, or the last attempt's."""
+        written = self._written(job, plan, resource) or 0
+        if plan.last is None:
+            return written
+        had = plan.last.size(resource)
+        return written if had < written < (resource.of(plan.request) or 0) else had
+
+    def _settle(self, job: JobSpec, plan: Plan, wishes: _Wishes, *, capped: bool = True) -> Plan:
+        """The plan with the request that these wishes come to, within the ceilings."""
+        written = _floored(job, plan.declared.request)
+        placer, last = self._placer_for(written), plan.last
+        wanted, reasons, ceilings, lowered = written, [], {}, set()
+        if written != plan.declared.request and not wishes.get(MEMORY):
+            reasons.append("the least that a job can start in")
+        if plan.values_of > plan.attempt:
+            reasons.append(f"it has the values of attempt {plan.values_of}, as history advises")
+        for resource in RESOURCES:
+            asked = self._written(job, plan, resource) or 0
+            wish = wishes.get(resource) or Advice(asked, "")
+            size, had = wish.size, last.size(resource) if last else asked
+            if plan.attempt == 1:  # no ceiling applies to a first request
+                had = max(had, asked)
+            if ceiling := lowest_ceiling(job, plan.declared, resource, self._ceilings(resource)):
+                ceilings[resource] = ceiling.amount
+                if size > had:
+                    wish = ceiling.hold(wish, had, resource.unit)
+            if capped and size > asked:
+                wish = self._under_cap(job, plan, resource, wish, max(had, asked))
+            if wish.size != asked and wish.size > 0:
+                wanted = resource.put(wanted, wish.size, at_most=wish.size >= had > 0)
+            if size < asked and (not last or resource in plan.lowered):
+                lowered.add(resource)
+            if wish.size != asked or (last and last.cause == resource.cause):
+                reasons.append(wish.reason)
+        wanted = _floored(job, wanted)
+        grows = any((each.of(wanted) or 0) > (each.of(written) or 0) for each in RESOURCES)
+        previous = placer.place(written).request if grows else None
+        if last and (plan.attempt > 1 or grows):
+            previous = last.request
+        placed = placer.place(wanted, previous)
+        for resource in RESOURCES:
+            if 0 < (granted := resource.of(placed.request) or 0) < (resource.of(wanted) or 0):
+                ceilings[resource] = granted
         return replace(
             plan,
             request=placed.request,
-            reason=_join(amount.reason, placed.note),
-            needed_mb=placed.request.node_mem_mb,
-            lowered=False,
+            reason="; ".join(each.rstrip(".") for each in (*reasons, placed.note) if each),
+            doubt=placed.obstacle,
+            wishes={each: wish for each, wish in wishes.items() if wish},
+            lowered=frozenset(
+                r for r in lowered if (r.of(placed.request) or 0) < (r.of(written) or 0)
+            ),
+            ceilings=ceilings,
         )
 
-    def _advice(self, job: JobSpec, declared: Declared) -> Advice | None:
-        if not self._learns(declared):
+    def _under_cap(
+        self, job: JobSpec, plan: Plan, resource: Resource, wish: Advice, least: int
+    ) -> Advice:
+        """An old refusal stops no retry: where it leaves no room, SLURM is asked again."""
+        cap = self._caps.get((job.identity.rule, resource))
+        if cap is None or wish.size < cap.refused:
+            return wish
+        reason = f"the site has refused {cap.refused} {resource.unit}"
+        if size := cap.best_above(least):
+            return Advice(size, reason)
+        return wish if resource in plan.ran_out else Advice(least, reason)
+
+    def _observe_site(self, record: AttemptRecord, sizing: Sizing) -> None:
+        """What the site does to a request that its configuration does not show."""
+        rule = record.job.rule
+        if sizing.mb_per_cpu and sizing.asked_cpus and record.mem_mb and record.nodes == 1:
+            cpus = round(record.mem_mb / sizing.mb_per_cpu)
+            self._mem_cpus[rule, sizing.asked_cpus] = record.partition, cpus
+        for resource, accepted, refused in (
+            (MEMORY, record.mem_mb or 0, sizing.refused_mb),
+            (TIME, record.runtime or 0, sizing.refused_runtime),
+        ):
+            cap = self._caps.pop((rule, resource), None) or SiteCap(0, 0)
+            cap = SiteCap(max(accepted, cap.accepted), refused or cap.refused)
+            if cap.accepted < cap.refused:
+                self._caps[rule, resource] = cap
+
+    def _as_written(self, job: JobSpec, attempt: int, values_of: int) -> Plan:
+        self._results.setdefault(job.identity.rule, 0)
+        declared = job.at(values_of)
+        assert declared is not None
+        declared = self._counting_cpus(job, declared, None)
+        return Plan(attempt, values_of, declared, declared.request, follows_mem=job.follows_mem)
+
+    def _counting_cpus(self, job: JobSpec, declared: Declared, last: Request | None) -> Declared:
+        """Memory per CPU comes with the CPUs that SLURM was seen to grant, which may be more."""
+        request = declared.request
+        if request.mem_per != "cpu" or request.mem_as == "cpus" or request.may_span_nodes:
+            return declared
+        partition, cpus = self._mem_cpus.get((job.identity.rule, request.node_cpus), ("", 0))
+        if last and last.mem_per == "cpu" and last.node_cpus == request.node_cpus:
+            partition, cpus = last.partition or "", last.mem_cpus
+        if cpus <= request.mem_cpus or (request.partition or partition) != partition:
+            return declared
+        return replace(declared, request=replace(request, granted_cpus=cpus))
+
+    def _starting_values(self, job: JobSpec, attempt: int) -> int:
+        """More memory is no use to a job whose own limit or threads were what it lacked."""
+        now, then = job.at(attempt), job.at(max(job.declared))
+        if self._options.learn == "off" or not now:
+            return attempt
+        if then and then.other_resources == now.other_resources:
+            return attempt
+        return _nearest(job, self._about(job, MEMORY).values_of(), attempt)
+
+    def _advice(self, job: JobSpec, plan: Plan, resource: Resource) -> Advice | None:
+        if not self._learns(plan.declared, resource):
             return None
-        asked = _floored(declared.request).node_mem_mb
-        return self.learner.first(job.identity, asked, lower=self._lowers(job, declared))
+        request, evidence = _floored(job, plan.declared.request), self._about(job, resource)
+        asked = resource.of(request)
+        written = asked or self._written(job, plan, resource)
+        lower = self._lowers(job, plan.declared, resource) and plan.values_of == plan.attempt
+        advice = evidence.first(asked, lower=lower, default=written)
+        if advice and advice.size <= self._refused_as_small.get((job.identity.rule, resource), 0):
+            advice = None
+        if resource is TIME:
+            return advice
+        least = self._learner.loading if job.launch != LaunchKind.DIRECT else None
+        if least and written and least.size > (advice.size if advice else written):
+            return least
+        return advice and replace(advice, size=max(advice.size, job.launch.floor_mb))
 
     def _retry_advice(
-        self, job: JobSpec, declared: Declared, failed: int, planned: int
+        self, job: JobSpec, plan: Plan, resource: Resource, planned: int
     ) -> Advice | None:
-        if not self._learns(declared) or planned <= failed:
+        failed = plan.ran_out.get(resource, planned)
+        if not self._learns(plan.declared, resource) or planned <= failed:
             return None
-        asked = _floored(declared.request).node_mem_mb
-        return self.learner.retry(
-            job.identity, asked, failed, planned, lower=self._lowers(job, declared)
-        )
+        asked = resource.of(_floored(job, plan.declared.request))
+        lower = self._lowers(job, plan.declared, resource)
+        if failed < (asked or 0) and resource not in plan.lowered:
+            lower = False
+        return self._about(job, resource).retry(asked, failed, planned, lower=lower)
 
-    def _learns(self, declared: Declared) -> bool:
+    def _written(self, job: JobSpec, plan: Plan, resource: Resource) -> int | None:
+        """What the job gets if we change nothing: the Snakefile's value, or the site's default."""
+        request = _floored(job, plan.declared.request)
+        if size := resource.of(request):
+            return size
+        expected = self._placer_for(request).expected_mb(request) if resource is MEMORY else None
+        return self._about(job, resource).default(request.node_cpus, expected)
+
+    def _about(self, job: JobSpec, resource: Resource) -> JobEvidence:
+        return self._learner.about(job.identity, resource, job.launch)
+
+    def _ceilings(self, resource: Resource) -> tuple[Ceiling, ...]:
+        return self._options.mem_ceilings if resource is MEMORY else self._options.runtime_ceilings
+
+    def _learns(self, declared: Declared, resource: Resource) -> bool:
         """Per-CPU memory says little about a node's need while SLURM may spread the tasks."""
-        comparable = declared.request.mem_per == "node" or not declared.request.may_span_nodes
-        return self.rules.learn != "off" and comparable
+        spread = declared.request.mem_per != "node" and declared.request.may_span_nodes
+        return self._options.learn != "off" and not (spread and resource is MEMORY)
 
-    def _lowers(self, job: JobSpec, declared: Declared) -> bool:
+    def _lowers(self, job: JobSpec, declared: Declared, resource: Resource) -> bool:
         """Peaks are measured on one node, and mean nothing for a rule that lives with kills."""
+        if resource is TIME:
+            return self._options.fit_runtime and not job.updates_in_place
         unsafe = declared.request.may_span_nodes or declared.oom.ignore or job.updates_in_place
-        return self.rules.learn == "fit" and not unsafe
-
-    def _mem_ceiling(self, job: JobSpec, declared: Declared) -> Ceiling | None:
-        own = (
-            Ceiling(declared.oom.max_mem_mb, "oom_max_mem_mb") if declared.oom.max_mem_mb else None
-        )
-        authors = _plateau(job, declared, lambda request: request.node_mem_mb)
-        return _lowest(own, *self.rules.mem_ceilings, authors)
-
-    def _place(self, request: Request, previous: Request | None = None) -> Placement:
-        return self.placer_for(request).place(request, previous)
+        return self._options.learn == "fit" and not unsafe
 
 
-def _floored(request: Request) -> Request:
-    too_small = request.node_mem_mb is not None and request.node_mem_mb < MEMORY_FLOOR_MB
-    return request.with_node_mem(MEMORY_FLOOR_MB) if too_small else request
+def _floored(job: JobSpec, request: Request) -> Request:
+    floor = job.launch.floor_mb
+    return request.with_node_mem(floor) if (MEMORY.of(request) or floor) < floor else request
 
 
-def _grown(asked: int | None, failed: int, growth: float, unit: str) -> _Amount:
-    if asked and asked > failed:
-        return _Amount(asked)
-    if growth == 1:
-        return _Amount(failed, "the Snakefile asks for no more and --oomaware-growth is 1")
-    return _Amount(math.ceil(round(failed * growth, 6)), f"{growth:g} x the {failed} {unit} it had")
+def _nearest(job: JobSpec, wanted: int, least: int) -> int:
+    """The latest attempt up to `wanted` for which the Snakefile has values."""
+    known = (each for each in job.declared if least < each <= wanted and job.at(each))
+    return max(known, default=least)
 
 
-def _unchanged(asked: int | None, last: int | None, noun: str) -> _Amount:
-    return _Amount(last, f"--oomaware-grow-by-cause keeps its {noun}" if asked != last else "")
+def _failure(plan: Plan, cause: Cause, had: Allocated) -> Failure:
+    request, before = plan.request.as_granted(had.mem_mb), plan.last
+    spread = request.mem_mb and request.may_span_nodes
+    mem_mb = request.node_mem_mb if spread else had.mem_mb or request.node_mem_mb
+    had = replace(had, mem_mb=mem_mb, runtime=had.runtime or request.runtime)
+    alike = before and (before.cause, before.had.evidence) == (cause, had.evidence)
+    return Failure(cause, request, had, before.repeats + 1 if before and alike else 1)
 
 
-def _at_least(asked: int | None, needed: int | None, noun: str) -> _Amount:
-    if needed and needed > (asked or 0):
-        return _Amount(needed, f"it keeps the {noun} that it was found to need")
-    return _Amount(asked)
+def _keep(last: Failure, resource: Resource, because: str) -> Advice | None:
+    size = resource.of(last.request)
+    return Advice(size, f"it keeps its {resource.noun}, because {because}") if size else None
 
 
-def _held(amount: _Amount, ceiling: Ceiling | None, had: int | None, unit: str) -> _Amount:
-    """A ceiling stops growth. It never takes away what the job already had."""
-    if amount.value is None or ceiling is None or amount.value <= ceiling.amount:
-        return amount
-    limit = max(ceiling.amount, had or 0)
-    if amount.value <= limit:
-        return amount
-    return _Amount(limit, f"{ceiling.source} limits it to {ceiling.amount} {unit}")
+def _at_own_limit(job: JobSpec, last: Failure) -> bool:
+    return at_own_limit(last.had.by_tool, job.follows_mem, last.had.peak_mb, last.size(MEMORY))
 
 
-def _lowest(*ceilings: Ceiling | None) -> Ceiling | None:
-    return min(filter(None, ceilings), key=lambda ceiling: ceiling.amount, default=None)
+def _more_did_not_help(last: Failure, before: Failure | None) -> bool:
+    """A tool may size itself from its cgroup, as Java does. Then its peak rises with the grant."""
+    if not (before and before.had.by_tool and before.had.peak_mb and last.had.peak_mb):
+        return False
+    grown = last.size(MEMORY) / max(before.size(MEMORY), 1)
+    return last.had.peak_mb / before.had.peak_mb < 1 + (grown - 1) / 4
 
 
-def _plateau(
-    job: JobSpec, declared: Declared, of: Callable[[Request], int | None]
-) -> Ceiling | None:
-    """A value that rises with `attempt` and then levels off is its author's ceiling."""
-    for attempt in (max(FAR_ATTEMPT, job.retries), max(1, job.retries)):
-        asks = [job.at(each) for each in (1, attempt, attempt + 1)]
-        if all(asks):
-            first, late, later = (of(each.request) or 0 for each in asks if each)
-            level = max(late, of(declared.request) or 0)
-            return Ceiling(level, "the Snakefile") if 0 < first < late == later else None
-    return None
+def _own_limit(last: Failure) -> str:
+    return (
+        f"The tool gave up at a peak of {last.had.peak_mb or 0:.0f} MB, far below the "
+        f"{last.size(MEMORY)} MB granted, and its command does not follow resources.mem_mb. "
+        "Raise the tool's own limit (such as -Xmx), or derive it from resources.mem_mb."
+    )
 
 
-def _no_retries(retries: int, cause: Cause) -> str:
-    if retries:
-        return f"That was its last attempt; raise `retries` (now {retries}) to allow more."
-    with_more = {Cause.OOM: " with more memory", Cause.TIMEOUT: " with more time"}.get(cause, "")
+def _no_retries(job: JobSpec, last: Failure) -> str:
+    if _at_own_limit(job, last):
+        return _own_limit(last)
+    with_more = {Cause.OOM: " with more memory", Cause.TIMEOUT: " with more time"}.get(last.cause)
+    if last.repeats > 1 and not with_more:
+        return f"It failed in the same way {last.repeats} times, so look for the cause in its log."
+    if job.retries:
+        return f"That was its last attempt; raise `retries` (now {job.retries}) to allow more."
     how = "set `retries: 3` in the rule or, if the rule sets none, pass --retries 3"
-    return f"To have it tried again{with_more}, {how}."
-
-
-def _join(*reasons: str) -> str:
-    return "; ".join(reason.rstrip(".") for reason in reasons if reason)
+    return f"To have it tried again{with_more or ''}, {how}."

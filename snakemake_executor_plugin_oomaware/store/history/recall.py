@@ -1,7 +1,7 @@
 """Choose and read the records that a run learns from, within a budget.
 
-Each rule's successes, kills and failures get an equal share, newest first. So a busy rule crowds
-out neither a rare rule nor its own rare kills, however far back they lie.
+Each rule's successes, kills, timeouts and failures get an equal share, newest first. A busy rule
+crowds out neither a rare rule nor its own rare kills, however far back they lie.
 """
 
 from collections import defaultdict
@@ -18,7 +18,7 @@ from .lines import decode
 RECORD_BUDGET = 20_000
 VERSIONS_PER_RULE = 10  # of its code; projects that share a folder may share a rule's name
 
-_TELLING = (Cause.SUCCESS, Cause.OOM, Cause.FAILED)
+_TELLING = (Cause.SUCCESS, Cause.OOM, Cause.TIMEOUT, Cause.FAILED)
 
 
 def recall(folder: Path, budget: int = RECORD_BUDGET) -> Iterator[tuple[AttemptRecord, bool]]:
@@ -48,7 +48,7 @@ def read_remembered(folder: Path, run_ids: Iterable[str]) -> Iterator[AttemptRec
 
 
 def _worth_reading(kinds: Mapping[Kind, Places]) -> dict[Kind, Places]:
-    """The kinds that tell about memory under a rule's latest versions, newest first."""
+    """The kinds that tell about sizes under a rule's latest versions, newest first."""
     codes: defaultdict[str, set[str]] = defaultdict(set)
     worth = {}
     for kind in sorted(kinds, key=lambda kind: kinds[kind][-1], reverse=True):

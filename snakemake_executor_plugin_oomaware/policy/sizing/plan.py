@@ -1,0 +1,94 @@
+"""What the planner is told, and what it answers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+from ...model.attempts import AttemptRecord, Cause, Sizing
+from ...model.job import Declared
+from ...model.request import Request
+from .ceilings import Ceiling
+from .evidence import MEMORY, TIME, Advice, Resource
+
+RETRYABLE = frozenset({Cause.OOM, Cause.TIMEOUT, Cause.GPU_OOM, Cause.FAILED, Cause.LOST})
+
+
+@dataclass(frozen=True, slots=True)
+class SizingOptions:
+    growth: float = 2.0
+    grow_by_cause: bool = False
+    retry_on: frozenset[Cause] = RETRYABLE
+    learn: Literal["raise", "fit", "off"] = "raise"
+    fit_runtime: bool = False
+    mem_ceilings: tuple[Ceiling, ...] = ()
+    runtime_ceilings: tuple[Ceiling, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Allocated:
+    """What SLURM really granted an attempt, and what became of that."""
+
+    mem_mb: int | None = None
+    runtime: int | None = None
+    peak_mb: float | None = None
+    by_tool: bool = False
+    evidence: str = ""
+
+    @classmethod
+    def of(cls, record: AttemptRecord) -> Self:
+        return cls(record.mem_mb, record.runtime, record.peak_mb, record.by_tool, record.evidence)
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """The attempt before this one."""
+
+    cause: Cause
+    request: Request
+    had: Allocated
+    repeats: int = 1  # how many in a row have ended in just this way
+
+    def size(self, resource: Resource) -> int:
+        return (self.had.mem_mb if resource is MEMORY else self.had.runtime) or 0
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    attempt: int
+    values_of: int  # the attempt whose Snakefile values it has; a later one if history says so
+    declared: Declared  # those values
+    request: Request
+    reason: str = ""  # why the request is not the Snakefile's
+    doubt: str = ""  # why we expect sbatch to refuse it
+    wishes: Mapping[Resource, Advice] = field(default_factory=dict)  # before any ceiling
+    lowered: frozenset[Resource] = frozenset()  # by us, below the Snakefile's value
+    ran_out: Mapping[Resource, int] = field(default_factory=dict)  # last, in this run
+    refused: Mapping[Resource, int] = field(default_factory=dict)
+    ceilings: Mapping[Resource, int] = field(default_factory=dict)
+    last: Failure | None = None
+    interruptions: int = 0
+    follows_mem: bool = True
+
+    @property
+    def sizing(self) -> Sizing:
+        asked, request = self.declared.request, self.request
+        needed_later = self.values_of > self.attempt or (self.values_of > 1 and self.ran_out)
+        return Sizing(
+            lowered=MEMORY in self.lowered,
+            lowered_runtime=TIME in self.lowered,
+            asked_runtime=asked.runtime,
+            values_of=self.values_of if needed_later else None,
+            follows_mem=self.follows_mem,
+            mem_per=asked.mem_per if asked.mem_mb and not asked.mem_as else "node",
+            asked_cpus=request.node_cpus,
+            mb_per_cpu=request.mem_mb if request.mem_per == "cpu" else None,
+            max_mem_mb=self.ceilings.get(MEMORY),
+            max_runtime=self.ceilings.get(TIME),
+            refused_mb=self.refused.get(MEMORY),
+            refused_runtime=self.refused.get(TIME),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    reason: str
