@@ -12,7 +12,7 @@ from ..model.attempts import AttemptRecord, Cause, LiveJob
 from ..reporting.failures import final_failures, short_cause
 from ..reporting.imports import is_import
 from ..reporting.text import MISSING, duration, ending_name, megabytes, moment, percent, shorten
-from ..store import runs
+from ..store import chains, runs
 from ..store.runs import Progress, Run
 from ..units import counted
 from . import project, terminal
@@ -66,7 +66,8 @@ def _watch(args: argparse.Namespace) -> NoReturn:
 def _show(here: project.Project, limit: int | None) -> Exit:
     latest = next((run for run in reversed(here.runs()) if not is_import(run.run_id)), None)
     jobs = here.live_jobs()
-    if not latest and not jobs:
+    submitted = chains.unfinished(here.directory)
+    if not (latest or jobs or submitted):
         terminal.note(f"No history of a run in {here.state}. {project.HOW_TO_START}")
         return Exit.NO
     progress = here.progress(latest) if latest else None
@@ -78,7 +79,9 @@ def _show(here: project.Project, limit: int | None) -> Exit:
         terminal.say("No live jobs; see `oomaware report`.")
     else:
         terminal.say("No live jobs at the moment.")
-    if latest and not runs.is_copied(latest, here.state):
+    if submitted:
+        _print_controller(submitted[-1], at_work=bool(latest and not runs.is_over(latest)))
+    elif latest and not runs.is_copied(latest, here.state):
         _print_how_to_resume(latest, progress, jobs)
     return Exit.OK
 
@@ -125,6 +128,16 @@ def _print_jobs(jobs: Sequence[LiveJob], reasons: Mapping[str, int], limit: int 
 
 def _print_nearest(limit: str, job: LiveJob, amounts: str) -> None:
     terminal.say(f"  Nearest to its {limit} limit: {shorten(str(job.job), 60)}, {amounts}")
+
+
+def _print_controller(chain: chains.Chain, *, at_work: bool) -> None:
+    terminal.say()
+    terminal.say(f"Submitted with `oomaware submit`. Its log: {chain.log}")
+    if not at_work:
+        terminal.say(
+            f"Its controller is queued or starting. If `squeue --name {chain.job_name}` shows "
+            "none, run `oomaware submit` again."
+        )
 
 
 def _print_how_to_resume(run: Run, progress: Progress | None, jobs: Sequence[LiveJob]) -> None:

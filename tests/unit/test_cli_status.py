@@ -11,7 +11,7 @@ from snakemake_executor_plugin_oomaware.cli import main
 from snakemake_executor_plugin_oomaware.jobstep.spool import Pulse
 from snakemake_executor_plugin_oomaware.model.attempts import Cause, Identity
 from snakemake_executor_plugin_oomaware.model.request import Request
-from snakemake_executor_plugin_oomaware.store import runs
+from snakemake_executor_plugin_oomaware.store import chains, runs
 from snakemake_executor_plugin_oomaware.store.history import History
 from snakemake_executor_plugin_oomaware.store.journal import JournalEntry
 from tests.unit.made_up_history import attempt
@@ -109,6 +109,15 @@ def test_a_run_that_died_gets_the_commands_that_resume_it(host, silent_s, advice
         "  snakemake --rerun-incomplete --config 'a=b c' -- out\n"
     )
     assert advice in out and out.endswith(commands) == bool(advice)
+
+
+def test_between_two_controllers_nobody_is_told_to_unlock(live, tmp_path, capsys):
+    chain = chains.Chain.create(chains.Order((), (), str(tmp_path), str(tmp_path)))
+    live.submit("align", 1000)
+    runs.end(live.state, live.run)
+    assert main(["status"]) == 0
+    out = capsys.readouterr().out
+    assert str(chain.log) in out and chain.job_name in out and "unlock" not in out
 
 
 def test_after_a_run_it_points_to_the_report(live, capsys):
