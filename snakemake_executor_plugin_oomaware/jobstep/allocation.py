@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from .spool import Pulse, Ticket
 
 # srun takes these for options, which would split the step, shrink it or be refused outright.
-_SHAPES_A_STEP = re.compile(
+_SRUN_OPTIONS = re.compile(
     r"SRUN_|SLURM_(NTASKS|NPROCS|NNODES|JOB_NUM_NODES|CPUS_PER_|TRES_|GPUS$|GPUS_PER_|GPU_|GRES"
     r"|MEM_|CPU_BIND|HINT|THREADS|DISTRIBUTION|EXACT|EXCLUSIVE|LABELIO|STD\w+MODE|EXIT_)"
 )
 # Of those, the ones that tools read to size themselves are put back inside the step.
-_TELLS_THE_TOOL = re.compile(r"SLURM_(CPUS_PER_TASK|MEM_PER_\w+|GPUS|JOB_NUM_NODES)$")
+_READ_BY_TOOLS = re.compile(r"SLURM_(CPUS_PER_TASK|MEM_PER_\w+|GPUS|JOB_NUM_NODES)$")
 
 
 def describe(environ: Mapping[str, str], ticket: Ticket) -> Pulse:
@@ -50,13 +50,13 @@ def as_step(
     command: list[str], environ: Mapping[str, str], node: str
 ) -> tuple[list[str], dict[str, str]]:
     """One task that has all of this node's share, and lets the rule start steps beside it."""
-    restored = [f"{name}={value}" for name, value in environ.items() if _TELLS_THE_TOOL.match(name)]
+    restored = [f"{name}={value}" for name, value in environ.items() if _READ_BY_TOOLS.match(name)]
     srun = [*_SRUN, "--nodes=1", "--ntasks=1", f"--nodelist={node}", "--input=none"]
     spread = environ.get("SLURM_JOB_NUM_NODES", "1") != "1"
     if spread and "SLURM_GPUS" in environ and (gpus_here := environ.get("SLURM_GPUS_ON_NODE")):
         srun.append(f"--gpus={gpus_here}")  # or srun asks this node for the whole job's GPUs
     wrapper = ["/usr/bin/env", "SLURM_OVERLAP=1", *restored, "/bin/sh", "-c", 'exec "$@"', "sh"]
-    return [*srun, *wrapper, *command], _plain(environ)
+    return [*srun, *wrapper, *command], _without_options(environ)
 
 
 def as_sentries(
@@ -66,7 +66,7 @@ def as_sentries(
     others = pulse.nodes - 1
     spread = [f"--nodes={others}", f"--ntasks={others}", "--ntasks-per-node=1"]
     where = [f"--exclude={pulse.node}", "--gres=none", "--job-name=oomaware-sentry"]
-    return [*_SRUN, *spread, *where, *command], _plain(environ)
+    return [*_SRUN, *spread, *where, *command], _without_options(environ)
 
 
 def for_own_steps(environ: Mapping[str, str]) -> dict[str, str]:
@@ -83,5 +83,5 @@ def for_own_steps(environ: Mapping[str, str]) -> dict[str, str]:
 _SRUN = ["srun", "--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
 
 
-def _plain(environ: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in environ.items() if not _SHAPES_A_STEP.match(name)}
+def _without_options(environ: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environ.items() if not _SRUN_OPTIONS.match(name)}

@@ -57,7 +57,7 @@ class JobCgroup:
         self._path = path
         self._cpu_path = cpu_path
         self._files = OpenFiles()
-        self._v2 = os.path.exists(f"{path}/memory.events")
+        self.v2 = os.path.exists(f"{path}/memory.events")
 
     @classmethod
     def find(cls, root: str = "") -> "JobCgroup | None":
@@ -73,39 +73,35 @@ class JobCgroup:
 
     def oom_kills(self) -> int:
         """v2 sums the job's kills. v1 counts each in its victim's cgroup, while that exists."""
-        if self._v2:
+        if self.v2:
             return counter(self._read("memory.events"), "oom_kill") or 0
         controls = (read_text(f"{folder}/memory.oom_control") for folder in self._folders())
         return sum(counter(text, "oom_kill") or 0 for text in controls)
 
-    @property
-    def remembers_kills(self) -> bool:
-        return self._v2
-
     def limit_mb(self) -> float | None:
-        return self._size("memory.max" if self._v2 else "memory.limit_in_bytes")
+        return self._size("memory.max" if self.v2 else "memory.limit_in_bytes")
 
     def sample(self) -> Sample | None:
         # First, or page cache that came in between the two readings would look like a spike.
-        high_water = self._size("memory.peak" if self._v2 else "memory.max_usage_in_bytes")
+        high_water = self._size("memory.peak" if self.v2 else "memory.max_usage_in_bytes")
         stat = self._read("memory.stat")
         names = (
             ("anon", "shmem", "file", "file_mapped")
-            if self._v2
+            if self.v2
             else ("total_rss", "total_shmem", "total_cache", "total_mapped_file")
         )
         anon, shared, files, mapped = ((counter(stat, name) or 0) / MB for name in names)
         if not anon:
             return None
-        if self._v2:
+        if self.v2:
             kernel = (counter(stat, "slab_reclaimable") or 0) / MB
         else:
             kernel = self._size("memory.kmem.usage_in_bytes") or 0
         return Sample(anon + shared, files - shared + kernel, max(0, mapped - shared), high_water)
 
-    def brake(self) -> MemoryHigh | None:
+    def memory_high(self) -> MemoryHigh | None:
         """None unless the site lets a job pass `memory.high` (AllowedRAMSpace above 100)."""
-        high = self._size("memory.high") if self._v2 else None
+        high = self._size("memory.high") if self.v2 else None
         if high is None or high == self.limit_mb():
             return None
         stalled = re.search(r"avg10=([\d.]+)", self._read("memory.pressure"))
@@ -113,7 +109,7 @@ class JobCgroup:
         return MemoryHigh(high, events, float(stalled[1]) if stalled else None)
 
     def cpu_seconds(self) -> float | None:
-        if self._v2:
+        if self.v2:
             micro = counter(self._read("cpu.stat"), "usage_usec")
             return micro / 1e6 if micro else None
         nano = read_text(f"{self._cpu_path}/cpuacct.usage").strip() if self._cpu_path else ""

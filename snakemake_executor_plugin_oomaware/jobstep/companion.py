@@ -18,16 +18,16 @@ from .watch import TICK_S, Watch
 
 _PULSE_S = (2.0, 30.0)  # a young job reports often, an old one seldom
 _PULSE_GRACE_S = 10.0
-_TICKET_PATIENCE_S = 5
-_KILL_PATIENCE_S = 10.0
-_SRUN_PATIENCE_S = 0.7
+_TICKET_WAIT_S = 5
+_KILL_WAIT_S = 10.0
+_SRUN_WAIT_S = 0.7
 
 
 def main(folder: str, token: str, staged_log: str, resume: str = "") -> int:
     """Run the attempt. With `resume`, take over from a companion that was killed."""
     spool = Spool(folder)
-    _await_earlier_run(spool, token)
-    ticket = _await_ticket(spool, token)
+    _wait_for_earlier_run(spool, token)
+    ticket = _wait_for_ticket(spool, token)
     if ticket is None:
         _say("this attempt was withdrawn or has already run, so there is nothing to do")
         return 1
@@ -85,14 +85,14 @@ class Companion:
         return os.posix_spawnp(argv[0], argv, environ, file_actions=[no_input], setsigdef=defaults)
 
     def _supervise(self) -> int:
-        next_beat = 0.0
+        next_pulse = 0.0
         while not self._work_ended() and not self._must_abort():
-            if time.monotonic() >= next_beat and not self._watch.pressed:
-                next_beat = time.monotonic() + self._beat()
+            if time.monotonic() >= next_pulse and not self._watch.throttling:
+                next_pulse = time.monotonic() + self._write_pulse()
             self._wait(TICK_S)
-            self._watch.look()
+            self._watch.sample()
         self._wait(0)
-        self._watch.look(thorough=True)
+        self._watch.sample(thorough=True)
         verdict = self._conclude(all_gone=self._end_work())
         if verdict.oom:
             _say(f"job {self._pulse.slurm_id} ran out of memory: {verdict.oom}")
@@ -103,7 +103,7 @@ class Companion:
         try:
             self._spool.write_verdict(self._token, verdict)
         except OSError as error:
-            _say(f"could not write the verdict ({error}); SLURM's record will stand in")
+            _say(f"could not write the verdict ({error}); SLURM's record will be used")
         return verdict.exit_code or int(verdict.terminated)
 
     def _must_abort(self) -> bool:
@@ -141,11 +141,11 @@ class Companion:
             return self._ticket.use_srun  # then the end of the step has ended them
         if self._ticket.use_srun and not self._work_ended():
             srun = {self._pulse.child, *processes.descendants(self._pulse.child, cgroup.pids())}
-            processes.kill_all(lambda: cgroup.pids() - srun, _KILL_PATIENCE_S)
-            deadline = time.monotonic() + _SRUN_PATIENCE_S
+            processes.kill_all(lambda: cgroup.pids() - srun, _KILL_WAIT_S)
+            deadline = time.monotonic() + _SRUN_WAIT_S
             while not self._work_ended() and time.monotonic() < deadline:
                 self._wait(0.05)
-        return processes.kill_all(cgroup.pids, _KILL_PATIENCE_S)
+        return processes.kill_all(cgroup.pids, _KILL_WAIT_S)
 
     def _conclude(self, *, all_gone: bool) -> Verdict:
         watch, alone = self._watch, self._pulse.nodes == 1
@@ -180,8 +180,8 @@ class Companion:
             cpu_s=cpu_s or max(read_notes(self._notes, "cpu_s"), default=None),
         )
 
-    def _beat(self) -> float:
-        """Report, and return the time until the next report."""
+    def _write_pulse(self) -> float:
+        """Returns the seconds until the next one is due."""
         with suppress(OSError):
             self._spool.write_pulse(self._token, self._current())
         return _pulse_interval(time.time() - self._pulse.started)
@@ -192,7 +192,7 @@ def _pulse_interval(age_s: float) -> float:
     return min(latest, max(soonest, age_s / 4))
 
 
-def _await_earlier_run(spool: Spool, token: str) -> None:
+def _wait_for_earlier_run(spool: Spool, token: str) -> None:
     """SLURM requeues the jobs of a node that it can't reach, although they may still be running."""
     restart = int(os.environ.get("SLURM_RESTART_COUNT") or 0)
     while restart and (last := spool.pulse(token)) and last.restart < restart:
@@ -202,9 +202,9 @@ def _await_earlier_run(spool: Spool, token: str) -> None:
         time.sleep(1)
 
 
-def _await_ticket(spool: Spool, token: str) -> Ticket | None:
+def _wait_for_ticket(spool: Spool, token: str) -> Ticket | None:
     """A network file system may show the Ticket late; a listing refreshes its view."""
-    for _ in range(_TICKET_PATIENCE_S):
+    for _ in range(_TICKET_WAIT_S):
         if ticket := spool.claim(token, allocation.slurm_id(os.environ)):
             return ticket
         time.sleep(1)

@@ -1,7 +1,7 @@
-"""What keeps the companion moving while the kernel throttles the job that it is part of.
+"""Keeps the companion responsive while the kernel throttles its job.
 
 Above `memory.high`, a process sleeps for up to 2 s whenever it takes memory: to open a file, or
-to read back a page of its own code. So all that it needs to end the job is got ready beforehand.
+to read back a page of its own code. So what it needs to end the job is prepared in advance.
 """
 
 import os

@@ -1,11 +1,11 @@
-"""From readings to conclusions: the peak that a job needed, and whether it is stuck at a brake."""
+"""A job's peak memory from cgroup samples, and whether it is stuck at `memory.high`."""
 
 from .cgroup import MemoryHigh, Sample
 
 CURVE_POINTS = 120
 THROTTLED_AFTER_S = 20.0
 _CACHE_NOISE_MB = 16.0
-_LULL_S = 6.0  # the kernel puts a throttled task to sleep for up to 2 s at a time
+_EVENT_GAP_S = 6.0  # the kernel puts a throttled task to sleep for up to 2 s at a time
 
 
 class Meter:
@@ -17,7 +17,7 @@ class Meter:
         self._last: Sample | None = None
         self._spike = 0.0  # counts once the next sample shows that no file was being deleted
         self._most_mapped = 0.0
-        self._room = 0.0  # the most that a spike can have taken, beside the cache of its time
+        self._bound = 0.0  # the kernel's peak less the page cache at that time
         self._curve: list[tuple[float, float]] = []
         self._spacing = 0.1
 
@@ -27,7 +27,7 @@ class Meter:
             highest, self._spike = sample.needed, 0.0
         else:
             highest, self._spike = max(sample.needed, self._spike), _spike_between(last, sample)
-        self._room = max(self._room, (sample.high_water or 0.0) - min(last.cache, sample.cache))
+        self._bound = max(self._bound, (sample.high_water or 0.0) - min(last.cache, sample.cache))
         self.used = sample.needed
         self.peak = max(self.peak or 0.0, highest)
         self._most_mapped = max(self._most_mapped, sample.mapped)
@@ -42,7 +42,7 @@ class Meter:
         if self._last is None:
             self.peak = max(self.peak or 0.0, resident_mb)
         elif self._last.high_water and resident_mb <= self._last.high_water:
-            self.peak = max(self.peak or 0.0, min(resident_mb - self._most_mapped, self._room))
+            self.peak = max(self.peak or 0.0, min(resident_mb - self._most_mapped, self._bound))
 
     @property
     def curve(self) -> tuple[tuple[float, float], ...]:
@@ -68,21 +68,21 @@ def _spike_between(last: Sample, sample: Sample) -> float:
 
 
 class ThrottleWatch:
-    """Recognises a job that `memory.high` holds for good. Page cache alone never counts."""
+    """Recognises a job that stays throttled at `memory.high`. Page cache alone never counts."""
 
     def __init__(self) -> None:
         self._events = 0
         self._since: float | None = None
         self._last_event = 0.0
-        self.pressed = False  # no cache is left to drop, so taking memory means waiting
+        self.active = False  # no cache is left to drop, so taking memory means waiting
 
-    def throttled(self, now: float, brake: MemoryHigh, needed_mb: float) -> bool:
-        if brake.events > self._events:
-            self._events, self._last_event = brake.events, now
-        braking = self._events > 0 and now - self._last_event < _LULL_S
-        self.pressed = braking and needed_mb >= 0.97 * brake.limit
-        stalled = brake.stalled is None or brake.stalled >= 50
-        if not (braking and stalled and needed_mb >= 0.9 * brake.limit):
+    def throttled(self, now: float, high: MemoryHigh, needed_mb: float) -> bool:
+        if high.events > self._events:
+            self._events, self._last_event = high.events, now
+        recent = self._events > 0 and now - self._last_event < _EVENT_GAP_S
+        self.active = recent and needed_mb >= 0.97 * high.limit
+        stalled = high.stalled is None or high.stalled >= 50
+        if not (recent and stalled and needed_mb >= 0.9 * high.limit):
             self._since = None
             return False
         if self._since is None:

@@ -71,9 +71,9 @@ def send(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
-def kill_all(find: Callable[[], set[int]], patience_s: float) -> bool:
+def kill_all(find: Callable[[], set[int]], wait_s: float) -> bool:
     """Kill what `find` returns, but for this process and SLURM's own, until none is left."""
-    deadline = time.monotonic() + patience_s
+    deadline = time.monotonic() + wait_s
     while victims := [pid for pid in find() if _is_work(pid)]:
         if time.monotonic() > deadline:
             return False

@@ -1,4 +1,4 @@
-"""Runs beside the Snakemake in the job, and does for the rule's command what SLURM does not.
+"""A thread in the job's first process that passes signals on and measures the rule's command.
 
 SLURM signals only a step's first process, which is that Snakemake. And where there is no cgroup
 to read, only a process inside the step can find the rest of it to measure.
@@ -16,8 +16,8 @@ from .cgroup import JobCgroup
 from .spool import add_note
 
 _SAMPLE_S = 1.0
-_FAREWELL_S = 30.0  # SLURM's default KillWait
-_ECHO_S = 1.0  # SLURM and the companion may both deliver one signal
+_KILL_WAIT_S = 30.0  # SLURM's default KillWait
+_DUPLICATE_S = 1.0  # SLURM and the companion may both deliver one signal
 
 
 class Relay:
@@ -34,7 +34,7 @@ class Relay:
 
     def finish(self, *, succeeded: bool) -> None:
         """SIGTERM ends a rule's shell at once, so wait for a tool that is still saving its work."""
-        deadline = time.monotonic() + _FAREWELL_S
+        deadline = time.monotonic() + _KILL_WAIT_S
         while self._terminated and time.monotonic() < deadline:
             if not any(map(processes.alive, processes.offspring())):
                 break
@@ -56,12 +56,12 @@ class Relay:
                 self._tree_peak_mb = max(self._tree_peak_mb, sum(map(processes.needed_mb, tree)))
                 continue
             for number in set(os.read(signals, 64)) & set(processes.PASSED_ON):
-                if time.monotonic() - last_seen.get(number, -_ECHO_S) >= _ECHO_S:
+                if time.monotonic() - last_seen.get(number, -_DUPLICATE_S) >= _DUPLICATE_S:
                     last_seen[number] = time.monotonic()
                     if number == signal.SIGTERM:
                         self._terminate()
                     else:
-                        _warn(number)
+                        _pass_on(number)
 
     def _terminate(self) -> None:
         self._terminated = True
@@ -73,8 +73,8 @@ class Relay:
             processes.send(pid, signal.SIGTERM)
 
 
-def _warn(number: int) -> None:
-    """A warning goes only to those that expect it, if any do, lest it kill their shell."""
+def _pass_on(number: int) -> None:
+    """Signal only the processes with a handler, if there are any: it would kill their shell."""
     everyone = processes.descendants(os.getpid())
     expecting = {pid for pid in everyone if processes.handles(pid, number)}
     for pid in expecting or everyone:

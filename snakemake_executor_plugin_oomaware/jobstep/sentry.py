@@ -15,7 +15,7 @@ from .spool import Pulse
 from .watch import TICK_S, Watch
 
 _PREFIX = "oom: "
-_FAREWELL_S = 1.0
+_EXIT_WAIT_S = 1.0
 
 
 class Sentries:
@@ -25,27 +25,27 @@ class Sentries:
         entry = os.path.join(os.path.dirname(os.path.abspath(__file__)), "__main__.py")
         command = [sys.executable, "-I", "-S", entry, "sentry"]
         argv, environ = allocation.as_sentries(command, os.environ, pulse)
-        their_input, self._leash = os.pipe()
+        their_input, self._their_input = os.pipe()
         self._reports, their_output = os.pipe()
         wiring = [(os.POSIX_SPAWN_DUP2, their_input, 0), (os.POSIX_SPAWN_DUP2, their_output, 1)]
-        self.pid = os.posix_spawnp(argv[0], argv, environ, file_actions=wiring)
+        os.posix_spawnp(argv[0], argv, environ, file_actions=wiring)
         os.close(their_input)
         os.close(their_output)
-        self._heard = b""
+        self._output = b""
         self._gone = False
 
     def evidence(self, wait_s: float = 0.0) -> str:
         if not self._gone and select.select([self._reports], [], [], wait_s)[0]:
-            news = os.read(self._reports, 4096)
-            self._heard += news
-            self._gone = not news
-        *lines, _unfinished = self._heard.decode(errors="replace").split("\n")
+            chunk = os.read(self._reports, 4096)
+            self._output += chunk
+            self._gone = not chunk
+        *lines, _unfinished = self._output.decode(errors="replace").split("\n")
         return next((line.removeprefix(_PREFIX) for line in lines if line.startswith(_PREFIX)), "")
 
     def dismiss(self) -> str:
-        """Let them take a last look and leave."""
-        os.close(self._leash)
-        deadline = time.monotonic() + _FAREWELL_S
+        """Tell them to take a last sample and exit. Returns their evidence."""
+        os.close(self._their_input)
+        deadline = time.monotonic() + _EXIT_WAIT_S
         while not self._gone and time.monotonic() < deadline:
             self.evidence(TICK_S)
         return self.evidence()
@@ -58,9 +58,9 @@ def main() -> int:
     dismissed = False
     while not (dismissed or watch.evidence):
         dismissed = bool(select.select([sys.stdin], [], [], TICK_S)[0])
-        watch.look(thorough=dismissed)
+        watch.sample(thorough=dismissed)
     if watch.evidence and watch.cgroup:
         print(_PREFIX + watch.evidence, flush=True)
         watch.lift_throttle()
-        processes.kill_all(watch.cgroup.pids, patience_s=10)
+        processes.kill_all(watch.cgroup.pids, wait_s=10)
     return 0

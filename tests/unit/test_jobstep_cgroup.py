@@ -71,7 +71,7 @@ def test_v2_without_memory_peak_as_before_linux_5_19(tmp_path):
 
     assert cgroup.sample() == (100, 30, 5, None)
     assert (cgroup.oom_kills(), cgroup.limit_mb()) == (2, 150)
-    assert cgroup.brake() == MemoryHigh(limit=100, events=9, stalled=91.5)
+    assert cgroup.memory_high() == MemoryHigh(limit=100, events=9, stalled=91.5)
     assert cgroup.pids() == {11}
 
 
@@ -89,7 +89,7 @@ def test_v1_beside_an_empty_v2_sums_the_kills_of_its_tasks(tmp_path):
     cgroup = find(tmp_path, memberships, HYBRID, f"/sys/fs/cgroup/memory{V1_JOB}", files)
 
     assert cgroup.sample() == (100, 30, 0, 140)
-    assert (cgroup.oom_kills(), cgroup.limit_mb(), cgroup.brake()) == (3, None, None)
+    assert (cgroup.oom_kills(), cgroup.limit_mb(), cgroup.memory_high()) == (3, None, None)
 
 
 def test_v2_without_the_memory_controller_is_no_cgroup(tmp_path):

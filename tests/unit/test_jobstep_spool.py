@@ -101,6 +101,6 @@ def test_a_requeued_job_waits_while_its_earlier_run_is_alive(
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     spool.write_pulse("a", Pulse("7"))
 
-    companion._await_earlier_run(spool, "a")
+    companion._wait_for_earlier_run(spool, "a")
 
     assert clock.now == seconds
