@@ -1,9 +1,259 @@
-"""Every use of a name that Snakemake keeps private."""
+"""Every use of a name that Snakemake keeps private, and every difference between its releases.
 
+Snakemake is imported only inside functions: an old release must reach `check`, and a job must
+turn plugins off before the first import.
+"""
+
+import gc
+import inspect
+import os
+import pkgutil
 import queue
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+import re
+import shlex
+from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, Protocol, TypeVar
+
+from ..errors import UsageError
+
+_T = TypeVar("_T")
+
+OLDEST = (8, 30)
+
+# What adapter/ needs beyond the plugin interface: the names that a module or class must have,
+# or that a function must use. A write to a name that Snakemake has dropped would fail silently.
+NAMES = {
+    "snakemake.cli": "parse_args args_to_api",
+    "snakemake.cli:args_to_api": (
+        "allowed_rules max_jobs_per_timespan scheduler target_jobs unneeded_temp_files"
+    ),
+    "snakemake.cli:parse_wait_for_files": "wait_for_files",
+    "snakemake.common.tbdstring": "TBDString",
+    "snakemake.dag:DAG": (
+        "checkpoint_jobs cleanup get_unneeded_temp_files jobs needrun needrun_jobs "
+        "postprocess_after_update replace_job update_checkpoint_dependencies update_needrun"
+    ),
+    "snakemake.dag:DAG.__init__": "forcefiles",
+    "snakemake.exceptions": "SpawnedJobError print_exception",
+    "snakemake.executors.local:Executor": "cached_or_run job_args_and_prepare spawn_job",
+    "snakemake.io": "IOFile is_callable is_flagged",
+    "snakemake.jobs:GroupJob": "attempt postprocess toposorted",
+    "snakemake.jobs:GroupJob.__init__": "global_resources",
+    "snakemake.jobs:Job": (
+        "attempt format_wildcards get_wait_for_files is_run is_updated non_derived_params "
+        "postprocess register restart_times shadowed_path shellcmd updated"
+    ),
+    "snakemake.jobs:Job.__init__": "_params _resources pipe_group shadow_dir wildcards_dict",
+    "snakemake.logging": "logger",
+    "snakemake.resources:GroupResources": "basic_layered",
+    "snakemake.rules:Rule": "conda_env container_img expand_resources restart_times",
+    "snakemake.rules:Rule.__init__": (
+        "basedir env_modules is_checkpoint norun notebook resources run_func script shellcmd "
+        "wrapper"
+    ),
+    "snakemake.sourcecache:SourceCache": "open runtime_cache_path",
+    "snakemake.spawn_jobs": "format_cli_arg",
+    "snakemake.spawn_jobs:SpawnedJobArgsFactory": "envvars general_args precommand",
+    "snakemake.workflow:JobScheduler.__init__": "_open_jobs finished_jobs",
+    "snakemake.workflow:Workflow": "config cores globals",
+    "snakemake_interface_executor_plugins.registry:ExecutorPluginRegistry": "module_prefix",
+    "snakemake_interface_report_plugins.registry:ReportPluginRegistry": "collect_plugins",
+}
+
+
+def check() -> None:
+    """Refuse a Snakemake that is too old, or that lacks a name."""
+    from snakemake import __version__
+
+    if (1,) < version() < OLDEST:  # a checkout without tags calls itself 0.1
+        raise UsageError(
+            f"The oomaware executor needs Snakemake {OLDEST[0]}.{OLDEST[1]} or newer, "
+            f"but this is {__version__}."
+        )
+    for path, names in NAMES.items():
+        for name in names.split():
+            if not _has(path, name):
+                raise UsageError(
+                    f"Snakemake {__version__} has no `{name}` in {path}, which the oomaware "
+                    "executor needs: upgrade the executor, or install an earlier Snakemake."
+                )
+
+
+def version() -> tuple[int, ...]:
+    from snakemake import __version__
+
+    return tuple(map(int, re.findall(r"\d+", __version__)[:3]))
+
+
+def _has(path: str, name: str) -> bool:
+    try:
+        owner = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return False
+    if inspect.isfunction(owner):
+        return name in inspect.unwrap(owner).__code__.co_names
+    return name in dir(owner)
+
+
+@cache
+def _load(path: str) -> Any:
+    return pkgutil.resolve_name(path)
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def _run(workflow: Any, coroutine: Coroutine[Any, Any, _T]) -> _T:
+    run = getattr(workflow, "async_run", None) or _load("snakemake.common:async_run")
+    result: _T = run(coroutine)
+    return result
+
+
+def cached(owner: Any, key: object, compute: Callable[[], _T]) -> _T:
+    """Kept on its owner: a workflow has no hash, and rules of two workflows can be equal."""
+    results: dict[object, _T] = vars(owner).setdefault("_oomaware", {})
+    if key not in results:
+        results[key] = compute()
+    return results[key]
+
+
+def once(compute: Callable[[Any], _T]) -> Callable[[Any], _T]:
+    """Cache a function of one rule or workflow."""
+    return lambda owner: cached(owner, compute, lambda: compute(owner))
+
+
+# Jobs and their resources
+
+
+def is_flagged(path: Any, *flags: str) -> bool:
+    return any(_load("snakemake.io:is_flagged")(path, flag) for flag in flags)
+
+
+def known(resources: Mapping[str, Any]) -> dict[str, int | str]:
+    """Without values that wait for an input, and without the locks that guard `update()` files."""
+    undecided = _load("snakemake.common.tbdstring:TBDString")
+    return {
+        name: value
+        for name, value in resources.items()
+        if not isinstance(value, undecided) and not name.startswith("update_file_")
+    }
+
+
+def resources_at(job: Any, attempt: int) -> Any:
+    """Call the Snakefile's functions for any attempt, and leave the job as it is."""
+    wildcards = job.wildcards_dict
+    return job.rule.expand_resources(wildcards, job.input, attempt, skip_evaluation={"tmpdir"})
+
+
+def with_values(resources: Any, values: Mapping[str, Any]) -> Any:
+    """Snakemake's kind of named list, whose home differs between releases."""
+    return type(resources)(fromdict=values)
+
+
+def set_resources(job: Any, resources: Any, *, changed: bool) -> None:
+    job._resources = resources
+    if changed:
+        job._params = None  # they may be functions of the resources
+
+
+@once
+def depends_on_attempt(rule: Any) -> bool:
+    return any(map(_takes_attempt, rule.resources.values()))
+
+
+def _takes_attempt(resource: Any) -> bool:
+    """True if in doubt."""
+    function = getattr(resource, "_evaluator", None) or getattr(resource, "callable", resource)
+    if not callable(function):
+        plain = function is None or isinstance(function, int | float | str)
+        return not plain and not hasattr(resource, "_evaluator")
+    function = inspect.unwrap(function)
+    if inspect.isfunction(function) and function.__module__ == "snakemake.resources":
+        # An expression from the command line or a profile is always given `attempt`.
+        closure = inspect.getclosurevars(function).nonlocals
+        text = closure.get("value", closure.get("val"))
+        return not isinstance(text, str) or "attempt" in os.path.expandvars(text)
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return True
+    return any(each.name == "attempt" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def group_total(group: Any, levels: Sequence[Sequence[Any]]) -> dict[str, Any]:
+    adder = _load("snakemake.resources:GroupResources")
+    return dict(adder.basic_layered(levels, group.global_resources, run_local=False))
+
+
+def excuses_missing_temp() -> bool:
+    """Whether the submit host does without a group's spent `temp()` files in storage."""
+    return version() >= (9, 13, 4)
+
+
+def is_incomplete(workflow: Any, outputs: Sequence[Any]) -> bool:
+    """Whether one of them exists and is marked as incomplete."""
+    found = _run(workflow, workflow.persistence.incomplete(SimpleNamespace(output=outputs)))
+    return any(found) if isinstance(found, list) else bool(found)
+
+
+def as_file(workflow: Any, path: str) -> Any:
+    """Snakemake's object for a file that is not in the DAG."""
+    return _load("snakemake.io:IOFile")(path, rule=next(iter(workflow.rules)))
+
+
+@contextmanager
+def _without_updates(jobs: Sequence[Any]) -> Iterator[None]:
+    """What Snakemake does not know to be an output, it does not remove."""
+    outputs = [job.output for job in jobs]
+    for job in jobs:
+        job.output = [path for path in job.output if not is_flagged(path, "update")]
+    try:
+        yield
+    finally:
+        for job, output in zip(jobs, outputs, strict=True):
+            job.output = output
+
+
+def guard_updates(
+    job: Any, members: Sequence[Any], accept: Callable[[], None], restore: Callable[[], None]
+) -> None:
+    """Take the `update()` outputs out of Snakemake's hands when it concludes the job or group.
+
+    After a failure it would remove them, or record the old content as the job's result.
+    """
+    workflow = job.dag.workflow
+
+    async def postprocess(error: bool = False, **options: Any) -> None:
+        if not error:
+            await type(job).postprocess(job, **options)
+            accept()
+            return
+        restored = members
+        try:
+            restore()
+        except OSError as problem:
+            _load("snakemake.logging:logger").error(str(problem))
+            restored = []
+        with _replaced(workflow.execution_settings, "keep_metadata", False):
+            with _without_updates(members):
+                await type(job).postprocess(job, error=True, **options)
+            for member in restored:
+                await workflow.persistence.finished(member)  # only clears the incomplete marks
+
+    job.postprocess = postprocess
+
+
+# The workflow
 
 
 class IdleWork:
@@ -31,3 +281,188 @@ class IdleWork:
     def wake(self) -> None:
         """From any thread: take the next step now."""
         self._wakeups.put(False)
+
+
+def finished_jobs(workflow: Any) -> int:
+    return int(workflow.scheduler.finished_jobs) if workflow.scheduler else 0
+
+
+def force(workflow: Any, outputs: Collection[str]) -> None:
+    """Run the jobs that make these files, also those that a checkpoint has yet to reveal."""
+    dag = workflow.dag
+    dag.forcefiles.update(outputs)
+    done = (path for job in dag.jobs if not dag.needrun(job) for path in job.output)
+    # A checkpoint that counted as done may have left the DAG.
+    if _has_checkpoints(workflow) or not dag.forcefiles.isdisjoint(done):
+        _run(workflow, _rebuild(workflow))
+
+
+async def _rebuild(workflow: Any) -> None:
+    """Forget which checkpoints counted as done, and decide again what is to run."""
+    dag = workflow.dag
+    if _has_checkpoints(workflow):
+        checkpoints = workflow.globals["checkpoints"]
+        if hasattr(checkpoints, "future_output"):  # Snakemake 8
+            checkpoints.future_output = None
+        else:
+            checkpoints.created_output.clear()
+        for job in list(filter(may_ask_checkpoints, dag.jobs)):
+            await dag.replace_job(job, await job.updated(), recursive=False)
+        dag.cleanup()
+        await dag.update_needrun()
+        seen: set[str] = set()
+        # What one checkpoint reveals may lie behind another.
+        while new := {path for job in dag.jobs if job.is_checkpoint for path in job.output} - seen:
+            seen |= new
+            await dag.update_checkpoint_dependencies()
+    await dag.postprocess_after_update()
+
+
+@once
+def _has_checkpoints(workflow: Any) -> bool:
+    return any(rule.is_checkpoint for rule in workflow.rules)
+
+
+def may_ask_checkpoints(job: Any) -> bool:
+    """Whether the job's inputs or params may have come from `checkpoints.<name>.get()`."""
+    functions = map(_load("snakemake.io:is_callable"), job.rule.input)
+    return _has_checkpoints(job.dag.workflow) and (job.is_updated or any(functions))
+
+
+def snakefiles(workflow: Any) -> Iterator[str]:
+    """The text of each Snakefile, as it was loaded."""
+    for source in workflow.included:
+        with workflow.sourcecache.open(source, "rb") as file:
+            yield file.read().decode(errors="replace")
+
+
+def job_options(workflow: Any, common_settings: Any, quote: Callable[..., str]) -> list[str]:
+    """The run's options, for a job's Snakemake. `quote` takes the place of Snakemake's `repr`."""
+    with _replaced(_load("snakemake.spawn_jobs"), "format_cli_arg", quote):
+        general = workflow.spawned_job_args_factory.general_args(common_settings)
+    options = shlex.split(general)
+    # These change a job's result, yet Snakemake does not pass them on. Old releases lack some.
+    storage, config = workflow.storage_settings, workflow.config_settings
+    switches = {
+        "--allow-ambiguity": workflow.execution_settings.ignore_ambiguity,
+        "--cache": workflow.workflow_settings.cache is not None,
+        "--not-retrieve-storage": not getattr(storage, "retrieve_storage", True),
+        "--notemp": storage.notemp,
+        "--replace-workflow-config": getattr(config, "replace_workflow_config", False),
+    }
+    options += [flag for flag, is_on in switches.items() if is_on and flag not in options]
+    if flags := getattr(storage, "omit_flags", None):
+        options += ["--omit-flags", *sorted(flags)]
+    return options
+
+
+# The Snakemake inside a job
+
+
+class JobHooks(Protocol):
+    def resources(self, rule: str, wildcards: Any, values: dict[str, Any]) -> dict[str, Any]:
+        """The resources that a rule is to see, given those of the Snakefile."""
+
+    def starting(self) -> None:
+        """Snakemake is about to mark a rule's outputs as incomplete, and to remove old ones."""
+
+    def run(self, job: Any, call: Callable[[], None]) -> None:
+        """Run a rule in this process."""
+
+    def spawn(self, job: Any) -> bool:
+        """Run a rule in a process of its own; True if it succeeded."""
+
+    def concluding(self, *, failed: bool) -> None:
+        """Snakemake is about to check and mark a rule's outputs, or to remove them."""
+
+
+def skip_idle_plugins() -> None:
+    """A job neither submits nor reports, and the plugins for that bring numpy, PIL or pandas.
+
+    Snakemake's built-in executors stay. It looks for the others as soon as it is imported.
+    """
+    executors = _load("snakemake_interface_executor_plugins.registry:ExecutorPluginRegistry")
+    reports = _load("snakemake_interface_report_plugins.registry:ReportPluginRegistry")
+    executors.module_prefix = "no such package"
+    reports.collect_plugins = lambda registry: setattr(registry, "plugins", {})
+
+
+def install(hooks: JobHooks, *, cores: int | None, keep_updates: bool) -> None:
+    """Make this process's Snakemake call the hooks, and never retry."""
+    _load("snakemake.cli")  # its modules import each other in a circle, which only this unwinds
+    rules, jobs = _load("snakemake.rules:Rule"), _load("snakemake.jobs:Job")
+    executors = _load("snakemake.executors.local:Executor")
+    expand, register, postprocess = rules.expand_resources, jobs.register, jobs.postprocess
+    prepare, cached_or_run = executors.job_args_and_prepare, executors.cached_or_run
+
+    def expand_resources(rule: Any, wildcards: Any, *args: Any, **options: Any) -> Any:
+        theirs = expand(rule, wildcards, *args, **options)
+        return with_values(theirs, hooks.resources(rule.name, wildcards, dict(theirs.items())))
+
+    def mark_and_prepare(executor: Any, job: Any) -> Any:
+        hooks.starting()
+        with suppress(OSError):
+            register(job)  # Snakemake itself does so only once the command is running
+        if keep_updates:
+            job.dag.workflow.persistence.backup_output = lambda path: None
+        return prepare(executor, job)
+
+    def run(executor: Any, job: Any, function: Callable[..., None], *args: Any) -> None:
+        if function == executor.spawn_job:
+            cached_or_run(executor, job, function, *args)
+        else:
+            cached_or_run(executor, job, hooks.run, job, lambda: function(*args))
+
+    def spawn_job(_: Any, job: Any) -> None:
+        if not hooks.spawn(job):
+            raise _load("snakemake.exceptions:SpawnedJobError")
+
+    async def conclude(job: Any, error: bool = False, **options: Any) -> None:
+        hooks.concluding(failed=error)
+        with _without_updates([job] if error and keep_updates else []):
+            await postprocess(job, error=error, **options)
+
+    rules.restart_times = property(lambda _: 0, lambda _, __: None)
+    rules.expand_resources = expand_resources
+    jobs.register, jobs.postprocess = lambda *_, **__: None, conclude
+    executors.job_args_and_prepare = mark_and_prepare
+    executors.cached_or_run, executors.spawn_job = run, spawn_job
+    if cores:
+        _load("snakemake.workflow:Workflow").cores = cores
+
+
+def marker_files(job: Any) -> list[str]:
+    """The files that mark the job's outputs as incomplete; none if a database holds the marks."""
+    persistence = job.dag.workflow.persistence
+    if not hasattr(persistence, "_incomplete_path"):
+        return []
+    keys = map(getattr(persistence, "_get_key", lambda path: path), job.output)
+    return [str(persistence._record_path(persistence._incomplete_path, key)) for key in keys]
+
+
+def run_snakemake(
+    argv: list[str],
+    targets: Sequence[tuple[str, dict[str, str]]],
+    wait_for: Collection[str],
+    unneeded_temp: Collection[str],
+    *,
+    asks_checkpoints: bool,
+) -> bool:
+    """Run exactly these jobs, each named by its rule and wildcards."""
+    cli = _load("snakemake.cli")
+    target_spec = _load("snakemake_interface_executor_plugins.utils:TargetSpec")
+    try:
+        parser, args = cli.parse_args(argv)
+        gc.freeze()
+        gc.enable()
+        args.target_jobs = [target_spec(*target) for target in targets]
+        # Before 9.6.2 this hides a checkpoint, and a rule behind it gets its output for an input.
+        if not asks_checkpoints or version() >= (9, 6, 2):
+            args.allowed_rules = {rule for rule, _ in targets}
+        args.wait_for_files, args.unneeded_temp_files = set(wait_for), set(unneeded_temp)
+        args.scheduler = "greedy"  # there is next to nothing to choose, so start no solver
+        args.max_jobs_per_timespan = None  # its timer would hold the job for another second
+        return bool(cli.args_to_api(args, parser))
+    except Exception as error:
+        _load("snakemake.exceptions:print_exception")(error)
+        return False

@@ -4,12 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from ..model.job import Resources
 from ..model.request import Request
 
-RuleResources = Mapping[str, int | str]
 
-
-def grant_for(member: Request, asked: Request, granted: Request) -> RuleResources:
+def grant_for(member: Request, asked: Request, granted: Request) -> dict[str, int | str]:
     """The resources of one member, in step with what its whole job was granted."""
     memory = _share(member.node_mem_mb, asked.node_mem_mb, granted.node_mem_mb)
     grant = {
@@ -17,21 +16,23 @@ def grant_for(member: Request, asked: Request, granted: Request) -> RuleResource
         "runtime": _share(member.runtime, asked.runtime, granted.runtime),
         "slurm_partition": granted.partition,
     }
-    if member.mem_per == "cpu":
-        grant["mem_mb_per_cpu"] = member.with_node_mem(memory, at_most=True).mem_mb
+    if member == asked and member.mem_per == granted.mem_per == "cpu":
+        grant["mem_mb_per_cpu"] = granted.mem_mb
+    elif member.mem_per == "cpu" and memory:
+        grant["mem_mb_per_cpu"] = max(1, memory // member.node_cpus)
     return {name: value for name, value in grant.items() if value}
 
 
-def scaled(grant: RuleResources, granted_mb: int, asked_mb: int) -> RuleResources:
-    """For a job whose memory was raised while it was pending."""
+def scaled(grant: Resources, granted_mb: int, asked_mb: int) -> dict[str, int | str]:
+    """For a job that SLURM gave more or less memory than its Ticket says."""
     return {
-        name: int(value) * granted_mb // asked_mb if name.startswith("mem_mb") else value
+        name: max(1, int(value) * granted_mb // asked_mb) if name.startswith("mem_mb") else value
         for name, value in grant.items()
     }
 
 
-def with_grant(resources: Any, grant: RuleResources) -> Any:
-    """A copy of Snakemake's named list of resources, with every spelling of memory in step."""
+def with_grant(resources: Mapping[str, Any], grant: Resources) -> dict[str, Any]:
+    """A copy of the resources, with every spelling of memory in step."""
     values = dict(resources.items())
     mem_mb = grant.get("mem_mb")
     if isinstance(mem_mb, int) and mem_mb != values.get("mem_mb"):
@@ -39,7 +40,7 @@ def with_grant(resources: Any, grant: RuleResources) -> Any:
         if isinstance(mem := values.get("mem"), str):
             # Snakemake 9.9 keeps the rule's own text, which may be bound for `java -Xmx`.
             values["mem"] = f"{mem_mb} MB" if " " in mem else f"{mem_mb}M"
-    return type(resources)(fromdict={**values, **grant})
+    return {**values, **grant}
 
 
 def _share(own: int | None, asked: int | None, granted: int | None) -> int | None:

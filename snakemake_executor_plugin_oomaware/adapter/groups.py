@@ -1,13 +1,13 @@
 """What a group asks for, given what each of its members does."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-from snakemake.resources import GroupResources
-
 from ..model.job import Declared, OomMatchers, OomOptions, Resources
 from ..policy.resources import read_other_resources, read_request
+from . import compat
 
 # Snakemake would add these up if they happened to be numbers.
 _NAMES = {"slurm_account", "slurm_partition", "qos", "constraint", "gpu_model"}
@@ -22,9 +22,12 @@ def add_up(group: Any, members: Mapping[Any, Declared], rule: str) -> Declared:
         ]
         for level in group.toposorted
     ]
-    total = GroupResources.basic_layered(levels, group.global_resources, run_local=False)
+    total = compat.group_total(group, levels)
     oom = _oom_options(list(members.values()), total.get("mem_mb"))
-    return Declared(read_request(total, rule), oom, read_other_resources(total))
+    request = read_request(total, rule)
+    if {each.request.mem_per for each in members.values() if each.request.mem_mb} == {"cpu"}:
+        request = replace(request, mem_per="cpu").with_node_mem(request.node_mem_mb)
+    return Declared(request, oom, read_other_resources(total))
 
 
 def _addable(declared: Declared) -> Resources:

@@ -5,146 +5,233 @@ tell two members of one rule apart, and `--target-jobs` splits wildcards at comm
 their quotes. So this module starts Snakemake itself, and overrides those few things.
 """
 
+import atexit
 import gc
 import os
+import shutil
+import signal
 import subprocess
 import sys
-from typing import Any
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
 
-from ..jobstep import allocation
+from ..errors import UsageError
+from ..jobstep import allocation, processes
 from ..jobstep.relay import Relay
-from ..jobstep.spool import Ticket, add_note, read_ticket
+from ..jobstep.spool import Ticket, add_note, read_notes, read_ticket
+from . import compat
 from .grants import scaled, with_grant
+from .launch import Launch, read_launch
+
+_LOG_TAIL_BYTES = 1 << 15
+_MEMBER_OPTIONS = ("--mode=subprocess", "--force-use-threads", "--quiet", "progress", "rules")
 
 
-def main(ticket_path: str, notes: str, member: str | None = None) -> int:
+def main(claim: str, notes: str, member: str | None = None) -> int:
     """With `member`, run only that target: a group gives `run:` and `shadow:` their own process."""
-    ticket = read_ticket(ticket_path)
-    if ticket is None:
-        print("oomaware: this attempt has been withdrawn", file=sys.stderr)
+    gc.disable()  # imports leave next to no garbage, and looking for it is an eighth of the start
+    try:
+        ticket = read_ticket(claim)
+        if ticket is None:
+            raise UsageError("this attempt has been withdrawn")
+        work = Work(claim, notes, ticket, read_launch(ticket.launch))
+        succeeded = work.run_all() if member is None else work.run_member(int(member))
+    except UsageError as error:
+        _say(str(error))
         return 1
-    if member is not None:
-        return 0 if _run(ticket, ticket_path, notes, int(member)) else 1
-    relay = Relay(notes)
-    relay.start()
-    succeeded = _run(ticket, ticket_path, notes, None)
-    relay.finish(succeeded=succeeded)
+    if work.has_snakefile_threads():  # such as one that feeds `from_queue`: Python would wait
+        atexit._run_exitfuncs()
+        _exit(0 if succeeded else 1)
     return 0 if succeeded else 1
 
 
-def _run(ticket: Ticket, ticket_path: str, notes: str, member: int | None) -> bool:
-    gc.disable()  # imports leave next to no garbage, and looking for it is an eighth of the start
-    _skip_idle_plugins()
-    from snakemake import cli
-    from snakemake.exceptions import print_exception
-    from snakemake_interface_executor_plugins.utils import TargetSpec
+class Work:
+    """One process's part of an attempt. Snakemake calls it as `compat.JobHooks`."""
 
-    launch = ticket.launch
-    argv, targets = launch["argv"], launch["targets"]
-    _forbid_retries()
-    _show_grants(ticket)
-    _note_exit_codes(notes)
-    _spawn_members_alike(ticket, [ticket_path, notes])
-    if member is not None:
-        argv = [*argv, "--mode=subprocess", "--force-use-threads", "--quiet", "progress", "rules"]
-        targets = [targets[member]]
-    try:
-        parser, args = cli.parse_args(argv)
-        gc.freeze()
-        gc.enable()
-        args.target_jobs = [TargetSpec(each["rule"], each["wildcards"]) for each in targets]
-        args.allowed_rules = {each["rule"] for each in targets}
-        if member is None:
-            args.wait_for_files = set(launch["wait_for"])
-            args.unneeded_temp_files = set(launch["unneeded_temp"])
-        args.scheduler = "greedy"  # there is next to nothing to choose, so start no solver
-        args.max_jobs_per_timespan = None  # its timer would hold the job for another second
-        return bool(cli.args_to_api(args, parser))
-    except Exception as error:
-        print_exception(error)
-        return False
+    def __init__(self, claim: str, notes: str, ticket: Ticket, launch: Launch) -> None:
+        self._claim, self._notes, self._ticket, self._launch = claim, notes, ticket, launch
+        self._numbers = {_key(t.rule, t.wildcards): n for n, t in enumerate(launch.targets)}
+        self._pulse = allocation.describe(os.environ, ticket)
+        self._relay: Relay | None = None
+        self._snakefile_threads: list[threading.Thread] | None = None  # known once it is loaded
+        self._started: list[Any] = []
+        self._stopping = threading.Lock()
 
-
-def _skip_idle_plugins() -> None:
-    """A job neither submits nor reports, and the plugins for that bring numpy, PIL or pandas.
-
-    Snakemake's built-in executors stay. It looks for the others as soon as it is imported.
-    """
-    from snakemake_interface_executor_plugins.registry import ExecutorPluginRegistry
-    from snakemake_interface_report_plugins.registry import ReportPluginRegistry
-
-    ExecutorPluginRegistry.module_prefix = "no such package"  # type: ignore[assignment]
-    ReportPluginRegistry.collect_plugins = lambda registry: setattr(registry, "plugins", {})
-
-
-def _forbid_retries() -> None:
-    from snakemake.rules import Rule
-
-    Rule.restart_times = property(lambda _: 0, lambda _, __: None)
-
-
-def _show_grants(ticket: Ticket) -> None:
-    from snakemake.rules import Rule
-
-    pulse = allocation.describe(os.environ, ticket)
-    granted_mb, node_mb = pulse.request_mb, pulse.mem_mb
-    grants = {
-        _key(each["rule"], each["wildcards"]): scaled(
-            each["grant"], granted_mb or 1, ticket.mem_mb or 1
-        )
-        for each in ticket.launch["targets"]
-    }
-    as_written = Rule.expand_resources
-
-    def expand_resources(rule: Any, wildcards: Any, *args: Any, **kwargs: Any) -> Any:
-        resources = as_written(rule, wildcards, *args, **kwargs)
-        grant = grants.get(_key(rule.name, wildcards))
-        own = resources.get("mem_mb")  # a member's may have been unknown at submission
-        if grant and "mem_mb" not in grant and node_mb and isinstance(own, int) and own > node_mb:
-            grant = {**grant, "mem_mb": node_mb}
-        return with_grant(resources, grant) if grant else resources
-
-    Rule.expand_resources = expand_resources
-
-
-def _note_exit_codes(notes: str) -> None:
-    """Snakemake exits with 1 whatever the rule's command exited with."""
-    from snakemake.executors import local
-
-    run_rule = local.run_wrapper
-
-    def run_and_note(*args: Any) -> None:
+    def run_all(self) -> bool:
+        launch = self._launch
+        self._relay = Relay(self._notes)
+        self._relay.start()
+        succeeded = False
         try:
-            run_rule(*args)
+            self._save_backups()
+            add_note(self._notes, loading=True)
+            targets = [(target.rule, target.wildcards) for target in launch.targets]
+            succeeded = self._snakemake(launch.argv, targets, launch.wait_for, launch.unneeded_temp)
+            self._settle_backups(succeeded)
+        finally:
+            self._relay.finish(succeeded=succeeded)
+        return succeeded
+
+    def run_member(self, number: int) -> bool:
+        target = self._launch.targets[number]
+        argv = [*self._launch.argv, *_MEMBER_OPTIONS]
+        return self._snakemake(argv, [(target.rule, target.wildcards)], [], [])
+
+    def has_snakefile_threads(self) -> bool:
+        threads = _other_threads() if self._snakefile_threads is None else self._snakefile_threads
+        return any(thread.is_alive() for thread in threads)
+
+    def resources(self, rule: str, wildcards: Any, values: dict[str, Any]) -> dict[str, Any]:
+        number = self._numbers.get(_key(rule, wildcards))
+        if number is None:
+            return values
+        target, pulse = self._launch.targets[number], self._pulse
+        values |= target.declared
+        grant = scaled(target.grant, pulse.request_mb or 1, self._ticket.mem_mb or 1)
+        # A site may give less than was asked, and some memory is never asked for.
+        mem_mb = grant.get("mem_mb", values.get("mem_mb"))
+        if pulse.nodes == 1 and pulse.mem_mb and isinstance(mem_mb, int) and mem_mb > pulse.mem_mb:
+            grant = scaled({**grant, "mem_mb": mem_mb}, pulse.mem_mb, mem_mb)
+        return with_grant(values, grant)
+
+    def starting(self) -> None:
+        self._stop_if_cancelled()
+        if self._snakefile_threads is None:
+            self._snakefile_threads = _other_threads()
+            add_note(self._notes, loading=False)
+
+    def run(self, job: Any, call: Callable[[], None]) -> None:
+        self._started.append(job)
+        add_note(self._notes, rule_started=time.time())
+        logs, threads = _as_written_by(job, job.log), _other_threads()
+        try:
+            call()
         except Exception as error:
-            cause: BaseException | None = error
-            while cause and not isinstance(cause, subprocess.CalledProcessError):
-                cause = cause.__context__
-            if isinstance(cause, subprocess.CalledProcessError):
-                code = cause.returncode
-                add_note(notes, rule_exit_code=128 - code if code < 0 else code)
+            self._note_exit_code(error)
+            self._note_tails(logs)
             raise
+        if job.is_run:
+            _join_new_threads(threads)
+        self._stop_if_cancelled()  # before a cut-off output can go into `--cache`
 
-    local.run_wrapper = run_and_note
+    def spawn(self, job: Any) -> bool:
+        self.starting()
+        number = self._numbers[_key(job.rule.name, job.wildcards_dict)]
+        command = [sys.executable, "-m", __spec__.name, self._claim, self._notes, str(number)]
+        return subprocess.call(command, cwd=self._ticket.workdir) == 0
+
+    def concluding(self, *, failed: bool) -> None:
+        self._stop_if_cancelled()
+        if failed and not os.path.exists(self._claim):
+            self._stop()
+
+    def _snakemake(
+        self,
+        argv: list[str],
+        targets: list[tuple[str, dict[str, str]]],
+        wait_for: list[str],
+        unneeded_temp: list[str],
+    ) -> bool:
+        launch = self._launch
+        compat.skip_idle_plugins()
+        compat.install(self, cores=launch.cores, keep_updates=bool(launch.backups))
+        return compat.run_snakemake(
+            argv, targets, wait_for, unneeded_temp, asks_checkpoints=launch.asks_checkpoints
+        )
+
+    def _save_backups(self) -> None:
+        for backup in self._launch.backups:
+            self._stop_if_cancelled()
+            try:
+                backup.save()
+            except OSError as error:
+                raise UsageError(f"could not back up {backup.path}: {error}") from None
+
+    def _settle_backups(self, succeeded: bool) -> None:
+        """The submit host does this too, but its Snakemake may have been killed."""
+        for backup in self._launch.backups:
+            self.concluding(failed=not succeeded)
+            if succeeded:
+                backup.mark_succeeded()
+            else:
+                with suppress(OSError):
+                    backup.restore(keep=any(map(processes.alive, processes.offspring())))
+
+    def _note_exit_code(self, error: BaseException | None) -> None:
+        """Snakemake exits with 1 whatever the rule's command exited with."""
+        while error and not isinstance(error, subprocess.CalledProcessError):
+            error = error.__context__
+        if isinstance(error, subprocess.CalledProcessError):
+            code = error.returncode
+            add_note(self._notes, rule_exit_code=128 - code if code < 0 else code)
+
+    def _note_tails(self, logs: list[str]) -> None:
+        """Storage may have put a log where only this node sees it."""
+        for path in filter(os.path.isfile, logs):
+            with suppress(OSError), open(path, "rb") as file:
+                file.seek(max(0, os.path.getsize(path) - _LOG_TAIL_BYTES))
+                add_note(self._notes, log_tail=file.read(_LOG_TAIL_BYTES).decode(errors="replace"))
+
+    def _stop_if_cancelled(self) -> None:
+        """If the notes are gone with the claim, the spool was deleted and nobody cancelled."""
+        withdrawn = not os.path.exists(self._claim) and read_notes(self._notes, "pid")
+        if withdrawn or read_notes(self._notes, "terminated"):
+            self._stop()
+
+    def _stop(self) -> NoReturn:
+        """End before Snakemake removes or marks a file, which may be a later run's by now."""
+        with self._stopping:
+            _say("this attempt was stopped, so its outputs stay marked as incomplete")
+            if self._relay:
+                self._relay.finish(succeeded=False)
+            for job in self._started:
+                _clear_shadow(job)
+            _exit(128 + signal.SIGTERM)
 
 
-def _spawn_members_alike(ticket: Ticket, arguments: list[str]) -> None:
-    from snakemake.exceptions import SpawnedJobError
-    from snakemake.executors import local
+def _clear_shadow(job: Any) -> None:
+    """The folder is this attempt's own. Its logs are saved unless that would replace a file."""
+    if job.shadow_dir:
+        for log, shadowed in zip(job.log, _as_written_by(job, job.log), strict=True):
+            if not os.path.lexists(log):
+                with suppress(OSError):
+                    shutil.move(shadowed, str(log))
+        shutil.rmtree(job.shadow_dir, ignore_errors=True)
 
-    keys = [_key(each["rule"], each["wildcards"]) for each in ticket.launch["targets"]]
 
-    def spawn_job(_: Any, job: Any) -> None:
-        member = keys.index(_key(job.rule.name, job.wildcards_dict))
-        command = [sys.executable, "-m", __spec__.name, *arguments, str(member)]
-        if subprocess.call(command, cwd=ticket.workdir):
-            raise SpawnedJobError
+def _as_written_by(job: Any, paths: list[Any]) -> list[str]:
+    return [os.path.abspath(str(job.shadowed_path(path))) for path in paths]
 
-    local.Executor.spawn_job = spawn_job
+
+def _other_threads() -> list[threading.Thread]:
+    """Those that Python waits for at its exit."""
+    return [t for t in threading.enumerate() if not t.daemon and t is not threading.main_thread()]
+
+
+def _join_new_threads(before: list[threading.Thread]) -> None:
+    """A local run waits for the threads of a `run:` block. Those of a pool never end by then."""
+    for thread in _other_threads():
+        if thread not in before and not thread.name.startswith(("ThreadPoolExecutor", "asyncio")):
+            thread.join()
 
 
 def _key(rule: str, wildcards: Any) -> tuple[str, frozenset[tuple[str, str]]]:
     return rule, frozenset(wildcards.items())
+
+
+def _say(message: str) -> None:
+    with suppress(OSError):
+        print(f"oomaware: {message}", file=sys.stderr)
+
+
+def _exit(code: int) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(code)
 
 
 if __name__ == "__main__":

@@ -1,162 +1,213 @@
 """A Snakemake job or group, in our terms. It also undoes Snakemake's choices where we must."""
 
 import os
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
-from snakemake.common.tbdstring import TBDString
-from snakemake.io import is_flagged
+from snakemake_interface_executor_plugins.settings import SharedFSUsage
 
+from ..errors import UsageError
 from ..model.attempts import Identity
-from ..model.job import FAR_ATTEMPT, Declared, JobSpec, Resources
+from ..model.job import FAR_ATTEMPT, Declared, JobSpec, OomOptions, Resources
 from ..model.request import Request
-from ..policy.resources import read_declared
-from . import digests, groups
+from ..policy.resources import read_declared, read_request
+from ..store.runs import state_dir
+from . import compat, digests, groups
+from .backups import Backup, backups_of
 from .grants import grant_for, with_grant
 
 
 class JobView:
-    """Made on Snakemake's main thread, as it reads the DAG. After that any thread may use it."""
+    """Made once, when Snakemake first hands the job over, and used only on Snakemake's thread."""
 
     def __init__(self, job: Any, complete: Callable[[Request], Request]) -> None:
         self.job = job
         self.members: list[Any] = list(job) if job.is_group() else [job]
         self.group: str | None = job.name if job.is_group() else None
         self._complete = complete
-        self._resources = {job.attempt: [_known(member.resources) for member in self.members]}
-        self._asks: dict[int, Declared] = {}
-        self.unneeded_temp = [str(path) for path in job.dag.get_unneeded_temp_files(job)]
-        self.inputs, input_mb = _look_at(job.input)
-        self.identity = _identify(job, self.members, input_mb)
-        self.definitions = {
-            key: digest
-            for member, resources in zip(self.members, self.resources(1), strict=True)
-            for digest in [digests.definition(member, None if self.group else resources)]
-            for key in keys_of(member)
-        }
-
-    @cached_property
-    def spec(self) -> JobSpec:
-        far = max(FAR_ATTEMPT, self.retries)
-        attempts = {*range(1, self.retries + 2), self.attempt, far, far + 1}
-        return JobSpec(
-            identity=self.identity,
-            declared={attempt: self._declared(attempt) for attempt in sorted(attempts)},
-            number=self.job.jobid,
-            attempt=self.attempt,
-            retries=self.retries,
-            group=self.group,
-            definitions=self.definitions,
-            inputs=self.inputs,
-            outputs=tuple(self.outputs),
-            awaited_outputs=tuple(p for p in self.lasting_outputs() if p not in self.unneeded_temp),
-            updates_in_place=self.updates_in_place,
-            logs=tuple(self.logs),
-            commands=tuple(self.commands()),
-        )
-
-    def _declared(self, attempt: int) -> Declared | str:
-        try:
-            return self.ask(attempt)
-        except Exception as error:  # the Snakefile's own code, for an attempt that may never come
-            return str(error)
-
-    @property
-    def retries(self) -> int:
-        return int(self.job.restart_times or 0)
-
-    @property
-    def updates_in_place(self) -> bool:
-        outputs = (path for member in self.members for path in member.output)
-        return any(is_flagged(path, "update") for path in outputs)
-
-    @property
-    def attempt(self) -> int:
-        return int(self.job.attempt)
-
-    def continue_at(self, attempt: int) -> None:
-        self.job.attempt = attempt
-
-    def forbid_retry(self) -> None:
-        """Snakemake retries any failure while attempts are left, so leave none."""
-        self.job.attempt = max(self.attempt, self.retries + 1)
+        self._varies = any(compat.depends_on_attempt(member.rule) for member in self.members)
+        self._shown = [member.resources for member in self.members]
+        self._written = {int(job.attempt) if self._varies else 1: self._shown}
+        self._backups: dict[Any, list[Backup]] = {}  # by member
+        self._done: list[Any] = []
+        self.spec = self._describe()
+        if self.spec.updates_in_place:
+            self._guard_updates()
 
     def resources(self, attempt: int) -> list[Resources]:
         """Each member's, as the Snakefile has them."""
-        if attempt not in self._resources:
-            self._resources[attempt] = [resources_at(member, attempt) for member in self.members]
-        return self._resources[attempt]
+        return [compat.known(each) for each in self._as_written(attempt)]
 
-    def ask(self, attempt: int) -> Declared:
-        if attempt not in self._asks:
-            each = self._member_asks(attempt)
-            ask = (
-                groups.add_up(self.job, each, self.identity.rule) if self.group else each[self.job]
-            )
-            self._asks[attempt] = replace(ask, request=self._complete(ask.request))
-        return self._asks[attempt]
-
-    def try_ask(self, attempt: int) -> Declared | None:
-        try:
-            return self.ask(attempt)
-        except Exception:  # the Snakefile's own code, called for an attempt that may never come
-            return None
-
-    def grants(self, attempt: int, request: Request) -> list[Resources]:
+    def grants(self, attempt: int, request: Request) -> list[dict[str, int | str]]:
         """What each member is to see of the request."""
-        whole, each = self.ask(attempt).request, self._member_asks(attempt)
-        return [grant_for(ask.request, whole, request) for ask in each.values()]
+        asked = (self.spec.at(attempt) or self._declared(attempt)).request
+        own = [each.request for each in self._each_declared(attempt)] if self.group else [asked]
+        rows = zip(own, self._totals(attempt), strict=True)
+        return [total | grant_for(member, asked, request) for member, total in rows]
 
     def show_grant(self, attempt: int, request: Request) -> None:
         """Make what Snakemake prints of the job, its command above all, what will run."""
-        for member, grant in zip(self.members, self.grants(attempt, request), strict=True):
-            if any(member.resources.get(name) != value for name, value in grant.items()):
-                member._resources, member._params = with_grant(member.resources, grant), None
+        self._show(attempt, self.grants(attempt, request))
 
-    @property
-    def outputs(self) -> list[str]:
-        return [str(path) for member in self.members for path in member.output]
+    def continue_at(self, attempt: int) -> None:
+        """Set Snakemake's count. The job goes on showing the grant that it had last."""
+        self.job.attempt = attempt
+        for member, shown in zip(self.members, self._shown, strict=True):
+            compat.set_resources(member, shown, changed=False)
 
-    def disposable_outputs(self) -> list[str]:
-        """Those that Snakemake itself would remove after a failure."""
-        return self._local_outputs("update")
+    def forbid_retry(self) -> None:
+        """Snakemake retries any failure while attempts are left, so leave none."""
+        self.continue_at(max(self.job.attempt, self.spec.retries + 1))
 
-    def lasting_outputs(self) -> list[str]:
-        """Those that the submit host must be able to see after a success."""
-        return self._local_outputs("pipe", "service", "nodelocal", *["temp"] * bool(self.group))
+    def leave_out(self, done: Collection[str]) -> list[Any]:
+        """The members that are to run, if an earlier run has made what `done` names."""
+        self._done = [m for m in self.members if any(key in done for key in keys_of(m))]
+        return [member for member in self.members if member not in self._done]
 
-    @property
-    def logs(self) -> list[str]:
-        return [str(path) for member in self.members for path in member.log]
+    def backups(self) -> list[Backup]:
+        """Those of the members that are to run."""
+        return [b for member, own in self._backups.items() if member not in self._done for b in own]
 
-    def commands(self) -> list[str]:
-        return [member.shellcmd for member in self.members if member.rule.shellcmd]
+    def restore_updates(self, *, gone: bool = True) -> None:
+        """Give `update()` outputs their old content, after an attempt that did not succeed.
 
-    def _local_outputs(self, *but: str) -> list[str]:
-        outputs = (path for member in self.members for path in member.output)
+        Unless the job is `gone` it may write again, so the backups stay for the next attempt.
+        """
+        for backup in self.backups():
+            try:
+                backup.restore(keep=not gone)
+            except OSError as error:
+                cause = f"{backup.path} could not be restored from {backup.copy}: {error}"
+                raise OSError(cause) from None
+
+    def _describe(self) -> JobSpec:
+        job, members = self.job, self.members
+        inputs, input_mb = look_at(job.input)
+        self._identity = _identify(job, members, input_mb)
+        attempt, retries = int(job.attempt), int(job.restart_times or 0)
+        declared = self._by_attempt(attempt, retries)
+        with suppress(UsageError):  # `declared` tells of a bad resource
+            self._show(attempt, self._totals(attempt))
+        return JobSpec(
+            identity=self._identity,
+            declared=declared,
+            number=job.jobid,
+            attempt=attempt,
+            retries=retries,
+            group=self.group,
+            follows_mem=any(_follows_mem(member) for member in members),
+            definitions=self._by_key(digests.definition),
+            old_definitions=self._old_definitions,
+            inputs=inputs,
+            outputs=tuple(str(path) for member in members for path in member.output),
+            awaited_outputs=self._awaited_outputs(),
+            updates_in_place=any(_updates(member) for member in members),
+            logs=tuple(str(path) for member in members for path in member.log),
+            commands=tuple(member.shellcmd for member in members if member.rule.shellcmd),
+        )
+
+    def _awaited_outputs(self) -> tuple[str, ...]:
+        if SharedFSUsage.INPUT_OUTPUT not in self.job.dag.workflow.storage_settings.shared_fs_usage:
+            return ()
+        spent = ["temp"] if self.group else []  # a group may remove these itself
+        return local_outputs(self.members, "pipe", "service", "nodelocal", *spent)
+
+    def _by_attempt(self, current: int, retries: int) -> dict[int, Declared | str]:
+        far = max(FAR_ATTEMPT, retries)
+        attempts = {*range(1, retries + 2), current, far, far + 1}
+        if not self._varies:
+            return dict.fromkeys(sorted(attempts), self._try_declared(1))
+        declared = {attempt: self._try_declared(attempt) for attempt in attempts}
+        first, last = (getattr(declared[n], "other_resources", None) for n in (1, far))
+        if first != last:  # a job may start with a later attempt's values, and keep its retries
+            later = set(range(2, max(4, 2 * retries + 2) + 1)) - attempts
+            declared |= {attempt: self._try_declared(attempt) for attempt in later}
+        for unlikely in {far, far + 1} - {current}:
+            self._written.pop(unlikely, None)
+        return dict(sorted(declared.items()))
+
+    def _try_declared(self, attempt: int) -> Declared | str:
+        try:
+            return self._declared(attempt)
+        except Exception as error:  # the Snakefile's own code, for an attempt that may never come
+            return str(error)
+
+    def _declared(self, attempt: int) -> Declared:
+        each = self._each_declared(attempt)
+        whole = each[0]
+        if self.group:
+            by_member = dict(zip(self.members, each, strict=True))
+            whole = groups.add_up(self.job, by_member, self._identity.rule)
+        others = tuple(whole.other_resources.items())
+        return _shared(self._complete(whole.request), whole.oom, others)
+
+    def _each_declared(self, attempt: int) -> list[Declared]:
+        rows = zip(self.members, self.resources(attempt), self.resources(1), strict=True)
+        return [read_declared(now, member.rule.name, first) for member, now, first in rows]
+
+    def _as_written(self, attempt: int) -> list[Any]:
+        attempt = attempt if self._varies else 1
+        if attempt not in self._written:
+            self._written[attempt] = [compat.resources_at(each, attempt) for each in self.members]
+        return self._written[attempt]
+
+    def _show(self, attempt: int, grants: Sequence[Resources]) -> None:
+        before, self._shown = self._shown, []
+        for member, old, written, grant in zip(
+            self.members, before, self._as_written(attempt), grants, strict=True
+        ):
+            values = with_grant(written, grant)
+            changed = values != dict(old.items())
+            self._shown.append(compat.with_values(written, values) if changed else old)
+            compat.set_resources(member, self._shown[-1], changed=changed)
+
+    def _totals(self, attempt: int) -> list[dict[str, int | str]]:
+        """A command may name `resources.mem_mb` although its rule has only `mem_mb_per_cpu`."""
         return [
-            str(path)
-            for path in outputs
-            if not path.is_storage and not any(is_flagged(path, flag) for flag in but)
+            {"mem_mb": read_request(each, member.rule.name).node_mem_mb or 0}
+            if "mem_mb_per_cpu" in each and "mem_mb" not in each
+            else {}
+            for member, each in zip(self.members, self.resources(attempt), strict=True)
         ]
 
-    def _member_asks(self, attempt: int) -> dict[Any, Declared]:
-        return {
-            member: read_declared(now, member.rule.name, first)
-            for member, now, first in zip(
-                self.members, self.resources(attempt), self.resources(1), strict=True
-            )
-        }
+    def _by_key(self, digest: Callable[[Any, Resources | None], object]) -> dict[str, str]:
+        resources = None if self.group else self.resources(1)[0]
+        texts = ((member, str(digest(member, resources))) for member in self.members)
+        return {key: text for member, text in texts for key in keys_of(member)}
+
+    def _old_definitions(self) -> dict[str, str]:
+        command = next(iter(self.spec.commands), None)
+        return self._by_key(lambda member, own: digests.old_definition(member, command, own))
+
+    def _guard_updates(self) -> None:
+        self._backups = {member: _backups(member) for member in self.members}
+        left_over = [backup for backup in self.backups() if backup.exists]
+        outputs = [path for member in self.members for path in member.output]
+        unfinished = left_over and compat.is_incomplete(self.job.dag.workflow, outputs)
+        for backup in left_over:
+            # Without Snakemake's mark, a later run or the user has made the file good.
+            if backup.succeeded or (os.path.lexists(backup.path) and not unfinished):
+                backup.drop()
+        compat.guard_updates(self.job, self.members, self._keep_updates, self._undo_updates)
+
+    def _keep_updates(self) -> None:
+        self._done = []
+        for backup in self.backups():
+            with suppress(OSError):
+                backup.drop()
+
+    def _undo_updates(self) -> None:
+        self._done = []  # Snakemake removes the outputs of every member
+        self.restore_updates()
 
 
-def resources_at(member: Any, attempt: int) -> Resources:
-    """Call the Snakefile's functions for any attempt, and leave the job as it is."""
-    rule, wildcards = member.rule, member.wildcards_dict
-    return _known(
-        rule.expand_resources(wildcards, member.input, attempt, skip_evaluation={"tmpdir"})
-    )
+def local_outputs(members: Iterable[Any], *but: str) -> tuple[str, ...]:
+    """The outputs that are not in storage and have none of these flags."""
+    outputs = (path for member in members for path in member.output if not path.is_storage)
+    return tuple(str(path) for path in outputs if not compat.is_flagged(path, *but))
 
 
 def keys_of(member: Any) -> list[str]:
@@ -165,9 +216,18 @@ def keys_of(member: Any) -> list[str]:
     return [str(path) for path in member.output] or [name]
 
 
-def _known(resources: Any) -> Resources:
-    """Without the values that wait for an input that does not exist yet."""
-    return {name: value for name, value in resources.items() if not isinstance(value, TBDString)}
+def look_at(inputs: Collection[Any]) -> tuple[dict[str, float], float | None]:
+    """When each input was changed, and their size in MB if each can be seen from here."""
+    mtimes, size, complete = {}, 0, bool(inputs)
+    for path in inputs:
+        try:
+            stat = os.stat(path)
+        except OSError:
+            complete = False
+            continue
+        mtimes[str(path)] = 0.0 if path.is_storage else stat.st_mtime
+        size += stat.st_size
+    return mtimes, size / (1 << 20) if complete else None
 
 
 def _identify(job: Any, members: Sequence[Any], input_mb: float | None) -> Identity:
@@ -185,15 +245,44 @@ def _identify(job: Any, members: Sequence[Any], input_mb: float | None) -> Ident
     )
 
 
-def _look_at(inputs: Collection[Any]) -> tuple[dict[str, float], float | None]:
-    """When each input was changed, and their size in MB if each can be seen from here."""
-    mtimes, size, complete = {}, 0, bool(inputs)
-    for path in inputs:
-        try:
-            stat = os.stat(path)
-        except OSError:
-            complete = False
-            continue
-        mtimes[str(path)] = 0.0 if path.is_storage else stat.st_mtime
-        size += stat.st_size
-    return mtimes, size / (1 << 20) if complete else None
+@lru_cache(maxsize=1024)
+def _shared(request: Request, oom: OomOptions, others: tuple[tuple[str, Any], ...]) -> Declared:
+    """Most jobs of a rule declare the same."""
+    return Declared(request, oom, dict(others))
+
+
+def _updates(member: Any) -> list[Any]:
+    return [path for path in member.output if compat.is_flagged(path, "update")]
+
+
+def _backups(member: Any) -> list[Backup]:
+    """A file in storage needs none: only a success uploads it."""
+    workdir = Path.cwd()
+    folder = state_dir(workdir) / "backups"
+    return [
+        backup
+        for path in _updates(member)
+        if not path.is_storage
+        for backup in backups_of(str(path), workdir, folder, is_directory=bool(path.is_directory))
+    ]
+
+
+def _follows_mem(member: Any) -> bool:
+    """Whether the command may depend on the memory. A rule's first job answers for all."""
+    return compat.cached(member.rule, _follows_mem, lambda: _changes_with_memory(member))
+
+
+def _changes_with_memory(member: Any) -> bool:
+    if not member.rule.shellcmd or "SLURM_MEM_" in member.shellcmd:
+        return True
+    written, commands = member.resources, set()
+    try:
+        for mem_mb in (1000, 64000):
+            values = with_grant(written, {"mem_mb": mem_mb, "mem_mb_per_cpu": mem_mb})
+            compat.set_resources(member, compat.with_values(written, values), changed=True)
+            commands.add(member.shellcmd)
+    except Exception:  # a params function that has no answer for such a size
+        return True
+    finally:
+        compat.set_resources(member, written, changed=True)
+    return len(commands) > 1

@@ -1,14 +1,15 @@
 """A Snakemake workflow, in our terms: its options, and how a job starts its own Snakemake."""
 
+import os
+import re
 import shlex
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from snakemake import spawn_jobs
 from snakemake_interface_common.utils import not_iterable
 from snakemake_interface_executor_plugins.settings import SharedFSUsage
 from snakemake_interface_executor_plugins.utils import format_cli_value
@@ -18,13 +19,19 @@ from ..jobstep.spool import Ticket
 from ..model.job import Resources
 from ..model.request import Request
 from ..settings import common_settings
-from .job import JobView, keys_of, resources_at
+from . import compat
+from .job import JobView, keys_of, local_outputs
+from .launch import VERSION, Launch, Target, write_launch
 
 _PACKAGE = jobstep.__name__.rpartition(".")[0]
+_SIZE = re.compile(r"(mem|disk)(_mb|_mib)?")
+# The arguments are put aside, or a script that the precommand sources would take them for its own.
+_PRECOMMAND = 'oomaware=("$@"); set --; {{ {}\n}} && exec "${{oomaware[@]}}"'
 
 
 class WorkflowView:
     def __init__(self, workflow: Any) -> None:
+        compat.check()
         self._workflow = workflow
         self._factory = workflow.spawned_job_args_factory
         self._shared = workflow.storage_settings.shared_fs_usage
@@ -53,102 +60,150 @@ class WorkflowView:
     def has_work(self) -> bool:
         return any(not job.rule.norun for job in self._workflow.dag.needrun_jobs())
 
+    def progress(self) -> tuple[int, int]:
+        """Jobs done and jobs in all, as Snakemake counts them."""
+        return compat.finished_jobs(self._workflow), len(self._workflow.dag)
+
     def sample_resources(self) -> Iterator[tuple[str, Resources]]:
         """One job's resources for each rule that will be submitted, as far as they are known."""
-        jobs = {job.rule.name: job for job in self._remote_jobs()}
-        for rule, job in jobs.items():
+        remote = (job for job in self._workflow.dag.needrun_jobs() if not job.is_local)
+        for rule, job in {job.rule.name: job for job in remote}.items():
             resources = None
             with suppress(Exception):  # a function may need an input that is yet to be made
-                resources = resources_at(job, job.attempt)
+                resources = compat.known(compat.resources_at(job, job.attempt))
             if resources:
                 yield rule, resources
 
     def wanted_outputs(self) -> set[str]:
         return {key for job in self._workflow.dag.needrun_jobs() for key in keys_of(job)}
 
+    def redo(self, outputs: Collection[str], if_incomplete: Collection[str] = ()) -> set[str]:
+        """Have Snakemake take none of these files as done. Call it before the first job.
+
+        Those of `if_incomplete` count only while Snakemake's mark is on them. Returns the files
+        that a job reads, or reads from, but that no job of this run makes.
+        """
+        outputs = {*outputs, *self._still_incomplete(if_incomplete)}
+        if not outputs:
+            return set()
+        compat.force(self._workflow, outputs)
+        jobs = self._workflow.dag.jobs
+        made = {str(path) for job in jobs for path in job.output}
+        inputs = {Path(os.path.abspath(path)) for job in jobs for path in job.input}
+        read = inputs | {folder for path in inputs for folder in path.parents}
+        return {
+            name for name in outputs if name not in made and Path(os.path.abspath(name)) in read
+        }
+
     def environment(self) -> Mapping[str, str]:
         """`envvars` and the storage plugins' secrets."""
         return dict(self._factory.envvars())
 
     def companion(self) -> list[str]:
-        if SharedFSUsage.SOFTWARE_DEPLOYMENT in self._shared:
-            return [
-                sys.executable,
-                "-I",
-                "-S",
-                str(Path(jobstep.__file__).with_name("__main__.py")),
-            ]
-        return ["python", "-m", jobstep.__name__]
+        """The start of the batch script's command. `--precommand` may be what provides Python."""
+        if precommand := self._factory.precommand(executor_common_settings=common_settings):
+            return ["bash", "-c", _PRECOMMAND.format(precommand), "bash", *self.jobstep()]
+        return self.jobstep()
 
-    def ticket(self, view: JobView, attempt: int, request: Request, **fields: Any) -> Ticket:
-        grants = view.grants(attempt, request)
-        # The Snakemake in the job has neither our `--cores` nor our `--resources` to cap these.
-        capped = ["_cores", *(name for name in self.limits if not name.startswith("mem"))]
-        seen = [{n: each[n] for n in capped if n in each} for each in view.resources(attempt)]
-        launch = {
-            "argv": [*self._general_arguments, *self._job_arguments(view, attempt, request)],
-            "targets": [
-                {
-                    "rule": job.rule.name,
-                    "wildcards": job.wildcards_dict,
-                    "grant": {**own, **grant},
-                }
-                for job, grant, own in zip(view.members, grants, seen, strict=True)
-            ],
-            "wait_for": list(
-                map(str, view.job.get_wait_for_files() if self.shares_outputs else ())
-            ),
-            "unneeded_temp": view.unneeded_temp,
-        }
+    def jobstep(self) -> list[str]:
+        """The command that starts jobstep/ in a job."""
+        if SharedFSUsage.SOFTWARE_DEPLOYMENT not in self._shared:
+            return ["python", "-m", jobstep.__name__]
+        return [sys.executable, "-I", "-S", str(Path(jobstep.__file__).with_name("__main__.py"))]
+
+    def ticket(
+        self, view: JobView, attempt: int, request: Request, done: Collection[str] = ()
+    ) -> Ticket:
+        """`done` are the definitions' keys of members that must not run again."""
+        members = view.leave_out(done)
         keep_incomplete = self._workflow.execution_settings.keep_incomplete
-        outputs = [] if keep_incomplete else view.disposable_outputs()
+        disposable = [] if keep_incomplete else members
         return Ticket(
-            command=self._command,
+            command=[self.jobstep()[0], "-m", f"{_PACKAGE}.adapter.in_job"],
             workdir=str(self.start_dir),
-            launch=launch,
+            launch=write_launch(self._launch(view, members, attempt, request)),
             mem_mb=request.mem_mb,
             mem_per=request.mem_per,
-            outputs=tuple(str(self.workdir / path) for path in outputs),
-            **fields,
+            outputs=self._absolute(local_outputs(disposable, "update")),
         )
 
-    def _remote_jobs(self) -> Iterator[Any]:
-        return (job for job in self._workflow.dag.needrun_jobs() if not job.is_local)
+    def _still_incomplete(self, names: Collection[str]) -> Iterator[str]:
+        workflow = self._workflow
+        jobs = workflow.dag.jobs if names else ()
+        in_storage = {str(path): path for job in jobs for path in job.output if path.is_storage}
+        for name in names:
+            path = in_storage.get(name) or compat.as_file(workflow, name)
+            if compat.is_incomplete(workflow, [path]):
+                yield name
+
+    def _absolute(self, paths: Iterable[str]) -> tuple[str, ...]:
+        return tuple(sorted(str(self.workdir / path) for path in paths))
+
+    def _launch(self, view: JobView, members: list[Any], attempt: int, request: Request) -> Launch:
+        rows = zip(
+            view.members, view.grants(attempt, request), view.resources(attempt), strict=True
+        )
+        inputs = view.job.get_wait_for_files() if self.shares_outputs else ()
+        return Launch(
+            version=VERSION,
+            argv=[*self._options, *self._job_options(view, attempt, request)],
+            targets=[
+                Target(job.rule.name, job.wildcards_dict, grant, self._not_passed_on(resources))
+                for job, grant, resources in rows
+                if job in members
+            ],
+            wait_for=list(map(str, inputs)),
+            unneeded_temp=self._unneeded_temp(view),
+            cores=self._workflow.resource_settings.cores,
+            asks_checkpoints=any(map(compat.may_ask_checkpoints, members)),
+            backups=view.backups(),
+        )
+
+    def _not_passed_on(self, resources: Resources) -> dict[str, int | str]:
+        """A job lacks the run's `--cores` and `--resources`, and gets sizes in the wrong unit."""
+        return {
+            name: value
+            for name, value in resources.items()
+            if name == "_cores" or name in self.limits or _SIZE.fullmatch(name)
+        }
+
+    def _unneeded_temp(self, view: JobView) -> list[str]:
+        """What a group may remove itself. The submit host waits for a single job's outputs."""
+        workflow = self._workflow
+        # A job that a checkpoint has yet to reveal may need them too.
+        if not view.group or workflow.storage_settings.notemp or any(workflow.dag.checkpoint_jobs):
+            return []
+        if not self.shares_outputs and not compat.excuses_missing_temp():
+            return []
+        return [str(path) for path in workflow.dag.get_unneeded_temp_files(view.job)]
 
     @cached_property
-    def _command(self) -> list[str]:
-        command = [self.companion()[0], "-m", f"{_PACKAGE}.adapter.in_job"]
-        if precommand := self._factory.precommand(executor_common_settings=common_settings):
-            return ["bash", "-c", f'{precommand} && exec "$@"', "bash", *command]
-        return command
-
-    @cached_property
-    def _general_arguments(self) -> list[str]:
-        """Snakemake quotes these with `repr`, which no shell reads back rightly. So we quote."""
-        theirs, spawn_jobs.format_cli_arg = spawn_jobs.format_cli_arg, _quoted_argument
-        try:
-            general = self._factory.general_args(executor_common_settings=common_settings)
-        finally:
-            spawn_jobs.format_cli_arg = theirs
+    def _options(self) -> list[str]:
+        general = compat.job_options(self._workflow, common_settings, _quoted_argument)
         # --directory overrules a Snakefile's `workdir:`, and must do so in the job as well.
         directory = [f"--directory={self.start_dir}"] if self._workflow.overwrite_workdir else []
         snakefile = f"--snakefile={self._workflow.main_snakefile}"
-        return [*shlex.split(general), *directory, snakefile, "--mode=remote"]
+        return [*general, *directory, snakefile, "--mode=remote"]
 
-    def _job_arguments(self, view: JobView, attempt: int, request: Request) -> list[str]:
-        arguments = [f"--cores={request.threads}", f"--attempt={attempt}"]
+    def _job_options(self, view: JobView, attempt: int, request: Request) -> list[str]:
+        options = [f"--cores={request.threads}", f"--attempt={attempt}"]
+        if view.backups():  # the submit host writes it; a job can't while it hides an output
+            options.append("--drop-metadata")
         if not view.group:
-            return [*arguments, "--force-use-threads"]
+            groupid = self._workflow.group_settings.local_groupid
+            return [*options, "--force-use-threads", f"--local-groupid={groupid}"]
         # The group's size assumes that its members take turns to stay within `--resources`.
-        total = {**view.ask(attempt).other_resources, "mem_mb": request.node_mem_mb}
+        declared = view.spec.at(attempt)
+        total = {**(declared.other_resources if declared else {}), "mem_mb": request.node_mem_mb}
         turns = [f"{name}={total[name]}" for name in self.limits if total.get(name)]
         resources = ["--resources", *turns] if turns else []
-        return [*arguments, *resources, f"--local-groupid={view.job.jobid}"]
+        return [*options, *resources, f"--local-groupid={view.job.jobid}"]
 
 
 def _quoted_argument(
     flag: str, value: Any, quote: bool = True, skip: bool = False, base64_encode: bool = False
 ) -> str:
+    """Snakemake quotes with `repr`, which no shell reads back rightly."""
     if skip or not value:
         return ""
     if isinstance(value, Mapping):

@@ -118,6 +118,7 @@ def _does_the_same(entry: JournalEntry, job: JobSpec) -> bool:
     outside = (mtime for path, mtime in job.inputs.items() if path not in entry.definitions)
     return (
         not entry.cancelled
-        and job.definitions.items() <= entry.definitions.items()
+        and job.definitions.keys() <= entry.definitions.keys()
+        and job.unchanged(entry.definitions)
         and max(outside, default=0.0) <= entry.newest_input
     )

@@ -10,6 +10,7 @@ from tests.cluster.workloads import lines, sizes
 from tests.lab import conda
 
 
+@pytest.mark.core
 def test_checkpoints(project):
     project.snakefile("""
         def parts(wildcards):
@@ -275,6 +276,92 @@ def test_groups_and_overrides_from_the_command_line_reach_the_job(project):
     (job,) = project.jobs()
     assert (job.cpus, job.mem_mb, job.runtime) == (4, 600, 10)  # two at a time
     assert {project.read(f"{i}.txt") for i in "abc"} == {"2 300 it's so yes\n"}
+
+
+def test_a_job_computes_what_a_local_run_would(project):
+    project.write("defaults.yaml", "mode: strict")
+    project.write("mine.yaml", "other: 1")
+    project.snakefile("""
+        import queue, threading
+        configfile: "defaults.yaml"
+        never = queue.Queue()
+        if "SLURM_JOB_ID" in os.environ:
+            threading.Thread(target=never.get).start()
+
+        rule first:
+            output: "a", temp("unused")
+            params: mode=config.get("mode", "unset"), parts=workflow.cores
+            resources: mem_mb_per_cpu=150
+            threads: 2
+            shell: "echo {params} {resources.mem_mb} {resources.disk_mib} > a; touch unused"
+        rule late:
+            output: "b"
+            run:
+                threading.Timer(1, lambda: Path("b").write_text("from a thread")).start()
+    """)
+
+    project.snakemake(
+        *("a", "b", "--configfile=mine.yaml", "--replace-workflow-config", "--cores=7"),
+        "--set-resources=first:disk_mib=1000",
+    )
+
+    assert project.read("a") == "unset 7 300 1000\n"
+    assert project.read("b") == "from a thread"
+    assert not project.exists("unused")
+
+
+def test_the_precommand_provides_python_and_a_group_keeps_memory_per_cpu(project):
+    project.write("setup.sh", f'[ $# = 0 ] && export PATH="{project.cluster.venv}/bin:$PATH"')
+    project.snakefile("""
+        rule second:
+            input: "a"
+            output: "b"
+            group: "g"
+            shell: "echo $SLURM_MEM_PER_CPU {resources.mem_mb} > {output}"
+        rule first:
+            output: temp("a")
+            group: "g"
+            threads: 2
+            shell: "touch {output}"
+    """)
+
+    project.run(
+        *(project.cluster.venv / "bin/snakemake", "--executor=oomaware", "--jobs=1", "--notemp"),
+        *("--precommand=source setup.sh  # with Python", "--default-resources=mem_mb_per_cpu=300"),
+        *("--shared-fs-usage", "input-output", "persistence", "sources", "source-cache"),
+        env={"PATH": "/usr/bin"},
+    )
+
+    assert project.read("b") == "300 300\n"
+    assert project.exists("a")
+
+
+def test_updated_files_are_restored_after_each_kind_of_failure(project):
+    workloads.install(project)
+    project.write("file", "old\n")
+    project.write("folder/file", "old\n")
+    project.write(
+        "update.sh",
+        """
+        echo run >> runs
+        n=$(wc -l < runs)
+        echo $n | tee -a file folder/file folder/$n
+        case $n in 1) exit 1;; 2) exec python hog.py 500 5;; 4) exit 1;; esac
+        """,
+    )
+    project.snakefile("""
+        rule work:
+            output: update("file"), update(directory("folder"))
+            resources: mem_mb=300
+            shell: "sh update.sh"
+    """)
+
+    project.snakemake("--force", "--retries=2")
+    project.snakemake("--force", ok=False)
+
+    assert lines(project, "file") == lines(project, "folder/file") == ["old", "3"]
+    assert {path.name for path in project.path.glob("folder/[!.]*")} == {"file", "3"}
+    assert list(project.path.glob(".snakemake/oomaware/backups/*")) == []
 
 
 def test_immediate_submit_is_refused_with_the_reason(project):

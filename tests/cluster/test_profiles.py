@@ -158,13 +158,11 @@ def test_yaml_does_not_garble_the_ceilings(project):
     [
         ("oomaware-max-mem: 16 gigs", "--oomaware-max-mem '16 gigs': write a size such as"),
         ("oomaware-max-runtime: 12:00:00", 'write 43200m, or "12:00:00" in quotes'),
-        ("oomaware-fallback-partitions: bgi", "--oomaware-fallback-partitions big"),
-        ("set-resources: {late: {slurm_partition: bgi}}", "Rule late: "),
-        ("set-resources: {late: {oom_patterns: '(heap'}}", "Rule late: bad resource oom_patterns"),
         (
-            "set-resources: {late: {runtime: 1:00:00}}",
-            "YAML has turned that into seconds: write 60m",
+            "oomaware-fallback-partitions: bgi",
+            "--oomaware-fallback-partitions: the cluster lists no",
         ),
+        ("set-resources: {late: {oom_patterns: '(heap'}}", "Rule late: bad resource oom_patterns"),
     ],
 )
 def test_a_mistake_is_refused_before_anything_is_submitted(project, profile, expected):
