@@ -1,57 +1,48 @@
 """The owner of all jobs, from Snakemake's hand-over to their end. It knows nothing of Snakemake."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from ..config.options import Config
 from ..jobstep.spool import Ticket
 from ..model.attempts import AttemptRecord, Cause, Diagnosis
-from ..model.job import Declared, JobSpec, OomMatchers
+from ..model.job import Declared, JobSpec
 from ..model.request import Request
 from ..policy.sizing.learn import Learner
 from ..policy.sizing.planner import Allocated, Plan, Planner, Stop
+from ..policy.sizing.scouts import Scouts
 from ..slurm.client import Slurm
-from ..slurm.values import State
 from ..store.history import History
 from ..store.journal import JournalEntry
-from ..store.logs import unstage
-from ..tracking import evidence
 from ..tracking.adoption import Adoption, Way
-from ..tracking.attempt import (
-    Allocation,
-    Attempt,
-    AttemptState,
-    EndEvent,
-    Identified,
-    Notice,
-    Polled,
-    Seen,
-    TrackerEvent,
-    unstarted,
-)
+from ..tracking.attempt import Attempt, AttemptState, unstarted
 from ..tracking.background import Background
-from ..tracking.canceller import Canceller
-from ..tracking.poller import Poller
-from ..tracking.submitter import Submitter
+from ..tracking.events import EndEvent, Identified, Notice, PackEnded, Polled, TrackerEvent
 from ..tracking.tracker import Tracker
-from . import launches, wording
+from . import wording
 from .clusters import ClusterCache
+from .earlier_runs import EarlierRuns
 from .job import ActiveJob, Failed, JobEvent, JobState, NeedsTicket, Submitted, Succeeded
-from .messages import Messages, name_some
+from .launcher import Launcher
+from .messages import Messages
 from .output_wait import OutputWait
-from .resizer import Resize, Resizer
+from .recorder import Recorder
+from .resizer import Resize, Resizer, with_size
 from .run_files import RunFiles
 
 _PAUSE_S = (0.1, 1.0)  # between steps: just after news, and a minute later
-_RESIZE_EVERY_S = 1.0
+_REVIEWED_PER_S = 500  # jobs; so that reviewing sizes takes a bounded share of the time
+_PULSES_PER_RULE = 50  # read at each review
 _MOST_FALSE_STARTS = 5
 _Events = Iterator[JobEvent]
 
 
-def planner_for(config: Config, history: History, clusters: ClusterCache) -> Planner:
+def planner_for(config: Config, history: History, clusters: ClusterCache, workdir: str) -> Planner:
     """A planner that knows what earlier runs have shown."""
-    planner = Planner(config.rules, Learner(), clusters.placer)
-    for record, typical in history.recall() if config.rules.learn != "off" else ():
+    project = workdir if config.settings.history_dir else ""
+    planner = Planner(config.rules, Learner(project), clusters.placer)
+    for record, typical in history.recall():
         planner.observe(record, typical=typical)
     return planner
 
@@ -70,65 +61,52 @@ class Engine:
         began: float,
         latency_wait: float,
     ) -> None:
-        self._config, self._files, self._clusters = config, files, clusters
-        self._messages, self._clock = messages, clock
+        self._files, self._clusters, self._messages, self._clock = files, clusters, messages, clock
         timing = replace(config.timing, poll=min(config.timing.poll, clusters.longest_poll_s))
-        self._tracker = Tracker(
-            Submitter(slurm, background, files.journal, clusters, config.job_name),
-            Poller(slurm, background, timing, use_accounting=clusters.has_accounting),
-            Canceller(slurm, background),
-            clusters,
-            timing,
-            clock,
+        tracker = Tracker(
+            slurm, background, files.journal, clusters, config.job_name, timing, clock
         )
-        self._planner = planner_for(config, files.history, clusters)
-        self._adoption = Adoption(files.earlier, files.dead, began)
+        planner = planner_for(config, files.history, clusters, files.run.folder)
+        self._tracker, self._planner = tracker, planner
+        self.earlier = EarlierRuns(Adoption(files.earlier, files.dead, began), tracker, messages)
+        self._scouts = Scouts[ActiveJob](
+            config.settings.scouts, config.scout_wait_s, planner.needs_scouts
+        )
+        self._launcher = Launcher(config, files, clusters, tracker)
+        self._recorder = Recorder(config, files, clusters, planner, messages, clock)
         self._resizer, self._output_wait = Resizer(slurm, background), OutputWait(latency_wait)
         self._jobs: dict[JobState, dict[ActiveJob, None]] = {state: {} for state in JobState}
         self._owners: dict[Attempt, ActiveJob] = {}
-        self._wanted: dict[Attempt, None] = {}  # earlier runs' attempts at this run's jobs
-        self._rules_to_resize: set[str] = set()
-        self._next_resize, self._last_news = 0.0, clock()
-        self._follow([*self._adoption.of_dead_runs, *self._adoption.unknown])
+        self._last_news = clock()
+        self._review_wanted, self._next_review = False, 0.0
 
-    def expect(self, outputs: Collection[str]) -> None:
-        """Look for earlier runs' jobs that make these, before Snakemake hands ours over."""
-        earlier = self._adoption.making(outputs)
-        self._wanted |= dict.fromkeys(earlier)
-        self._follow(earlier)
-
-    def announce_earlier_jobs(self) -> None:
-        if earlier := [old for old in self._wanted if not old.entry.cancelled]:
-            self._messages.info(f"An earlier run left SLURM job {_names(earlier)} behind.")
+    # What Snakemake's side calls.
 
     def add(self, spec: JobSpec) -> ActiveJob:
         job = ActiveJob(spec)
         self._jobs[job.state][job] = None
-        self.expect(spec.definitions)
         return job
 
     def retry(self, job: ActiveJob) -> None:
         self._move(job, JobState.READY)
 
     def launch(self, job: ActiveJob, plan: Plan, ticket: Ticket) -> None:
-        entry = self._entry(job, plan)
-        if job.state is JobState.ATTEMPTING and job.attempt:
-            if not self._resizer.add(Resize(job.attempt, plan, entry)):
-                self._replace(job.attempt, plan)
+        if job.state is JobState.PLANNED:
+            usual_s = self._planner.expected_s(job.spec)
+            self._own(job, self._launcher.launch(job, plan, ticket, usual_s))
             return
-        arrayable = self._config.allows_array(entry.job.rule) and not job.spec.group
-        allocation = Allocation(self._files.journal, entry.request, arrayable=arrayable)
-        allocation.proven = job.proven or plan.declared.request
-        if _size(allocation.proven) == _size(plan.request):
-            allocation.proven = None
-        ticket = launches.completed(ticket, plan, entry.log_dir, self._config)
-        self._own(job, allocation.add(entry, ticket))
-        self._tracker.submit(allocation)
+        assert job.attempt is not None
+        revision = max(job.revisions) + 1
+        job.revisions[revision] = plan
+        entry = with_size(job.attempt.entry, self._launcher.entry(job.spec, plan), revision)
+        ticket = self._launcher.completed(ticket, entry, plan)
+        if not self._resizer.add(Resize(job.attempt, entry), ticket):
+            self._replace(job.attempt, revision)
 
     def abandon(self, job: ActiveJob, error: Exception) -> _Events:
         """No Ticket can be made for the job. If it was only to be resized, it stays as it is."""
         if job.state is JobState.PLANNED:
-            yield self._give_up(job, f"Its command can't be worked out: {error}")
+            yield self._give_up(job, f"It can't be launched: {error}")
 
     def accepted(self, job: ActiveJob) -> None:
         self._move(job, JobState.DONE)
@@ -141,7 +119,7 @@ class Engine:
         step = self._planner.after(job.spec, job.plan, Cause.FAILED, Allocated())
         self._files.logs.keep(job.attempt.entry.log)
         if isinstance(step, Stop):
-            self._record_failure(job.attempt.entry, "Snakemake rejected its outputs", step.reason)
+            self._recorder.gave_up(job.attempt.entry, "Snakemake rejected its outputs", step.reason)
         self._fail(job, step)
 
     def step(self) -> _Events:
@@ -151,11 +129,16 @@ class Engine:
         for job in self._output_wait.step(self._clock()):
             self._move(job, JobState.CHECKING)
             yield Succeeded(job)
-        yield from self._resize_waiting_jobs()
+        for resize, allowed in self._resizer.step():
+            if not allowed:
+                self._replace(resize.attempt, resize.entry.revision)
+            elif owner := self._owners.get(resize.attempt):
+                owner.plan = owner.revisions[resize.entry.revision]
+        if self._review_wanted and not self._resizer.busy and self._clock() >= self._next_review:
+            yield from self._review_sizes()
         if self._messages.progress_is_due(self._clock()):
-            queued = sum(attempt.state is AttemptState.QUEUED for attempt in self._owners)
-            pending = queued + len(unstarted(self._out()))
-            self._messages.progress(running=len(self._owners) - pending, pending=pending)
+            waiting, held = len(self._waiting()), len(self._jobs[JobState.HELD])
+            self._messages.progress(running=len(self._owners) - waiting, pending=waiting + held)
 
     @property
     def pause(self) -> float:
@@ -166,46 +149,51 @@ class Engine:
         return min(longest, max(shortest, (self._clock() - self._last_news) / 60 * longest))
 
     def settle(self) -> bool:
-        """True while a few more steps could keep a failed job from being left in the queue."""
+        """For the end of the run. True while more steps would leave SLURM's queue tidier."""
         return self._tracker.settle()
 
     def stop(self, *, cancel: bool) -> _Events:
         """End the run, and name each job that stays on the cluster."""
         yield from self._handle(self._tracker.finish_submitting())
-        # An id that SLURM has not confirmed may be another job's by now.
-        adoptable = (old for old in self._wanted if old.allocation.was_alive)
-        ours = [a for a in dict.fromkeys([*self._owners, *adoptable]) if not a.is_over]
+        ours = dict.fromkeys([*self._owners, *self.earlier.adoptable()])
         out = [attempt for attempt in ours if attempt.state is not AttemptState.QUEUED]
         if left := self._tracker.stop(ours if cancel else ()):
             self._messages.warn(f"Could not cancel these SLURM jobs. Run: {'; '.join(left)}")
         elif out and cancel:
-            self._messages.info(f"Cancelled SLURM job {_names(out)}.")
+            self._messages.info(f"Cancelled SLURM job {wording.name_attempts(out)}.")
+            stopped = Diagnosis(Cause.CANCELLED, "the run was stopped")
             for attempt in (a for a in out if a.entry.slurm_id and not a.entry.cancelled):
                 end = EndEvent(attempt, pulse=attempt.allocation.spool.pulse(attempt.entry.token))
-                self._keep(self._record(end, Diagnosis(Cause.CANCELLED, "the run was stopped")))
-        earlier = {*self._adoption.of_dead_runs, *self._adoption.unknown, *self._wanted}
-        others = [old for old in earlier - set(ours) if _may_be_alive(old)]
+                self._recorder.store(self._recorder.learn(end, attempt.entry, stopped))
+        others = [old for old in self.earlier.maybe_alive() if old not in ours]
         if staying := others + ([] if cancel else out):
             self._messages.warn(
-                f"SLURM job {_names(staying)} may still be running. The next run in this folder "
-                "takes over what it needs, and `oomaware cancel` ends them all."
+                f"SLURM job {wording.name_attempts(staying)} may still be running. The next run in "
+                "this folder takes over what it needs, and `oomaware cancel` ends them all."
             )
+
+    # Giving each job an attempt.
 
     def _start_ready_jobs(self) -> _Events:
         for job in list(self._jobs[JobState.READY]):
-            way, earlier = self._adoption.decide(job.spec, self._owners)
-            if way is Way.CANCEL:
-                self._cancel_earlier(earlier)
-            elif way is Way.WAIT:
+            way, earlier, done = self.earlier.decide(job.spec, self._owners)
+            if way is Way.WAIT:
                 self._move(job, JobState.BLOCKED)
-                self._explain_wait(earlier)
             elif way is Way.ADOPT:
                 yield self._adopt(job, earlier[0])
-            elif way is Way.ALREADY_DONE and job.plan is None:  # else Snakemake has rejected it
+            elif job.plan:  # so this is not its first attempt, and nothing is done
+                yield self._plan(job)
+            elif way is Way.ALREADY_DONE:
                 job.plan, job.attempt = self._plan_of(job, earlier[0].entry), earlier[0]
                 self._succeed(job)
             else:
-                yield self._plan(job)
+                job.done = done
+                self._move(job, JobState.HELD)
+                self._scouts.add(job, job.spec, self._clock())
+        if self._jobs[JobState.HELD]:
+            yield from map(self._plan, self._scouts.release(self._clock()))
+            for rule in self._scouts.waiting():
+                self._messages.held(rule, self._scouts.why)
 
     def _plan(self, job: ActiveJob) -> JobEvent:
         if job.plan:
@@ -221,17 +209,11 @@ class Engine:
         return NeedsTicket(job, plan)
 
     def _give_up(self, job: ActiveJob, why: str) -> Failed:
-        """Fail a job that has no attempt."""
         declared = job.spec.at(job.spec.attempt) or Declared(Request())
         plan = job.plan or Plan(job.spec.attempt, job.spec.attempt, declared, declared.request)
-        self._record_failure(self._entry(job, plan), why.rstrip("."))
+        self._recorder.gave_up(self._launcher.entry(job.spec, plan), why.rstrip("."))
         self._fail(job, Stop(why))
         return Failed(job, f"Rule {job.spec.identity} is not submitted. {why}")
-
-    def _record_failure(self, entry: JournalEntry, why: str, next_step: str = "") -> None:
-        diagnosis = Diagnosis(Cause.FAILED, why)
-        record = evidence.record_of(self._files.run.run_id, entry, diagnosis, self._clock())
-        self._keep(replace(record, next_step=next_step, gave_up=True))
 
     def _adopt(self, job: ActiveJob, old: Attempt) -> JobEvent:
         job.plan = self._plan_of(job, old.entry)
@@ -243,40 +225,49 @@ class Engine:
         return Submitted(job, old.entry.slurm_id)
 
     def _plan_of(self, job: ActiveJob, entry: JournalEntry) -> Plan:
-        attempt = min(entry.attempt, job.spec.retries + 1)
+        attempt = min(max(1, entry.attempt), job.spec.retries + 1)
         return self._planner.adopt(job.spec, attempt, entry.request, entry.reason, entry.sizing)
 
-    def _follow(self, earlier: Iterable[Attempt]) -> None:
-        for old in earlier:
-            if old.state is AttemptState.QUEUED:
-                self._tracker.follow(old.allocation)
+    def _own(self, job: ActiveJob, attempt: Attempt) -> None:
+        assert job.plan is not None
+        self._owners[attempt], job.attempt = job, attempt
+        job.revisions = {attempt.entry.revision: job.plan}
+        self._move(job, JobState.ATTEMPTING)
 
-    def _cancel_earlier(self, earlier: Iterable[Attempt]) -> None:
-        for old in earlier:
-            changed = f"rule {old.entry.job} has changed since"
-            self._messages.info(
-                f"Cancelling SLURM job {old.entry.slurm_id}, which an earlier run left behind: "
-                f"{'that run was stopped' if old.entry.cancelled else changed}."
-            )
-            if not self._tracker.withdraw(old):
-                self._tracker.cancel(old)
+    # Jobs that wait follow the evidence.
 
-    def _explain_wait(self, earlier: Iterable[Attempt]) -> None:
-        for old in earlier:
-            if not old.entry.definitions:
-                self._messages.warn_once(
-                    f"Can't tell what the jobs of run {old.allocation.journal.run_id} are making, "
-                    "as its journal is damaged. Nothing is submitted until they have ended."
-                )
-            elif old.allocation.seen is Seen.ABSENT and not self._tracker.slurm_answers:
-                self._messages.warn_once(
-                    f"Can't tell whether the jobs of run {old.allocation.journal.run_id} are "
-                    "still alive. They are not submitted again until SLURM answers."
-                )
-            elif (status := old.allocation.status) and status.state == State.COMPLETING:
-                self._messages.warn_once(
-                    f"Waiting for SLURM job {old.entry.slurm_id} of an earlier run to end."
-                )
+    def _review_sizes(self) -> _Events:
+        self._review_wanted = False
+        self._next_review = self._clock() + max(1.0, len(self._owners) / _REVIEWED_PER_S)
+        waiting, read = self._waiting(), Counter[str]()
+        for attempt, job in self._owners.items():
+            identity = job.spec.identity
+            if job.plan and attempt not in waiting and read[identity.rule] < _PULSES_PER_RULE:
+                read[identity.rule] += 1
+                if pulse := attempt.allocation.spool.pulse(attempt.entry.token):
+                    self._clusters.accepted(attempt.entry.request)
+                    elapsed_s = pulse.heard - pulse.started
+                    self._planner.observe_running(job.spec, job.plan, pulse.peak_mb, elapsed_s)
+        rules = self._planner.rules_to_resize()
+        for job in [self._owners[a] for a in waiting if a.entry.job.rule in rules]:
+            if job.plan and (plan := self._planner.resize(job.spec, job.plan)):
+                self._messages.resized(job.spec.identity.rule, plan)
+                yield NeedsTicket(job, plan)
+
+    def _waiting(self) -> dict[Attempt, None]:
+        """Our attempts that have not started."""
+        queued = [attempt for attempt in self._owners if attempt.state is AttemptState.QUEUED]
+        return dict.fromkeys(queued + unstarted(self._owners))
+
+    def _replace(self, attempt: Attempt, revision: int) -> None:
+        """Submit the job anew, unless it has started."""
+        if attempt in self._owners and self._tracker.withdraw(attempt):
+            job = self._owners.pop(attempt)
+            self._launcher.left(attempt)
+            job.plan = job.revisions[revision]
+            self._move(job, JobState.READY)
+
+    # What follows an end.
 
     def _handle(self, events: Iterable[TrackerEvent]) -> _Events:
         for event in events:
@@ -285,6 +276,7 @@ class Engine:
                     self._messages.warn_once(text)
                 case Polled(statuses):
                     self._messages.polled(statuses)
+                    self._review_wanted = True
                     self._unblock()
                 case Identified(attempt) if job := self._owners.get(attempt):
                     self._last_news, entry = self._clock(), attempt.entry
@@ -293,69 +285,84 @@ class Engine:
                         f"Job {job.spec.number} has been submitted with SLURM jobid "
                         f"{entry.slurm_id} (log: {entry.log})."
                     )
+                case PackEnded(entry, clean):
+                    self._files.logs.pack_ended(entry, clean=clean)
                 case EndEvent():
-                    self._last_news = self._clock()
+                    self._last_news, self._review_wanted = self._clock(), True
                     yield from self._ended(event)
 
     def _ended(self, end: EndEvent) -> _Events:
         attempt, job = end.attempt, self._owners.get(end.attempt)
         if not end.requeued:
             self._owners.pop(attempt, None)
-            unstage(attempt.entry)
-            if attempt.allocation.job.inherited:
-                self._unblock()
-        if end.void or attempt.entry.cancelled:
+            self._launcher.left(attempt)
+            self._files.logs.ended(attempt.entry)
             if job:
+                job.ran_in.append(attempt.allocation)
+        if attempt.allocation.job.inherited:
+            self._unblock()
+        if end.void or attempt.entry.cancelled or (end.refusal and attempt.allocation.pack):
+            if job and not end.requeued:
+                job.passed_over += _MOST_FALSE_STARTS if end.refusal else 1
+                job.alone |= job.passed_over >= _MOST_FALSE_STARTS
                 self._move(job, JobState.READY)
             return
-        matchers = job.plan.declared.oom.matchers if job and job.plan else OomMatchers()
-        matchers = replace(matchers, patterns=matchers.patterns or self._config.oom_patterns)
-        diagnosis = evidence.diagnosis_of(end, job.spec if job else None, matchers)
+        diagnosis = self._recorder.diagnose(end, job)
         if end.requeued and (final := _reason_not_to_rerun(end, diagnosis)):
             self._tracker.cancel(attempt, final)
             return
-        record = self._record(end, diagnosis)
-        self._learn(record, end)
+        entry = self._entry_as_run(job, end, diagnosis.cause) if job else attempt.entry
+        if job and end.refusal and self._takes_size_back(job, end.refusal):
+            return
+        record = self._recorder.learn(end, entry, diagnosis)
+        if attempt.allocation.job.inherited:
+            self.earlier.adoption.ended(end, record)
         if job is None:
-            self._keep(record)
+            self._recorder.store(record)
         elif end.requeued:
             record = replace(record, next_step="SLURM runs it again; this uses no retry.")
-            self._keep(record)
+            self._recorder.store(record)
             self._messages.warn(wording.failure(record))
         elif record.outcome == Cause.SUCCESS:
-            self._files.history.append(record)
+            self._recorder.store(record, keep_log=False)
+            self._messages.succeeded(record, could_be_direct=bool(job.spec.commands))
             self._succeed(job)
         else:
             yield from self._after_failure(job, end, record)
 
-    def _learn(self, record: AttemptRecord, end: EndEvent) -> None:
-        self._planner.observe(record)
-        self._messages.ended(record)
-        if end.attempt.allocation.job.inherited:
-            self._adoption.ended(end, record)
-        if end.pulse:
-            self._clusters.accepted(end.attempt.entry.request)
-        if record.outcome == Cause.NODE_FAIL:
-            self._clusters.avoid((end.status and end.status.nodes) or record.node)
-        if record.outcome == Cause.OOM or (record.outcome == Cause.SUCCESS and record.attempt > 1):
-            self._rules_to_resize.add(record.job.rule)
+    def _entry_as_run(self, job: ActiveJob, end: EndEvent, cause: Cause) -> JournalEntry:
+        """A resize may have come too late. Only a lower time limit also binds a running job."""
+        used = job.revisions.get(end.pulse.revision) if end.pulse else None
+        if used is None or job.plan is None or used is job.plan:
+            return end.attempt.entry
+        if cause != Cause.TIMEOUT or (used.request.runtime or 0) <= (job.plan.request.runtime or 0):
+            job.plan = used
+        return with_size(end.attempt.entry, self._launcher.entry(job.spec, job.plan), 0)
+
+    def _takes_size_back(self, job: ActiveJob, refusal: str) -> bool:
+        """A size that we chose must not stop a job. Trying another uses no retry."""
+        assert job.plan is not None
+        smaller = self._planner.refused(job.spec, job.plan, refusal)
+        if isinstance(smaller, Plan):
+            self._messages.resized(job.spec.identity.rule, smaller)
+            job.plan = smaller
+            self._move(job, JobState.READY)
+        return isinstance(smaller, Plan)
 
     def _after_failure(self, job: ActiveJob, end: EndEvent, record: AttemptRecord) -> _Events:
         last = job.plan
         assert last is not None
-        if end.pulse and end.pulse.request_mb:  # a raise may have come too late for it
-            last = replace(last, request=replace(last.request, mem_mb=end.pulse.request_mb))
         if end.pulse:
             job.proven = last.request
+        job.alone |= record.packed and record.outcome == Cause.PREEMPTED and end.timed_out
         if end.refusal:
             doubt = "" if end.status else self._clusters.doubt(last.request)
-            step: Plan | Stop = Stop(doubt and f"Note that {doubt}.")
+            step: Plan | Stop = Stop(wording.after_refusal(job.spec, end.refusal, doubt))
         else:
-            had = Allocated(record.mem_mb, record.runtime)
-            step = self._planner.after(job.spec, last, record.outcome, had)
+            step = self._planner.after(job.spec, last, record.outcome, Allocated.of(record))
         next_step = wording.next_step(last, step, record.outcome, job.spec.retries)
         record = replace(record, next_step=next_step, gave_up=isinstance(step, Stop))
-        self._keep(record)
+        self._recorder.store(record)
         if record.outcome == Cause.OOM and isinstance(step, Plan):
             self._messages.retrying_after_oom()
         if isinstance(step, Plan) and step.attempt == last.attempt:
@@ -367,6 +374,7 @@ class Engine:
             yield Failed(job, wording.failure(record), record.slurm_id, record.log)
 
     def _fail(self, job: ActiveJob, step: Plan | Stop) -> None:
+        job.done = ()  # Snakemake removes the outputs of every member
         if isinstance(step, Plan):
             job.plan = step
             self._move(job, JobState.RETRYING)
@@ -377,54 +385,6 @@ class Engine:
         self._move(job, JobState.AWAITING_OUTPUT)
         self._output_wait.add(job, self._clock())
 
-    def _resize_waiting_jobs(self) -> _Events:
-        for resize, allowed in self._resizer.step():
-            if not allowed:
-                self._replace(resize.attempt, resize.plan)
-            elif job := self._owners.get(resize.attempt):
-                job.plan = resize.plan
-        if not self._rules_to_resize or self._resizer.busy or self._clock() < self._next_resize:
-            return
-        rules, self._rules_to_resize = self._rules_to_resize, set()
-        ours = [attempt for attempt in self._owners if attempt.entry.job.rule in rules]
-        queued = [attempt for attempt in ours if attempt.state is AttemptState.QUEUED]
-        for attempt in dict.fromkeys(queued + unstarted(ours)):
-            job = self._owners[attempt]
-            if job.plan and (plan := self._planner.resize(job.spec, job.plan)):
-                self._messages.resized(job.spec.identity.rule, plan)
-                yield NeedsTicket(job, plan)
-        self._next_resize = self._clock() + _RESIZE_EVERY_S
-
-    def _replace(self, attempt: Attempt, plan: Plan) -> None:
-        """Submit the job anew, unless it has started."""
-        if attempt in self._owners and self._tracker.withdraw(attempt):
-            job = self._owners.pop(attempt)
-            job.plan = plan
-            self._move(job, JobState.READY)
-
-    def _entry(self, job: ActiveJob, plan: Plan) -> JournalEntry:
-        log_dir = self._files.logs.folder(job.spec.identity, job.spec.group)
-        return launches.entry_for(job.spec, plan, log_dir, self._config)
-
-    def _record(self, end: EndEvent, diagnosis: Diagnosis) -> AttemptRecord:
-        run_id = end.attempt.allocation.journal.run_id
-        record = evidence.record_of(run_id, end.attempt.entry, diagnosis, self._clock())
-        return evidence.with_measurements(record, end)
-
-    def _keep(self, record: AttemptRecord) -> None:
-        """Put an attempt in history, and keep its log until that is old."""
-        self._files.history.append(record)
-        self._files.logs.keep(record.log)
-        if record.gave_up:
-            self._messages.gave_up(record)
-
-    def _own(self, job: ActiveJob, attempt: Attempt) -> None:
-        self._owners[attempt], job.attempt = job, attempt
-        self._move(job, JobState.ATTEMPTING)
-
-    def _out(self) -> list[Attempt]:
-        return [attempt for attempt in self._owners if attempt.state is not AttemptState.QUEUED]
-
     def _unblock(self) -> None:
         for job in list(self._jobs[JobState.BLOCKED]):
             self._move(job, JobState.READY)
@@ -432,7 +392,9 @@ class Engine:
     def _move(self, job: ActiveJob, state: JobState) -> None:
         del self._jobs[job.state][job]
         job.move(state)
-        if state not in (JobState.DONE, JobState.FAILED):
+        if state in (JobState.DONE, JobState.FAILED):
+            self._scouts.ended(job)
+        else:
             self._jobs[state][job] = None
 
 
@@ -444,16 +406,3 @@ def _reason_not_to_rerun(end: EndEvent, diagnosis: Diagnosis) -> Diagnosis | Non
     if restarts >= _MOST_FALSE_STARTS and unstarted([end.attempt]):
         return Diagnosis(Cause.FAILED, f"SLURM requeued it {restarts} times, and it never started")
     return None
-
-
-def _may_be_alive(old: Attempt) -> bool:
-    allocation = old.allocation
-    return not (old.is_over or allocation.verdict or allocation.seen is Seen.ENDED)
-
-
-def _size(request: Request) -> tuple[int | None, int | None]:
-    return request.node_mem_mb, request.runtime
-
-
-def _names(attempts: Iterable[Attempt]) -> str:
-    return name_some(sorted({a.entry.slurm_id or a.entry.name for a in attempts}))

@@ -1,17 +1,18 @@
 """A Snakemake job from its hand-over to its end, and what the engine reports about it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from ..model.job import JobSpec
 from ..model.request import Request
 from ..policy.sizing.planner import Plan
-from ..tracking.attempt import Attempt
+from ..tracking.attempt import Allocation, Attempt
 
 
 class JobState(Enum):
     READY = auto()  # it needs an attempt
     BLOCKED = auto()  # by a copy that an earlier run left behind
+    HELD = auto()  # until its rule's scouts have shown what it needs
     PLANNED = auto()  # Snakemake's side is making its Ticket
     ATTEMPTING = auto()  # it has an attempt, queued or running
     AWAITING_OUTPUT = auto()  # it succeeded, but this host can't see its files yet
@@ -23,8 +24,9 @@ class JobState(Enum):
 
 _S = JobState
 TRANSITIONS = {
-    _S.READY: {_S.BLOCKED, _S.PLANNED, _S.ATTEMPTING, _S.AWAITING_OUTPUT, _S.FAILED},
+    _S.READY: {_S.BLOCKED, _S.HELD, _S.PLANNED, _S.ATTEMPTING, _S.AWAITING_OUTPUT},
     _S.BLOCKED: {_S.READY},
+    _S.HELD: {_S.PLANNED, _S.FAILED},
     _S.PLANNED: {_S.ATTEMPTING, _S.FAILED},
     _S.ATTEMPTING: {_S.READY, _S.AWAITING_OUTPUT, _S.RETRYING, _S.FAILED},
     _S.AWAITING_OUTPUT: {_S.CHECKING},
@@ -44,6 +46,11 @@ class ActiveJob:
     plan: Plan | None = None  # of its current or next attempt
     attempt: Attempt | None = None  # its latest
     proven: Request | None = None  # the latest request with which it has run
+    revisions: dict[int, Plan] = field(default_factory=dict)  # the sizes that its attempt has had
+    done: tuple[str, ...] = ()  # outputs of a group's members that an earlier run has made
+    ran_in: list[Allocation] = field(default_factory=list)  # it never goes back to one of these
+    passed_over: int = 0  # how many packs have ended without starting it
+    alone: bool = False  # packs have not served it
 
     def move(self, state: JobState) -> None:
         assert state in TRANSITIONS[self.state], f"a job went from {self.state} to {state}"

@@ -1,18 +1,19 @@
 """What the run tells its user besides failures: notices, progress and the closing summary."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..model.attempts import AttemptRecord, Cause, SlurmStatus
 from ..policy.sizing.planner import Plan
+from ..reporting.overhead import Overhead
+from ..settings import ExecutorSettings
 from ..slurm.status import is_held, lasting_reason, may_wait_long
 from ..slurm.values import State
 from ..units import counted
 from . import wording
 
-_MOST_NAMED = 5
 _PROGRESS_S = 30.0
 
 
@@ -33,6 +34,7 @@ class Messages:
         self._done = 0
         self.failures: list[AttemptRecord] = []  # the last attempt of each job that failed for good
         self._oom_retries = 0
+        self._overhead = Overhead()
         self._shortages: dict[tuple[str, Cause], _Shortage] = {}
         self.pending_reasons: Counter[str] = Counter()
         self._last_progress = ""
@@ -50,27 +52,38 @@ class Messages:
 
     def resized(self, rule: str, plan: Plan) -> None:
         """Say it once for all of a rule's jobs that get the same."""
-        if plan.reason and self._is_news((rule, plan.request.node_mem_mb, plan.request.partition)):
+        size = (plan.request.node_mem_mb, plan.request.runtime, plan.request.partition)
+        if plan.reason and self._is_news((rule, size)):
             self.info(wording.resized(rule, plan))
 
-    def polled(self, statuses: Iterable[SlurmStatus]) -> None:
+    def held(self, rule: str, why: Callable[[str], str]) -> None:
+        if self._is_news((rule, "scouts")):
+            self.info(why(rule))
+
+    def polled(self, statuses: Collection[SlurmStatus]) -> None:
+        """Each held job is announced once, and each reason that may last."""
         reasons: Counter[str] = Counter()
         stuck: dict[tuple[bool, str], list[str]] = {}
+        none_runs = all(status.state != State.RUNNING for status in statuses)
         for status in statuses:
             reason = status.reason.partition(",")[0]
-            if status.state == State.PENDING and reason:
-                reasons[reason] += 1
-            held = is_held(status)
-            if (held or may_wait_long(status) or lasting_reason(status)) and self._is_news(
-                (status.slurm_id, held)
-            ):
-                stuck.setdefault((held, reason or status.state), []).append(status.slurm_id)
-        self.pending_reasons = reasons
+            pending = status.state == State.PENDING and bool(reason)
+            reasons[reason] += pending
+            at_a_limit = pending and none_runs and reason.startswith(("QOS", "Assoc", "Max"))
+            if is_held(status):
+                if self._is_news(status.slurm_id):
+                    stuck.setdefault((True, reason or status.state), []).append(status.slurm_id)
+            elif at_a_limit or may_wait_long(status) or lasting_reason(status):
+                stuck.setdefault((False, reason), []).append(status.slurm_id)
+        self.pending_reasons = +reasons
         for (held, reason), ids in stuck.items():
+            if not (held or self._is_news((State.PENDING, reason))):
+                continue
+            named = wording.name_some(ids)
             self.warn(
-                f"SLURM job {name_some(ids)} is held ({reason}) until `scontrol release`."
+                f"SLURM job {named} is held ({reason}) until `scontrol release`."
                 if held
-                else f"SLURM job {name_some(ids)} pends with the reason {reason}, which may last."
+                else f"SLURM job {named} pends with the reason {reason}, which may last."
             )
 
     def ended(self, record: AttemptRecord) -> None:
@@ -87,6 +100,9 @@ class Messages:
                 shortage.jobs.add(job)
             elif record.outcome == Cause.SUCCESS and earlier and job in earlier.jobs:
                 earlier.finished_with.append(amount or 0)
+
+    def succeeded(self, record: AttemptRecord, *, could_be_direct: bool) -> None:
+        self._overhead.add(record, could_be_direct=could_be_direct)
 
     def gave_up(self, record: AttemptRecord) -> None:
         self.failures.append(record)
@@ -112,7 +128,10 @@ class Messages:
             self._last_progress = line
             self.info(line)
 
-    def summarise(self) -> None:
+    def summarise(self, settings: ExecutorSettings) -> None:
+        if not self._quiet:
+            for line in self._overhead.advice(direct=settings.direct, packed=bool(settings.pack)):
+                self.info(line)
         if self._shortages and not self._quiet:
             lines = [_summary(*key, shortage) for key, shortage in sorted(self._shortages.items())]
             closing = (
@@ -124,11 +143,6 @@ class Messages:
         news = key not in self._said
         self._said.add(key)
         return news
-
-
-def name_some(ids: list[str]) -> str:
-    more = f" and {len(ids) - _MOST_NAMED} more" if len(ids) > _MOST_NAMED else ""
-    return ", ".join(ids[:_MOST_NAMED]) + more
 
 
 def _summary(rule: str, cause: Cause, shortage: _Shortage) -> str:

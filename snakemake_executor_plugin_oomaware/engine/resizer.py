@@ -5,8 +5,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 
+from ..jobstep.spool import Ticket
 from ..model.request import Request
-from ..policy.sizing.planner import Plan
 from ..slurm.client import Slurm, can_resize
 from ..slurm.commands import CommandError
 from ..store.journal import JournalEntry
@@ -17,12 +17,11 @@ from ..tracking.background import Background
 @dataclass(frozen=True, slots=True)
 class Resize:
     attempt: Attempt
-    plan: Plan
-    entry: JournalEntry  # as it would be submitted now
+    entry: JournalEntry  # the attempt's, with the new size and the number of this revision
 
 
 class Resizer:
-    """One call of scontrol at a time, for all jobs that get the same size."""
+    """One call of scontrol at a time, for all jobs that go from one size to another."""
 
     def __init__(self, slurm: Slurm, background: Background) -> None:
         self._slurm, self._background = slurm, background
@@ -33,12 +32,19 @@ class Resizer:
     def busy(self) -> bool:
         return bool(self._waiting or self._call)
 
-    def add(self, resize: Resize) -> bool:
-        """False if SLURM can't change the job in place."""
-        old, new = resize.attempt.entry, resize.entry.request
-        if not (old.slurm_id and can_resize(old.request, new)):
+    def add(self, resize: Resize, ticket: Ticket) -> bool:
+        """False if SLURM can't change the job in place.
+
+        The revised Ticket comes first, so that the job finds one for the size that it gets.
+        """
+        allocation, old, new = resize.attempt.allocation, resize.attempt.entry, resize.entry
+        if allocation.pack or not (old.slurm_id and can_resize(old.request, new.request)):
             return False
-        self._waiting.setdefault((old.cluster, old.request, new), []).append(resize)
+        try:
+            allocation.spool.revise(old.token, new.revision, ticket)
+        except OSError:
+            return False
+        self._waiting.setdefault((old.cluster, old.request, new.request), []).append(resize)
         return True
 
     def step(self) -> Iterator[tuple[Resize, bool]]:
@@ -59,14 +65,21 @@ class Resizer:
             self._call = (self._background.start(update), resizes)
 
 
+def with_size(entry: JournalEntry, planned: JournalEntry, revision: int) -> JournalEntry:
+    return replace(
+        entry,
+        request=planned.request,
+        asked_mb=planned.asked_mb,
+        reason=planned.reason,
+        sizing=planned.sizing,
+        revision=revision,
+    )
+
+
 def _note_in_journals(resizes: list[Resize]) -> None:
-    for resize in resizes:
-        attempt, new = resize.attempt, resize.entry
-        attempt.allocation.request = new.request
-        attempt.entry = replace(
-            attempt.entry, request=new.request, reason=new.reason, sizing=new.sizing
-        )
-    for journal in {resize.attempt.allocation.journal for resize in resizes}:
-        journal.opened(
-            [r.attempt.entry for r in resizes if r.attempt.allocation.journal is journal]
-        )
+    attempts = [resize.attempt for resize in resizes]
+    for attempt, resize in zip(attempts, resizes, strict=True):
+        attempt.entry = with_size(attempt.entry, resize.entry, resize.entry.revision)
+        attempt.allocation.request = resize.entry.request
+    for journal in {attempt.allocation.journal for attempt in attempts}:
+        journal.opened(a.entry for a in attempts if a.allocation.journal is journal)

@@ -3,7 +3,7 @@
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -12,10 +12,14 @@ from ..adapter.compat import IdleWork
 from ..adapter.job import JobView
 from ..adapter.workflow import WorkflowView
 from ..config import options
+from ..jobstep.spool import Ticket
+from ..policy.sizing.planner import Plan
+from ..reporting.failures import closing_summary
 from ..settings import ExecutorSettings
 from ..slurm.client import Slurm
 from ..slurm.commands import Commands
 from ..store import runs
+from ..tracking.adoption import unfinished_outputs
 from ..tracking.background import Threads
 from . import preflight
 from .clusters import ClusterCache
@@ -23,9 +27,12 @@ from .engine import Engine
 from .job import ActiveJob, Failed, JobEvent, JobState, NeedsTicket, Submitted, Succeeded
 from .messages import Messages
 from .run_files import RunFiles
+from .wording import name_attempts
 
 _SBATCH_GRACE_S = 20.0
 _SETTLE_S = 6.0
+_KILL_WAIT_S = 40.0
+_UNFINISHED = (JobState.READY, JobState.ATTEMPTING)
 
 
 class Host(Protocol):
@@ -63,10 +70,12 @@ class Session:
         self._run: _Run | None = None
         self._idle_work: IdleWork | None = None
         self._crashed = False
+        state = runs.state_dir(workflow.workdir)
+        unmakeable = workflow.redo(*unfinished_outputs(state))
         if workflow.has_work():
             preflight.check(workflow, self._config, self._clusters, self._messages.warn_once)
-            if runs.journals(runs.state_dir(workflow.workdir)):
-                self._begin()
+            if runs.journals(state):
+                self._resume(self._begin().engine, unmakeable)
 
     def start(self, jobs: Sequence[Any]) -> None:
         engine = (self._run or self._begin()).engine
@@ -112,14 +121,18 @@ class Session:
                     self._handle(run.engine, run.engine.step())
                 self._commands.abort_queries(_SBATCH_GRACE_S)
                 self._handle(run.engine, run.engine.stop(cancel=interrupted))
+                if interrupted:
+                    self._restore_updates()
             finally:
                 self._note_progress(run, final=True)
                 run.files.close()
-        self._messages.summarise()
+        self._messages.summarise(self._config.settings)
         if self._config.settings.efficiency_report and (
             path := run.files.write_efficiency_report()
         ):
             self._messages.info(f"Efficiency report: {path}")
+        if summary := closing_summary(self._messages.failures, self._workflow.workdir):
+            self._host.logger.error(summary)
 
     def _begin(self) -> _Run:
         workflow, config, messages = self._workflow, self._config, self._messages
@@ -146,11 +159,20 @@ class Session:
             began=self._began,
             latency_wait=workflow.latency_wait,
         )
-        if files.earlier:
-            engine.expect(workflow.wanted_outputs())
-            engine.announce_earlier_jobs()
         self._run = _Run(files, engine)
         return self._run
+
+    def _resume(self, engine: Engine, unmakeable: Collection[str]) -> None:
+        """`unmakeable` are inputs that an earlier run's job is writing, and none of ours would."""
+        if earlier := engine.earlier.want(self._workflow.wanted_outputs()):
+            self._messages.info(f"An earlier run left SLURM job {name_attempts(earlier)} behind.")
+        while writers := engine.earlier.want(unmakeable):
+            self._messages.warn_once(
+                f"Waiting for SLURM job {name_attempts(writers)} of an earlier run, which is "
+                "writing an input of this one."
+            )
+            self._handle(engine, engine.step())
+            time.sleep(engine.pause)
 
     def _step(self) -> float:
         """Ctrl-C takes effect between steps, when the engine knows of every job that is out."""
@@ -169,18 +191,35 @@ class Session:
         return engine.pause
 
     def _note_progress(self, run: _Run, *, final: bool = False) -> None:
-        done, total = self._host.workflow.scheduler.finished_jobs, len(self._host.workflow.dag)
+        done, total = self._workflow.progress()
         failed, reasons = len(self._messages.failures), dict(self._messages.pending_reasons)
         progress = runs.Progress(done, total, failed, reasons, time.time())
         run.files.note_progress(progress, final=final)
+
+    def _ticket(self, job: ActiveJob, plan: Plan) -> Ticket:
+        view = self._views[job]
+        view.show_grant(plan.values_of, plan.request)
+        return self._workflow.ticket(view, plan.values_of, plan.request, job.done)
+
+    def _restore_updates(self) -> None:
+        """After Ctrl-C, Snakemake does not. A job that is still dying could write again."""
+        deadline = time.monotonic() + _KILL_WAIT_S
+        for job, view in self._views.items():
+            if job.spec.updates_in_place and job.attempt and job.state in _UNFINISHED:
+                while not (gone := job.attempt.is_gone()) and time.monotonic() < deadline:
+                    self._messages.warn_once("Waiting for jobs to end, to restore update() files.")
+                    time.sleep(0.2)
+                try:
+                    view.restore_updates(gone=gone)
+                except OSError as error:
+                    self._messages.warn(str(error))
 
     def _handle(self, engine: Engine, events: Iterable[JobEvent]) -> None:
         for event in events:
             view = self._views[event.job]
             if isinstance(event, NeedsTicket):
                 try:
-                    view.show_grant(event.plan.attempt, event.plan.request)
-                    ticket = self._workflow.ticket(view, event.plan.attempt, event.plan.request)
+                    ticket = self._ticket(event.job, event.plan)
                 except Exception as error:  # the Snakefile's own code, which fails this job alone
                     self._handle(engine, engine.abandon(event.job, error))
                     continue

@@ -1,8 +1,14 @@
 """The sentences about a job's end: what happened, how we know, and what comes next."""
 
-from ..model.attempts import AttemptRecord, Cause
-from ..policy.sizing.planner import Plan, Stop
+from collections.abc import Iterable
 
+from ..model.attempts import AttemptRecord, Cause
+from ..model.job import JobSpec
+from ..policy.sizing.planner import Plan, Stop
+from ..tracking.attempt import Attempt
+
+_MOST_NAMED = 5
+_DEFAULT = "the site's default"
 _WHAT_HAPPENED = {
     Cause.OOM: "ran out of memory",
     Cause.TIMEOUT: "reached its time limit",
@@ -23,6 +29,8 @@ def failure(record: AttemptRecord) -> str:
         Cause.OOM: record.mem_mb and f" at {record.mem_mb} MB",
         Cause.TIMEOUT: record.runtime and f" of {record.runtime} min",
     }.get(record.outcome)
+    if record.loading:
+        extent = f"{extent or ''}, while the Snakefile was still loading"
     what = f"{_WHAT_HAPPENED[record.outcome]}{extent or ''}"
     sentences = [
         f"Rule {record.job}, SLURM job {record.slurm_id}, {what}: {record.evidence}.",
@@ -50,8 +58,33 @@ def next_step(last: Plan, step: Plan | Stop, cause: Cause, retries: int) -> str:
 
 
 def resized(rule: str, plan: Plan) -> str:
-    asked, granted = plan.declared.request.node_mem_mb, plan.request.node_mem_mb
-    if asked == granted:
-        return f"Rule {rule}: {plan.reason}."
-    written = f"{asked} MB" if asked else "the site's default"
-    return f"Rule {rule}: asking for {granted} MB instead of {written}: {plan.reason}."
+    asked, request = plan.declared.request, plan.request
+    changes = [
+        f"{new} {unit} instead of {f'{old} {unit}' if old else _DEFAULT}"
+        for old, new, unit in (
+            (asked.node_mem_mb, request.node_mem_mb, "MB"),
+            (asked.runtime, request.runtime, "min"),
+        )
+        if new and new != old
+    ]
+    asking = f"asking for {' and '.join(changes)}: " if changes else ""
+    return f"Rule {rule}: {asking}{plan.reason}."
+
+
+def after_refusal(job: JobSpec, words: str, doubt: str) -> str:
+    """`doubt` is our own reading of the limit that the request breaks."""
+    sentences = [doubt and f"Note that {doubt}."]
+    if job.group:
+        sentences.append("The request is the sum of the group's members that run side by side.")
+    if not doubt and "mem" in words.lower():
+        sentences.append("If the site wants memory in another form, see --oomaware-memory-as.")
+    return " ".join(filter(None, sentences))
+
+
+def name_some(ids: list[str]) -> str:
+    more = f" and {len(ids) - _MOST_NAMED} more" if len(ids) > _MOST_NAMED else ""
+    return ", ".join(ids[:_MOST_NAMED]) + more
+
+
+def name_attempts(attempts: Iterable[Attempt]) -> str:
+    return name_some(sorted({a.entry.slurm_id or a.entry.name or "?" for a in attempts}))

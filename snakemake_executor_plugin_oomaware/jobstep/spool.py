@@ -26,6 +26,11 @@ class Ticket(NamedTuple):
     ignore_oom: bool = False
     outputs: tuple[str, ...] = ()  # removed if the job is aborted
     log_dir: str = ""
+    directories: tuple[str, ...] = ()  # likewise; outputs that are flagged `directory()`
+    written: tuple[str, ...] = ()  # outputs and logs, whose writers the job waits for
+    runtime: int | None = None  # the job's own limit, in minutes
+    expected_s: float | None = None  # in a pack
+    pack: bool = False
 
 
 class Pulse(NamedTuple):
@@ -46,6 +51,7 @@ class Pulse(NamedTuple):
     peak_mb: float | None = None
     cpu_s: float | None = None
     child: int = 0
+    revision: int = 0  # of the Ticket that it runs by
 
 
 class Verdict(NamedTuple):
@@ -60,6 +66,11 @@ class Verdict(NamedTuple):
     enforced: bool = False  # a cgroup limited its memory
     rule_exit_codes: tuple[int, ...] = ()
     curve: tuple[tuple[float, float], ...] = ()
+    timed_out: bool = False  # in a pack, at its own limit
+    node_oom: bool = False  # the node's own OOM killer struck, far below the job's limit
+    startup_s: float | None = None  # until the rule's command began
+    loading: bool = False  # it ended while the Snakefile was still loading
+    log_tail: str = ""  # the ends of rule logs that only the node can see
 
     @property
     def clean(self) -> bool:
@@ -81,6 +92,19 @@ class Spool:
 
     def issue(self, token: str, ticket: Ticket) -> None:
         write_json(self._path("tickets", token), ticket._asdict())
+
+    def revise(self, token: str, number: int, ticket: Ticket) -> None:
+        """Offer a Ticket for another size, before SLURM is asked to resize the job."""
+        write_json(self._path("tickets", f"{token}.{number}"), ticket._asdict())
+
+    def add_to_pack(self, pack: str, tokens: list[str]) -> None:
+        with open(self._path("running", f"{pack}.pack"), "a", opener=owner_only) as file:
+            file.write("".join(f"{token}\n" for token in tokens))
+
+    def pack_members(self, pack: str) -> list[str]:
+        with suppress(OSError), open(self._path("running", f"{pack}.pack")) as file:
+            return file.read().split("\n")[:-1]
+        return []
 
     def unclaimed(self) -> set[str]:
         return self._list("tickets")

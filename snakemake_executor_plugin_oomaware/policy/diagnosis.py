@@ -25,6 +25,7 @@ class Evidence:
     messages: Messages = field(default_factory=Messages)
     requeued: bool = False  # SLURM runs it again
     reported: bool = False  # its companion had written a Pulse
+    packed: bool = False  # it shared its allocation, and so that allocation's time limit
     ignore_oom: bool = False
     unstarted: bool = False  # the rule is known not to have run
 
@@ -33,9 +34,16 @@ def diagnose(evidence: Evidence) -> Diagnosis:
     verdict, status, messages = evidence.verdict, evidence.status, evidence.messages
     if evidence.requeued and (interruption := _interruption(evidence)):
         return interruption
+    if verdict and verdict.node_oom:
+        hint = "The job was far below its own limit, so more memory would not help it."
+        return Diagnosis(Cause.NODE_FAIL, f"the node itself ran out of memory: {verdict.oom}", hint)
+    if verdict and verdict.timed_out and not verdict.oom:
+        return Diagnosis(Cause.TIMEOUT, "the companion ended it, to go on with its pack")
     if verdict and verdict.oom and not verdict.terminated:
         return Diagnosis(Cause.OOM, verdict.oom)
-    succeeded = _exited_cleanly(verdict, status) and not evidence.unstarted
+    succeeded = (
+        _exited_cleanly(verdict, None if evidence.packed else status) and not evidence.unstarted
+    )
     excused = succeeded and evidence.ignore_oom
     if messages.over_memory and not excused:
         return Diagnosis(Cause.OOM, f"SLURM reports: {messages.over_memory}")
@@ -45,6 +53,8 @@ def diagnose(evidence: Evidence) -> Diagnosis:
         return stopped
     if not excused and (oom := _oom_by_slurm(evidence)):
         return Diagnosis(Cause.OOM, oom)
+    if stopped and evidence.packed:
+        return Diagnosis(Cause.PREEMPTED, "its pack reached its time limit first")
     return stopped or (Diagnosis(Cause.SUCCESS) if succeeded else _failed(evidence))
 
 
@@ -105,6 +115,8 @@ def _failed(evidence: Evidence) -> Diagnosis:
         return Diagnosis(Cause.FAILED, f"its command exited with {verdict.rule_exit_codes[0]}")
     if verdict and verdict.terminated:
         return Diagnosis(Cause.FAILED, "it was sent SIGTERM")
+    if evidence.packed and not verdict and not evidence.unstarted:
+        return Diagnosis(Cause.LOST, "its pack has ended, and it wrote no result file")
     if status:
         but = ", but the rule never started" if evidence.unstarted else ""
         return Diagnosis(Cause.FAILED, f"SLURM reports {status.state}{but}")

@@ -32,6 +32,9 @@ class JournalEntry:
     asked_mb: int | None = None
     reason: str = ""
     sizing: Sizing | None = None  # None in entries of 0.1.0
+    revision: int = 0  # how often it was resized while it waited
+    launch: str = "snakemake"
+    launch_reason: str = ""
     # By output file, or by name for a job without any: a digest of the job's definition.
     definitions: Mapping[str, str] = field(default_factory=dict)
     newest_input: float = 0.0
@@ -42,6 +45,7 @@ class JournalEntry:
     staged_log: str = ""
     name: str = ""
     task: int | None = None  # its index, if it went out in a job array
+    pack: str = ""  # the token of the pack that it is in
     submitted: float = 0.0
     slurm_id: str = ""
     cluster: str | None = None
@@ -50,6 +54,13 @@ class JournalEntry:
     @property
     def log(self) -> str:
         return f"{self.log_dir}/{self.slurm_id}.log" if self.slurm_id and self.log_dir else ""
+
+    @property
+    def slurm_log(self) -> str:
+        """Where SLURM writes. A pack has a log beside its attempts', in the rule's folder."""
+        if self.pack and self.log:
+            return f"{os.path.dirname(self.log_dir)}/{self.slurm_id}.log"
+        return self.log
 
 
 class Journal:

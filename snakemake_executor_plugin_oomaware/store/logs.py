@@ -47,6 +47,14 @@ class Logs:
         elif remove(path):
             self._emptied.add(os.path.dirname(path))
 
+    def ended(self, entry: JournalEntry) -> None:
+        if not entry.pack:
+            _unstage(entry)
+
+    def pack_ended(self, entry: JournalEntry, *, clean: bool) -> None:
+        _unstage(entry)
+        (self.succeeded if clean else self.keep)(entry.slurm_log)
+
     def delete_old(self, run_dirs: Iterable[Path]) -> None:
         if self.max_age_days > 0 and not self.keep_successful:
             for run_dir in run_dirs:
@@ -72,13 +80,16 @@ class Logs:
             ledger.unlink()
 
 
-def unstage(entry: JournalEntry) -> None:
+def _unstage(entry: JournalEntry) -> None:
     """Finish what the companion does with an array task's log, in case it never ran."""
-    if entry.staged_log and entry.log and not os.path.islink(entry.staged_log):
+    staged = entry.staged_log
+    if not os.path.basename(staged).startswith(f".{entry.name}."):
+        return  # none, or a damaged record
+    if os.path.islink(staged):
+        remove(staged)
+    elif entry.slurm_log:
         with suppress(OSError):
-            os.rename(entry.staged_log, entry.log)
-    elif entry.staged_log:
-        remove(entry.staged_log)
+            os.rename(staged, entry.slurm_log)
 
 
 def tail(path: str) -> str:

@@ -16,7 +16,8 @@ from ..slurm.client import Slurm
 from ..slurm.values import ENDED
 from ..store import runs
 from ..store.journal import Journal, JournalEntry
-from .attempt import Allocation, Attempt, AttemptState, EndEvent, SlurmJob
+from .attempt import Allocation, Attempt, AttemptState, Pack, SlurmJob
+from .events import EndEvent
 from .poller import match_rows
 
 
@@ -31,6 +32,7 @@ class Way(Enum):
 class Decision(NamedTuple):
     way: Way
     attempts: tuple[Attempt, ...] = ()  # the earlier ones that it is about
+    done: tuple[str, ...] = ()  # for a group to be submitted: what it need not make again
 
 
 class Adoption:
@@ -67,11 +69,14 @@ class Adoption:
         if unknown := tuple(old for old in self.unknown if not old.is_over):
             return Decision(Way.WAIT, unknown)
         earlier = self.making(job.definitions)
-        same = [old for old in earlier if _does_the_same(old.entry, job)]
+        same = [old for old in earlier if _is_unchanged(old.entry, job)]
         live = tuple(old for old in earlier if not old.is_over)
         if not live:
-            done = tuple(old for old in same if old in self._succeeded)
-            return Decision(Way.ALREADY_DONE, done) if done else Decision(Way.SUBMIT)
+            # Another Snakemake may have dealt the members into other groups.
+            good = tuple(old for old in same if old in self._succeeded)
+            done = tuple(key for key in job.definitions if any(_makes(old, key) for old in good))
+            whole = bool(done) and len(done) == len(job.definitions)
+            return Decision(Way.ALREADY_DONE if whole else Way.SUBMIT, good, done)
         free = [
             old
             for old in live
@@ -80,21 +85,22 @@ class Adoption:
         ]
         if changed := tuple(old for old in free if old not in same):
             return Decision(Way.CANCEL, changed)
-        return Decision(Way.ADOPT if len(live) == 1 and free else Way.WAIT, live)
+        whole = len(live) == 1 and all(_makes(live[0], key) for key in job.definitions)
+        return Decision(Way.ADOPT if whole and free else Way.WAIT, live)
 
 
 def cancel_runs(state: Path, slurm: Slurm) -> list[str]:
     """Cancel the jobs of all of this folder's runs, and return their ids. Raises CommandError."""
     by_cluster: dict[str | None, list[SlurmJob]] = {}
     for journal in runs.journals(state):
-        ended = {token for token, _ in journal.spool.verdicts()}
-        for attempt in _attempts_in(journal):
+        ended = {token for token, _ in journal.spool.verdicts()} - journal.claims().keys()
+        for attempt in list(_attempts_in(journal)):
             job, token = attempt.allocation.job, attempt.entry.token
             jobs = by_cluster.setdefault(job.cluster, [])
             jobs.append(job)
             if journal.spool.withdraw(token):
                 journal.opened([replace(attempt.entry, cancelled=True)])
-            elif token not in ended or attempt.allocation.claimant():
+            elif token not in ended:
                 jobs.append(replace(job, slurm_id=attempt.disown()))
     cancelled: list[str] = []
     for cluster, jobs in by_cluster.items():
@@ -105,20 +111,44 @@ def cancel_runs(state: Path, slurm: Slurm) -> list[str]:
     return cancelled
 
 
+def unfinished_outputs(state: Path) -> tuple[set[str], set[str]]:
+    """What earlier runs' jobs may still be writing; and what they may have left half made."""
+    live: set[str] = set()
+    doubtful: set[str] = set()
+    for copied in (False, True):
+        for journal in runs.journals(state, copied=copied):
+            ended = {token for token, _ in journal.spool.verdicts()} - journal.claims().keys()
+            for entry in journal.open_entries():
+                over = copied or entry.cancelled or entry.token in ended
+                (doubtful if over else live).update(entry.outputs)
+    return live, doubtful
+
+
 def _attempts_in(journal: Journal) -> Iterator[Attempt]:
+    allocations: dict[str, Allocation] = {}
     for entry in journal.open_entries():
-        job = SlurmJob(
-            entry.name, entry.task, entry.slurm_id, entry.cluster, entry.submitted, inherited=True
-        )
-        yield Allocation(journal, entry.request, token=entry.token, job=job).add(entry)
+        token = entry.pack or entry.token
+        if token not in allocations:
+            where = (entry.name, entry.task, entry.slurm_id, entry.cluster, entry.submitted)
+            allocations[token] = Allocation(
+                *(journal, entry.request, [], token, SlurmJob(*where, inherited=True)),
+                pack=Pack(open=False, entry=entry) if entry.pack else None,
+            )
+        yield allocations[token].add(entry)
 
 
-def _does_the_same(entry: JournalEntry, job: JobSpec) -> bool:
-    """Whether the old attempt does all that the new job would. It may be a group that does more."""
+def _makes(attempt: Attempt, output: str) -> bool:
+    return output in attempt.entry.definitions
+
+
+def _is_unchanged(entry: JournalEntry, job: JobSpec) -> bool:
+    """Whether the old attempt does what the new job would, as far as they overlap."""
     outside = (mtime for path, mtime in job.inputs.items() if path not in entry.definitions)
+    # Inputs of members that the old group did not have say nothing about it.
+    covers = job.definitions.keys() <= entry.definitions.keys()
+    newest_input = entry.newest_input if covers else max(entry.newest_input, entry.submitted)
     return (
         not entry.cancelled
-        and job.definitions.keys() <= entry.definitions.keys()
         and job.unchanged(entry.definitions)
-        and max(outside, default=0.0) <= entry.newest_input
+        and max(outside, default=0.0) <= newest_input
     )

@@ -1,4 +1,4 @@
-"""Attempts, the SLURM allocations that they run in, and the events that the tracker reports."""
+"""Attempts, and the SLURM allocations that they run in."""
 
 import os
 from collections.abc import Collection, Sequence
@@ -16,6 +16,9 @@ class ClusterLimits(Protocol):
     """Our own reading of the cluster."""
 
     def array_limit(self, request: Request) -> int: ...
+
+    @property
+    def has_accounting(self) -> bool: ...
 
     def exclude(self, request: Request) -> Sequence[str]: ...
 
@@ -47,6 +50,7 @@ class Attempt:
     entry: JournalEntry
     allocation: "Allocation"
     ticket: Ticket | None = None  # until it is written to the spool
+    booked_s: float = 0.0  # of its pack's time
     state: AttemptState = AttemptState.QUEUED
     cancelled_for: Diagnosis | None = None  # then SLURM's CANCELLED is not the cause
 
@@ -61,9 +65,15 @@ class Attempt:
         """
         allocation = self.allocation
         slurm_id = allocation.claimant() or self.entry.slurm_id
-        allocation.spool.release(self.entry.token, slurm_id)
+        for token in (allocation.token, self.entry.token):
+            allocation.spool.release(token, slurm_id)
         allocation.journal.opened([replace(self.entry, slurm_id=slurm_id, cancelled=True)])
         return slurm_id
+
+    def is_gone(self) -> bool:
+        """Whether none of its processes is left, as far as its own files show."""
+        spool, restart = self.allocation.spool, self.allocation.job.restart
+        return self.is_over or spool.verdict(self.entry.token, restart) is not None
 
     @property
     def is_over(self) -> bool:
@@ -92,6 +102,16 @@ class Seen(Enum):
     ENDED = auto()
 
 
+@dataclass(slots=True)
+class Pack:
+    """What an allocation has besides if it runs one attempt after another."""
+
+    open: bool = True  # more attempts may join
+    booked_s: float = 0.0  # for those that are not over
+    started: float | None = None  # as far as we know
+    entry: JournalEntry | None = None  # of one of its attempts, once it is submitted
+
+
 @dataclass(eq=False, slots=True)
 class Allocation:
     """One SLURM job or array task: what is submitted, polled and cancelled."""
@@ -101,6 +121,8 @@ class Allocation:
     attempts: list[Attempt] = field(default_factory=list)  # those that are not over
     token: str = ""  # of the Ticket that its batch script claims
     job: SlurmJob = SlurmJob()
+    staged_log: str = ""  # where sbatch has SLURM write, if that is not the log's final name
+    pack: Pack | None = None
     arrayable: bool = False
     proven: Request | None = None  # a smaller or earlier request, to tell why this one is refused
 
@@ -108,7 +130,8 @@ class Allocation:
     since: float = 0.0  # when it was first seen like that, or last gave a sign of life
     status: SlurmStatus | None = None
     was_alive: bool = False
-    verdict: Verdict | None = None  # of its latest run
+    cancelled: bool = False  # by us
+    verdict: Verdict | None = None  # of its latest run; for a pack, not that of any attempt
     last_heard: float = 0.0
 
     @property
@@ -116,13 +139,29 @@ class Allocation:
         return self.journal.spool
 
     def add(self, entry: JournalEntry, ticket: Ticket | None = None) -> Attempt:
-        self.attempts.append(Attempt(entry, self, ticket))
-        return self.attempts[-1]
+        attempt = Attempt(entry, self, ticket, (ticket and ticket.expected_s) or 0.0)
+        self.attempts.append(attempt)
+        if self.pack:
+            self.pack.booked_s += attempt.booked_s
+        return attempt
+
+    def remove(self, attempt: Attempt) -> None:
+        self.attempts.remove(attempt)
+        if self.pack:
+            self.pack.booked_s -= attempt.booked_s
+
+    def has_room(self, seconds: float, now: float) -> bool:
+        if not (self.pack and self.pack.open):
+            return False
+        used_s = 0.0 if self.pack.started is None else now - self.pack.started
+        return used_s + self.pack.booked_s + seconds <= 60 * (self.request.runtime or 0)
 
     def identify(self, slurm_id: str, cluster: str | None) -> None:
         self.job = replace(self.job, slurm_id=slurm_id, cluster=cluster)
         for attempt in self.attempts:
             attempt.entry = replace(attempt.entry, slurm_id=slurm_id, cluster=cluster)
+        if self.pack and self.attempts:
+            self.pack.entry = self.attempts[0].entry
 
     def last_pulse(self) -> Pulse | None:
         pulses = (self.spool.pulse(attempt.entry.token) for attempt in self.attempts)
@@ -140,39 +179,3 @@ def unstarted(attempts: Collection[Attempt]) -> list[Attempt]:
     journals = {attempt.allocation.journal for attempt in attempts}
     tickets = {journal: journal.spool.unclaimed() for journal in journals}
     return [a for a in attempts if a.entry.token in tickets[a.allocation.journal]]
-
-
-@dataclass(frozen=True, slots=True)
-class Identified:
-    """The attempt's SLURM id is now known."""
-
-    attempt: Attempt
-
-
-@dataclass(frozen=True, slots=True)
-class EndEvent:
-    """The end of one run of an attempt. Unless `requeued`, it is the attempt's last."""
-
-    attempt: Attempt
-    verdict: Verdict | None = None
-    pulse: Pulse | None = None
-    status: SlurmStatus | None = None
-    requeued: bool = False
-    refusal: str = ""  # why SLURM would not take it, or could never start it
-    unstarted: bool = False  # its Ticket was never claimed, whatever SLURM says of its id
-    void: bool = False  # it has no outcome, as SLURM never got it
-
-
-@dataclass(frozen=True, slots=True)
-class Polled:
-    statuses: Sequence[SlurmStatus]
-
-
-@dataclass(frozen=True, slots=True)
-class Notice:
-    """Something that the user should hear, once."""
-
-    text: str
-
-
-TrackerEvent = Identified | EndEvent | Polled | Notice

@@ -9,9 +9,10 @@ from ..policy.tool_errors import refine
 from ..slurm.messages import parse_messages
 from ..store import logs
 from ..store.journal import JournalEntry
-from .attempt import EndEvent
+from .events import EndEvent
 
 _MOST_FILES = 20  # of a job's logs and outputs
+_LOG_TAIL_KEPT = 4000  # characters
 
 
 def diagnosis_of(end: EndEvent, job: JobSpec | None, matchers: OomMatchers) -> Diagnosis:
@@ -24,9 +25,10 @@ def diagnosis_of(end: EndEvent, job: JobSpec | None, matchers: OomMatchers) -> D
     entry = attempt.entry
     # A cgroup leaves SLURM nothing to add to a conclusive Verdict, and a job that was requeued
     # and did not start again has only an earlier run's words in its logs.
-    told = verdict is not None and verdict.conclusive and verdict.enforced
+    told = verdict and verdict.conclusive and verdict.enforced and (verdict.clean or verdict.oom)
     stale = end.pulse is None and attempt.allocation.job.restart > end.requeued
-    text = "" if told or stale else logs.latest_run(logs.tail(entry.log))
+    paths = () if told or stale else dict.fromkeys([entry.log, entry.slurm_log])
+    text = "\n".join(logs.latest_run(logs.tail(path)) for path in paths)
     raw_id = (end.pulse and end.pulse.raw_id) or (status and status.raw_id) or ""
     evidence = Evidence(
         verdict=verdict,
@@ -36,12 +38,13 @@ def diagnosis_of(end: EndEvent, job: JobSpec | None, matchers: OomMatchers) -> D
         reported=end.pulse is not None,
         ignore_oom=entry.ignore_oom,
         unstarted=end.unstarted,
+        packed=bool(entry.pack),
     )
     diagnosis = attempt.cancelled_for or diagnose(evidence)
     if diagnosis.cause != Cause.FAILED:
         return diagnosis
     rule_logs = job.logs[:_MOST_FILES] if job and end.pulse else ()
-    text = "\n".join([text, *map(logs.tail, rule_logs)])
+    text = "\n".join([text, verdict.log_tail if verdict else "", *map(logs.tail, rule_logs)])
     exit_codes = verdict.rule_exit_codes if verdict else ()
     return refine(diagnosis, matchers, exit_codes, text, job.commands if job else ())
 
@@ -56,6 +59,11 @@ def record_of(run_id: str, entry: JournalEntry, diagnosis: Diagnosis, now: float
         outcome=diagnosis.cause,
         evidence=diagnosis.evidence,
         hint=diagnosis.hint,
+        by_tool=diagnosis.by_tool,
+        launch=entry.launch,
+        launch_reason=entry.launch_reason,
+        packed=bool(entry.pack),
+        threads=request.threads,
         asked_mb=entry.asked_mb,
         mem_mb=request.node_mem_mb,
         reason=entry.reason,
@@ -79,8 +87,9 @@ def with_measurements(record: AttemptRecord, end: EndEvent) -> AttemptRecord:
     record = replace(
         record,
         mem_mb=status.mem_mb or record.mem_mb,
-        runtime=record.runtime or status.runtime,
-        wall_s=status.elapsed_s,
+        cpus=status.cpus or record.cpus,
+        runtime=record.runtime or (None if record.packed else status.runtime),
+        wall_s=None if record.packed else status.elapsed_s,
         node=status.nodes,
         partition=status.partition or record.partition,
     )
@@ -88,6 +97,15 @@ def with_measurements(record: AttemptRecord, end: EndEvent) -> AttemptRecord:
         return record
     # Without a Verdict, the Pulse is from some time before the end. It shows only a lower bound.
     last = end.verdict is not None
+    if verdict := end.verdict:
+        failed = record.outcome != Cause.SUCCESS
+        record = replace(
+            record,
+            startup_s=verdict.startup_s,
+            loading=failed and verdict.loading,
+            log_tail=verdict.log_tail[-_LOG_TAIL_KEPT:] if failed else "",
+            curve=verdict.curve if record.outcome == Cause.OOM else (),
+        )
     return replace(
         record,
         mem_mb=pulse.mem_mb or record.mem_mb,
@@ -100,5 +118,4 @@ def with_measurements(record: AttemptRecord, end: EndEvent) -> AttemptRecord:
         ended=pulse.heard if last else record.ended,
         node=pulse.node or record.node,
         partition=pulse.partition or record.partition,
-        curve=end.verdict.curve if end.verdict and record.outcome == Cause.OOM else (),
     )

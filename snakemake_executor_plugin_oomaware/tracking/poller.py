@@ -10,8 +10,9 @@ from ..model.attempts import SlurmStatus
 from ..slurm.client import Slurm
 from ..slurm.commands import CommandError
 from ..slurm.values import ENDED, split_id
-from .attempt import Notice, SlurmJob
+from .attempt import SlurmJob
 from .background import Background, Backoff
+from .events import Notice
 from .moves import Timing
 
 

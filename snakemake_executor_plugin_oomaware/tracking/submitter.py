@@ -9,14 +9,16 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
+from ..jobstep.spool import Ticket
 from ..model.attempts import Identity
 from ..model.request import Request
 from ..policy.job_names import JobName, comment
 from ..slurm.client import Slurm
 from ..slurm.sbatch import Accepted, Refusal, Submission, Trouble
 from ..store.journal import Journal
-from .attempt import Allocation, ClusterLimits, Notice, SlurmJob
+from .attempt import Allocation, Attempt, ClusterLimits, SlurmJob
 from .background import Background, Backoff
+from .events import Notice
 
 _IDLE_TRIES = 4  # after a refusal that we don't understand, while SLURM has no job of ours
 
@@ -68,13 +70,21 @@ class Submitter:
     def add(self, allocation: Allocation) -> None:
         self._queues.setdefault(self._kind(allocation), _Queue()).waiting[allocation] = None
 
-    def remove(self, allocation: Allocation) -> bool:
-        """False while its sbatch is under way."""
-        queue = self._queues.get(self._kind(allocation))
-        if queue is None or allocation not in queue.waiting:
-            return False
-        del queue.waiting[allocation]
-        return True
+    def is_waiting(self, allocation: Allocation) -> bool:
+        """False once its sbatch is under way."""
+        queue = self._queues.get(self._kind(allocation)) if allocation.attempts else None
+        return queue is not None and allocation in queue.waiting
+
+    def remove(self, allocation: Allocation) -> None:
+        del self._queues[self._kind(allocation)].waiting[allocation]
+
+    def issue_in_pack(self, attempt: Attempt, now: float) -> None:
+        """Add an attempt to a pack that SLURM has already. Raises OSError."""
+        allocation = attempt.allocation
+        self._label(attempt, now)
+        self._journal.opened([attempt.entry])  # first, as the pack may claim it at once
+        self._write_ticket(attempt)
+        allocation.spool.add_to_pack(allocation.token, [attempt.entry.token])
 
     def job_ended(self, now: float) -> None:
         """A submit limit may now let another job in."""
@@ -177,49 +187,72 @@ class Submitter:
         yield Notice(f"Waiting to submit more jobs, as sbatch says: {refusal.words}")
 
     def _write_tickets(self, allocation: Allocation) -> None:
-        if not os.path.isdir(self._journal.spool.folder):
+        spool = self._journal.spool
+        if not os.path.isdir(spool.folder):
             self._journal.create()
         for attempt in allocation.attempts:
-            assert attempt.ticket is not None
-            os.makedirs(attempt.entry.log_dir, exist_ok=True)
-            self._journal.spool.issue(attempt.entry.token, attempt.ticket)
+            self._write_ticket(attempt)
+        if allocation.pack and (first := allocation.attempts[0].ticket):
+            spool.add_to_pack(allocation.token, [a.entry.token for a in allocation.attempts])
+            own = Ticket([], first.workdir, {}, first.mem_mb, first.mem_per, first.use_srun)
+            log_dir, minutes = os.path.dirname(first.log_dir), allocation.request.runtime
+            spool.issue(allocation.token, own._replace(pack=True, log_dir=log_dir, runtime=minutes))
+
+    def _write_ticket(self, attempt: Attempt) -> None:
+        assert attempt.ticket is not None
+        os.makedirs(attempt.entry.log_dir, exist_ok=True)
+        self._journal.spool.issue(attempt.entry.token, attempt.ticket)
 
     def _withdraw(self, allocation: Allocation) -> bool:
         """False if it runs in spite of a refusal."""
-        if not self._journal.spool.withdraw(allocation.token):
+        spool, tokens = self._journal.spool, [a.entry.token for a in allocation.attempts]
+        if not spool.withdraw(allocation.token):
             return False
-        self._journal.closed(allocation.token)
+        for token in tokens:
+            self._journal.closed(token)
+        for token in {allocation.token, *tokens}:
+            spool.discard(token, "", 0)
         return True
 
     def _prepare(self, batch: list[Allocation], now: float) -> Submission:
         """Tokens and name are new at each try, so no leftover of an earlier one can be taken."""
-        request, first, array = batch[0].request, batch[0].attempts[0].entry, len(batch) > 1
-        tokens = [str(next(self._serial)) for _ in batch]
-        name = f"{self._job_name.of(first.job)}.{self._journal.run_id[-6:]}.{tokens[0]}"
-        staged = array or "\\" in first.log_dir  # one backslash turns off sbatch's %j and %a
-        shared = os.path.dirname(first.log_dir) if first.job.wildcards and array else first.log_dir
-        log = f"{shared}/.{name}" if staged else first.log_dir
+        request, first = batch[0].request, batch[0].attempts[0].entry
+        array, tokens = len(batch) > 1, [str(next(self._serial)) for _ in batch]
+        name = f"{self._kind(batch[0]).name}.{self._journal.run_id[-6:]}.{tokens[0]}"
+        shared = array or batch[0].pack is not None
+        log = os.path.dirname(first.log_dir) if shared and first.job.wildcards else first.log_dir
+        if staged := array or "\\" in log:  # one backslash turns off sbatch's %j and %a
+            log = f"{log}/.{name}"
         for index, (allocation, token) in enumerate(zip(batch, tokens, strict=True)):
             job = SlurmJob(name, index if array else None, cluster=request.clusters, submitted=now)
             allocation.token, allocation.job = token, job
+            allocation.staged_log = f"{log}.{index}" if staged else ""
             for attempt in allocation.attempts:
-                attempt.entry = replace(
-                    attempt.entry,
-                    token=token,
-                    name=name,
-                    task=job.task,
-                    cluster=job.cluster,
-                    submitted=now,
-                    staged_log=f"{log}.{index}" if staged else "",
-                )
-        about = comment(Identity(first.job.rule) if array else first.job)
+                self._label(attempt, now)
+        about = comment(Identity(first.job.rule) if shared else first.job)
         about = re.sub(r"[^\w.,+=@ -]", "_", about)[:200]
         return Submission(name, request, tokens, log, staged, about, self._limits.exclude(request))
+
+    def _label(self, attempt: Attempt, now: float) -> None:
+        """Put into its entry how a later run can find it."""
+        allocation, job = attempt.allocation, attempt.allocation.job
+        attempt.entry = replace(
+            attempt.entry,
+            token=str(next(self._serial)) if allocation.pack else allocation.token,
+            pack=allocation.token if allocation.pack else "",
+            name=job.name,
+            task=job.task,
+            slurm_id=job.slurm_id,
+            cluster=job.cluster,
+            submitted=now,
+            staged_log=allocation.staged_log,
+        )
 
     def _kind(self, allocation: Allocation) -> _Kind:
         entry = allocation.attempts[0].entry
         arrayable = allocation.arrayable and "\\" not in entry.log_dir
-        return _Kind(entry.job.rule, self._job_name.of(entry.job), allocation.request, arrayable)
+        name = self._job_name.of(Identity(entry.job.rule) if allocation.pack else entry.job)
+        return _Kind(entry.job.rule, name, allocation.request, arrayable)
 
 
 def _submit(

@@ -8,25 +8,18 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from ..jobstep.spool import Pulse
+from ..jobstep.spool import Pulse, Ticket
 from ..model.attempts import Cause, Diagnosis, SlurmStatus
 from ..policy.diagnosis import STEP_OOM
+from ..policy.job_names import JobName
+from ..slurm.client import Slurm
 from ..slurm.values import ENDED, State
-from ..store.journal import Journal
-from .attempt import (
-    Allocation,
-    Attempt,
-    AttemptState,
-    ClusterLimits,
-    EndEvent,
-    Identified,
-    Notice,
-    Polled,
-    Seen,
-    SlurmJob,
-    TrackerEvent,
-)
+from ..store.journal import Journal, JournalEntry
+from .attempt import Allocation, Attempt, AttemptState, ClusterLimits, Seen, SlurmJob, unstarted
+from .background import Background
 from .canceller import Canceller
+from .events import EndEvent, Identified, Notice, PackEnded, Polled, TrackerEvent
+from .last_words import is_requeued_in_vain, lacks_a_verdict, last_run, requeued_run
 from .moves import Move, Timing, after_poll, seen_as, verdict_overdue
 from .poller import Answer, Poller
 from .submitter import Answered, Submitter
@@ -39,16 +32,21 @@ _Events = Iterator[TrackerEvent]
 class Tracker:
     def __init__(
         self,
-        submitter: Submitter,
-        poller: Poller,
-        canceller: Canceller,
+        slurm: Slurm,
+        background: Background,
+        journal: Journal,
         limits: ClusterLimits,
+        job_name: JobName,
         timing: Timing,
         clock: Callable[[], float],
     ) -> None:
-        self._submitter, self._poller, self._canceller = submitter, poller, canceller
+        self._submitter = Submitter(slurm, background, journal, limits, job_name)
+        self._poller = Poller(slurm, background, timing, use_accounting=limits.has_accounting)
+        self._canceller = Canceller(slurm, background)
         self._limits, self._timing, self._clock = limits, timing, clock
         self._out: dict[Journal, dict[str, Allocation]] = {}  # what SLURM has, by run and token
+        self._packed: dict[tuple[Journal, str], Attempt] = {}  # the attempts in those packs
+        self._joined: list[Attempt] = []  # not reported yet
         self._awaiting_verdict: dict[Allocation, None] = {}
         self._next_spool_check = 0.0
         # Jobs that failed for us before SLURM was done with them. Some sites requeue those.
@@ -57,13 +55,31 @@ class Tracker:
     def submit(self, allocation: Allocation) -> None:
         self._submitter.add(allocation)
 
+    def join(self, allocation: Allocation, entry: JournalEntry, ticket: Ticket) -> Attempt | None:
+        """Add an attempt to a pack, whether that is queued, pending or running. None if full."""
+        waiting = self._submitter.is_waiting(allocation)
+        out = self._is_out(allocation) and allocation.job.slurm_id
+        if not ((waiting or out) and allocation.has_room(ticket.expected_s or 0, self._clock())):
+            return None
+        attempt = allocation.add(entry, ticket)
+        if waiting:
+            return attempt
+        try:
+            self._submitter.issue_in_pack(attempt, self._clock())
+        except OSError:  # so no pack has it; on its own, it will be told what is wrong
+            self._mark_submitted(attempt)
+            self._close(attempt, AttemptState.WITHDRAWN)
+            return None
+        self._mark_submitted(attempt)
+        self._joined.append(attempt)
+        return attempt
+
     def follow(self, allocation: Allocation) -> None:
         """Track what SLURM has, or may have."""
         now, job = self._clock(), allocation.job
         self._out.setdefault(allocation.journal, {})[allocation.token] = allocation
         for attempt in allocation.attempts:
-            attempt.move(AttemptState.SUBMITTED)
-            attempt.ticket = None
+            self._mark_submitted(attempt)
         self._poller.expect(now)
         if job.inherited:  # and perhaps long gone
             pulse = allocation.last_pulse()
@@ -74,6 +90,8 @@ class Tracker:
 
     def step(self) -> _Events:
         """Do what is due. Each event is to be handled before the next is asked for."""
+        joined, self._joined = self._joined, []
+        yield from (Identified(attempt) for attempt in joined if not attempt.is_over)
         yield from self._read_verdicts()
         for news in self._poller.collect(self._clock()):
             yield from self._take_answer(news) if isinstance(news, Answer) else [news]
@@ -94,13 +112,17 @@ class Tracker:
     def withdraw(self, attempt: Attempt) -> bool:
         """Take an attempt back if it has not started. Then it has no EndEvent, and never runs."""
         allocation = attempt.allocation
+        last = len(allocation.attempts) == 1
         if attempt.state is AttemptState.QUEUED:
-            if not self._submitter.remove(allocation):
+            if not self._submitter.is_waiting(allocation):
                 return False
-        elif allocation.spool.withdraw(attempt.entry.token):
-            self._cancel(allocation)
-        else:
+            if last:
+                self._submitter.remove(allocation)
+        elif not allocation.spool.withdraw(attempt.entry.token):
             return False
+        elif last and (not allocation.pack or allocation.spool.withdraw(allocation.token)):
+            self._cancel(allocation)
+            self._forget(allocation)
         self._close(attempt, AttemptState.WITHDRAWN)
         return True
 
@@ -117,10 +139,13 @@ class Tracker:
         return not self._poller.controller_down
 
     def settle(self) -> bool:
-        """True while a job that has failed may yet be requeued by the site."""
+        """True while a pack waits for more, or a job that has failed may yet be requeued."""
+        idle = [each for each in self._allocations() if each.pack and not each.attempts]
+        for allocation in idle:
+            allocation.spool.release(allocation.token, allocation.job.slurm_id)
         if self._leftovers:
             self._poller.hasten(self._clock())
-        return bool(self._leftovers)
+        return bool(idle or self._leftovers)
 
     def finish_submitting(self) -> _Events:
         return self._take_replies(self._submitter.collect(self._clock(), idle=False))
@@ -132,10 +157,20 @@ class Tracker:
                 job = attempt.allocation.job
                 self._canceller.add(job)
                 self._canceller.add(replace(job, slurm_id=attempt.disown()))
+        self.settle()
         return self._canceller.flush()
 
     def _allocations(self) -> list[Allocation]:
         return [allocation for theirs in self._out.values() for allocation in theirs.values()]
+
+    def _is_out(self, allocation: Allocation) -> bool:
+        return self._out.get(allocation.journal, {}).get(allocation.token) is allocation
+
+    def _mark_submitted(self, attempt: Attempt) -> None:
+        attempt.move(AttemptState.SUBMITTED)
+        attempt.ticket = None
+        if attempt.allocation.pack:
+            self._packed[attempt.allocation.journal, attempt.entry.token] = attempt
 
     def _take_replies(self, replies: Iterable[Answered | Notice]) -> _Events:
         for reply in replies:
@@ -153,21 +188,50 @@ class Tracker:
         for journal, allocations in list(self._out.items()):
             if self._clock() >= self._next_spool_check and not journal.path.exists():
                 yield from _make_again(journal, allocations.values())
-            for token, restart in sorted(journal.spool.verdicts()):
-                allocation = allocations.get(token)
-                if allocation is None or restart < allocation.job.restart + bool(
-                    allocation.verdict
-                ):
-                    continue
-                if verdict := journal.spool.verdict(token, restart):  # else not readable yet
-                    yield from self._heed(allocation, verdict.pulse)
-                    allocation.verdict = verdict
-                    if verdict.conclusive or allocation in self._awaiting_verdict:
-                        yield from self._end(allocation)
-                    else:
-                        self._poller.hasten(self._clock())
+            verdicts = sorted(journal.spool.verdicts())
+            for token, restart in verdicts:
+                if attempt := self._packed.get((journal, token)):
+                    yield from self._take_packed_verdict(attempt, restart)
+            for token, restart in verdicts:
+                if allocation := allocations.get(token):
+                    yield from self._take_verdict(allocation, restart)
         if self._clock() >= self._next_spool_check:
             self._next_spool_check = self._clock() + _SPOOL_CHECK_S
+
+    def _take_packed_verdict(self, attempt: Attempt, restart: int) -> _Events:
+        """Any but a conclusive one ends the pack too, and then waits for what SLURM says."""
+        allocation = attempt.allocation
+        verdict = allocation.spool.verdict(attempt.entry.token, restart)
+        if verdict is None or allocation.pack is None:
+            return
+        yield from self._follow_claimant(allocation, verdict.pulse.slurm_id)
+        allocation.was_alive = True
+        if allocation.pack.started is None:
+            allocation.pack.started = self._clock() - (verdict.pulse.heard - verdict.pulse.started)
+        allocation.pack.open &= verdict.conclusive and not verdict.oom
+        if verdict.conclusive:
+            yield from self._report(EndEvent(attempt, verdict, verdict.pulse))
+
+    def _take_verdict(self, allocation: Allocation, restart: int) -> _Events:
+        if restart < allocation.job.restart + bool(allocation.verdict):
+            return
+        verdict = allocation.spool.verdict(allocation.token, restart)
+        if verdict is None:
+            return  # not readable yet; the next listing tries again
+        yield from self._heed(allocation, verdict.pulse)
+        allocation.verdict = verdict
+        if allocation.pack:
+            allocation.pack.open = False
+            for attempt in [] if verdict.terminated else list(allocation.attempts):
+                if allocation.spool.withdraw(attempt.entry.token):
+                    yield from self._report(EndEvent(attempt, unstarted=True, void=True))
+        certain = not allocation.attempts if allocation.pack else verdict.conclusive
+        if certain:
+            self._forget_status(allocation)
+        if certain or allocation in self._awaiting_verdict:
+            yield from self._end(allocation, certain=certain)
+        else:
+            self._poller.hasten(self._clock())
 
     def _take_answer(self, answer: Answer) -> _Events:
         for cluster, stray in answer.strays:
@@ -178,7 +242,7 @@ class Tracker:
         unclaimed = {journal: journal.spool.unclaimed() for journal in self._out if answer.gaps}
         look_again = False
         for allocation in self._allocations():
-            if allocation.job not in answer.statuses or not allocation.attempts:
+            if allocation.job not in answer.statuses or not self._is_out(allocation):
                 continue
             status = answer.statuses[allocation.job]
             if allocation.job in answer.gaps and allocation.token in unclaimed[allocation.journal]:
@@ -188,7 +252,7 @@ class Tracker:
                 continue  # purged since it was seen to end
             yield from self._observe(allocation, status)
             move = Move.LOOK_AGAIN
-            if allocation.seen and allocation.attempts:
+            if allocation.seen and self._is_out(allocation):
                 move = after_poll(allocation, answer.asked, self._timing, patience)
                 yield from self._make(move, allocation)
             look_again |= move is Move.LOOK_AGAIN
@@ -213,7 +277,7 @@ class Tracker:
             cluster = allocation.job.cluster and status.cluster
             yield from self._identify(allocation, status.slurm_id, cluster)
         if status and status.state != State.COMPLETING:
-            if _is_requeued_in_vain(allocation, status):
+            if is_requeued_in_vain(allocation, status):
                 seen, status = Seen.ENDED, None
             else:
                 allocation.was_alive |= seen is not Seen.ENDED
@@ -221,6 +285,8 @@ class Tracker:
         if seen is not allocation.seen:
             allocation.seen, allocation.since = seen, self._clock()
         allocation.status = status
+        if allocation.pack and seen is not Seen.ALIVE:
+            allocation.pack.open = False
         self._awaiting_verdict.pop(allocation, None)
         if seen in (Seen.ABSENT, Seen.ENDED) and not allocation.verdict:
             yield from self._check_pulse(allocation)
@@ -243,7 +309,9 @@ class Tracker:
 
     def _make(self, move: Move, allocation: Allocation) -> _Events:
         spool, token = allocation.spool, allocation.token
-        if move is Move.END:
+        if move is Move.END and allocation.seen is Seen.ENDED and lacks_a_verdict(allocation):
+            self._awaiting_verdict[allocation] = None
+        elif move is Move.END:
             yield from self._end(allocation)
         elif move is Move.AWAIT_VERDICT and spool.withdraw(token):
             yield from self._end_unstarted(allocation)
@@ -269,33 +337,42 @@ class Tracker:
         if allocation.seen:
             objection = self._limits.objection(allocation.request, status)
             why = f"it would pend for ever, with the reason {status.reason}: {objection}"
-            for attempt in list(allocation.attempts):
-                yield from self._report(EndEvent(attempt, status=status, refusal=why))
+            ends = [EndEvent(each, status=status, refusal=why) for each in allocation.attempts]
+            yield from self._finish(allocation, ends)
 
-    def _end(self, allocation: Allocation) -> _Events:
+    def _end(self, allocation: Allocation, *, certain: bool = False) -> _Events:
         """Report the end, unless the job's own files show that it runs under another id or anew."""
         job, verdict = allocation.job, allocation.verdict
         in_vain = allocation.seen is Seen.ENDED and allocation.status is None
-        if verdict and verdict.conclusive:
-            self._forget_status(allocation)
+        if certain:
+            pass
         elif allocation.spool.withdraw(allocation.token):  # first: no Pulse can begin after this
             yield from self._end_unstarted(allocation)
         elif pulse := allocation.last_pulse():
             yield from self._heed(allocation, pulse)
         else:
             yield from self._follow_claimant(allocation, allocation.claimant())
-        if allocation.job is job:
+        if allocation.job is job and self._is_out(allocation):
             if in_vain:
                 self._canceller.add(job)
             elif allocation.status is None and verdict and verdict.exit_code:
                 self._leftovers[job] = None
-            for attempt in list(allocation.attempts):
-                yield from self._report(_last_run(attempt))
+            yield from self._finish(allocation, map(last_run, list(allocation.attempts)))
 
     def _end_unstarted(self, allocation: Allocation) -> _Events:
         status, void = allocation.status, not allocation.job.slurm_id
-        for attempt in list(allocation.attempts):
-            yield from self._report(EndEvent(attempt, status=status, unstarted=True, void=void))
+        ends = [EndEvent(a, status=status, unstarted=True, void=void) for a in allocation.attempts]
+        return self._finish(allocation, ends)
+
+    def _finish(self, allocation: Allocation, ends: Iterable[EndEvent]) -> _Events:
+        pack, verdict = allocation.pack, allocation.verdict
+        if pack:
+            pack.open = False
+        for end in ends:
+            yield from self._report(end)
+        self._forget(allocation)
+        if pack and pack.entry:
+            yield PackEnded(pack.entry, clean=verdict is not None and verdict.clean)
 
     def _report(self, end: EndEvent) -> _Events:
         yield end  # first, so that after a crash the journal lacks no job that history lacks
@@ -315,7 +392,10 @@ class Tracker:
 
     def _note_requeues(self, allocation: Allocation, restarts: int) -> _Events:
         while allocation.job.restart < restarts:
-            ends = [_requeued_run(attempt) for attempt in allocation.attempts]
+            started = set(allocation.attempts) - set(
+                unstarted(allocation.attempts) if allocation.pack else ()
+            )
+            ends = [requeued_run(attempt) for attempt in allocation.attempts if attempt in started]
             allocation.job = replace(allocation.job, restart=allocation.job.restart + 1)
             allocation.verdict = None
             self._forget_status(allocation)
@@ -332,7 +412,9 @@ class Tracker:
 
     def _cancel(self, allocation: Allocation) -> None:
         """Without an id it goes by name, which takes a whole array and so waits for the last."""
-        job = allocation.job
+        job, allocation.cancelled = allocation.job, True
+        if allocation.pack:
+            allocation.pack.open = False
         others = (each for each in self._out[allocation.journal].values() if each is not allocation)
         if job.slurm_id:
             self._canceller.add(job)
@@ -344,15 +426,20 @@ class Tracker:
         allocation, entry = attempt.allocation, attempt.entry
         was_out = attempt.state is not AttemptState.QUEUED
         attempt.move(state)
-        allocation.attempts.remove(attempt)
+        allocation.remove(attempt)
         if was_out:
+            self._packed.pop((allocation.journal, entry.token), None)
             allocation.journal.closed(entry.token)
             allocation.spool.discard(entry.token, entry.slurm_id, allocation.job.restart)
-            theirs = self._out[allocation.journal]
-            del theirs[allocation.token]
-            if not theirs:
-                del self._out[allocation.journal]
-            self._awaiting_verdict.pop(allocation, None)
+
+    def _forget(self, allocation: Allocation) -> None:
+        job, theirs = allocation.job, self._out[allocation.journal]
+        if allocation.pack:
+            allocation.spool.discard(allocation.token, job.slurm_id, job.restart)
+        del theirs[allocation.token]
+        if not theirs:
+            del self._out[allocation.journal]
+        self._awaiting_verdict.pop(allocation, None)
 
 
 def _make_again(journal: Journal, allocations: Iterable[Allocation]) -> _Events:
@@ -363,39 +450,3 @@ def _make_again(journal: Journal, allocations: Iterable[Allocation]) -> _Events:
         f"{journal.spool.folder} was deleted, and is made again. Jobs that were pending have lost "
         "their orders, and will fail without running."
     )
-
-
-def _is_requeued_in_vain(allocation: Allocation, status: SlurmStatus) -> bool:
-    """SLURM runs it again, but its work had ended by itself and has given up the Ticket."""
-    if not status.restarts or any(
-        attempt.entry.cancelled or attempt.state is AttemptState.CANCELLING
-        for attempt in allocation.attempts
-    ):
-        return False
-    pulse = allocation.verdict.pulse if allocation.verdict else allocation.last_pulse()
-    if (pulse.restart if pulse else allocation.job.restart) >= status.restarts:
-        return False
-    return allocation.token not in allocation.spool.unclaimed() and not allocation.claimant()
-
-
-def _requeued_run(attempt: Attempt) -> EndEvent:
-    spool, restart = attempt.allocation.spool, attempt.allocation.job.restart
-    verdict = spool.verdict(attempt.entry.token, restart)
-    pulse = verdict.pulse if verdict else spool.pulse(attempt.entry.token)
-    return EndEvent(
-        attempt, verdict, pulse if pulse and pulse.restart == restart else None, requeued=True
-    )
-
-
-def _last_run(attempt: Attempt) -> EndEvent:
-    allocation, token = attempt.allocation, attempt.entry.token
-    spool, restart = allocation.spool, allocation.job.restart
-    verdict = allocation.verdict or spool.verdict(token, restart)
-    pulse = verdict.pulse if verdict else spool.pulse(token)
-    if pulse and pulse.restart < restart:
-        # A job that SLURM requeued when its work had already ended reruns as a no-op.
-        earlier = spool.verdict(token, pulse.restart)
-        if earlier and not earlier.terminated:
-            return EndEvent(attempt, earlier, earlier.pulse)
-        pulse = None
-    return EndEvent(attempt, verdict, pulse, allocation.status)

@@ -36,6 +36,7 @@ def test_seven_jobs_at_j4_with_one_larger_retry_run_eight_times(project):
     assert [lines(project, path) for path in outs(*"1234567")] == [[n] for n in "1234567"]
     assert array_sizes(project)[0] == 4
     assert len(project.jobs()) == 8
+    assert {job.raw["Comment"] for job in project.jobs() if "_" in job.id} == {"rule_work"}
     records = attempts(project)
     assert [(r["outcome"], r["mem_mb"]) for r in records if r["wildcards"]["n"] == "2"] == [
         ("oom", 300),

@@ -196,3 +196,37 @@ def test_an_output_that_shows_late_is_waited_for(project):
 
     run.wait(ok=True)
     assert lines(project) == ["a"]
+
+
+def test_a_spool_that_is_deleted_is_made_again(project):
+    gated(project)
+    run = project.start(*outs("a", "b"), "-j1", *QUICK)
+    await_runs(project, 1)
+
+    project.run("sh", "-c", "mv .snakemake/oomaware/runs/*/spool deleted")
+    run.wait_for_output("is made again")
+    open_gate(project)
+
+    run.wait(ok=True)
+    assert sorted(lines(project)) == ["a", "b"]
+
+
+def test_where_the_site_requeues_failures_an_oom_grows_and_a_bug_runs_once(project):
+    project.cluster.reconfigure(slurm_conf=("RequeueExit=1-255",))
+    project.write("hog.py", "import time; block = b'a' * (300 << 20); time.sleep(3)")
+    project.snakefile("""
+        rule greedy:
+            output: "greedy"
+            resources: mem_mb=250
+            retries: 1
+            shell: "echo {resources.mem_mb} >> sizes; python hog.py; touch {output}"
+        rule bug:
+            output: "bug"
+            shell: "echo bug >> runs; false"
+    """)
+
+    project.snakemake("greedy", "bug", "--keep-going", *QUICK, ok=False)
+
+    assert sorted(outcomes(project)) == ["failed", "oom", "success"]
+    assert len(project.settled_jobs()) == 3
+    assert (lines(project, "sizes"), lines(project)) == (["250", "500"], ["bug"])

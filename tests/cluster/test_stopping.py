@@ -108,19 +108,26 @@ def test_a_rerun_right_after_ctrl_c_waits_until_the_old_job_is_gone(project):
     assert lines(project) == WHOLE * 2
 
 
-def test_an_internal_error_leaves_no_job(project):
+def test_an_internal_error_leaves_the_jobs_to_the_next_run(project):
     gated(
         project,
         more="""
-        from snakemake_executor_plugin_oomaware.slurm import client
-        client.parse_squeue = lambda text: 1 / 0
+        if config:
+            from snakemake_executor_plugin_oomaware.slurm import client
+            client.parse_squeue = lambda text: 1 / 0
         """,
     )
+    broken = project.snakemake(*outs("a", "held"), *QUICK, "--config", "bug=1", ok=False)
+    assert "division by zero" in broken.output
+    assert "may still be running" in broken.output
 
-    result = project.snakemake(*outs("held1", "held2"), *QUICK, ok=False)
+    second = project.start(*outs("a", "held"), "--rerun-incomplete", *QUICK)
+    second.wait_for_output(ADOPTS, count=2)
+    release_all(project)
+    open_gate(project)
 
-    assert "division by zero" in result.output
-    assert states(project) == ["CANCELLED"] * 2
+    second.wait(ok=True)
+    assert states(project) == ["COMPLETED"] * 2
 
 
 def test_sigterm_finishes_what_runs_and_starts_nothing_more(project):
@@ -233,3 +240,46 @@ def test_a_second_run_leaves_a_live_runs_job_without_output_alone(project):
 
     first.wait(ok=True)
     assert [job.state for job in project.settled_jobs()] == ["COMPLETED"] * 2
+
+
+def test_a_copy_of_the_folder_has_no_claim_on_the_originals_jobs(project):
+    gated(project)
+    original = project.start("out/a")
+    await_runs(project, 1)
+    project.run("sh", "-c", "cp -r . ../copy; sed -i s/{wildcards.name}/new/ ../copy/Snakefile")
+    project.write("../copy/go", "")
+
+    copy = project.snakemake("out/a", *AFTER_A_KILL, cwd="../copy")
+    open_gate(project)
+
+    original.wait(ok=True)
+    assert "earlier run" not in copy.output
+    assert lines(project, "out/a") == lines(project, "../copy/out/a") == WHOLE
+    assert states(project) == ["COMPLETED"] * 2
+
+
+def test_while_we_cannot_tell_whether_the_old_job_lives_no_second_copy_starts(project):
+    gated(project)
+    first = project.start("out/a")
+    await_runs(project, 1)
+    old = id_of(first, "a")
+    kill(first)
+
+    project.wrap("squeue", "echo 'Unable to contact slurm controller' >&2; exit 1")
+    second = project.start("out/a", *AFTER_A_KILL)
+    second.wait_for_output("Can't tell whether the jobs of run")
+    second.interrupt()
+    assert f"SLURM job {old} may still be running" in second.wait(ok=False).output
+
+    project.unwrap("squeue")
+    project.log_calls()
+    [journal] = project.path.glob(".snakemake/oomaware/runs/*/spool/journal.jsonl")
+    project.write(journal, '{"open": 7}')
+    third = project.start("out/a", *AFTER_A_KILL, "--oomaware-init-seconds-before-status-checks=1")
+    third.wait_for_output("as its journal is damaged")
+    wait_until(lambda: len(project.calls("squeue")) >= 2)
+    assert [job.state for job in project.jobs()] == ["RUNNING"]
+    open_gate(project)
+
+    third.wait(ok=True)
+    assert lines(project, "out/a") == WHOLE

@@ -66,7 +66,8 @@ def test_passing_refusals_are_waited_out_and_a_permanent_one_fails_its_job_alone
     assert len(project.jobs()) == 1
 
 
-def test_jobs_whose_reply_was_lost_are_found_and_not_submitted_twice(project):
+@pytest.mark.parametrize("names", [[], ["--oomaware-jobname=my-{wildcards.name}"]])
+def test_jobs_whose_reply_was_lost_are_found_and_not_submitted_twice(project, names):
     gated(project)
     project.wrap(
         "sbatch",
@@ -77,15 +78,17 @@ def test_jobs_whose_reply_was_lost_are_found_and_not_submitted_twice(project):
         exit 1
         """,
     )
-    run = project.start(*outs("a", "b", "held"))  # an array, and a job that only squeue can show
+    # An array, and a job that only squeue can show.
+    run = project.start(*outs("a", "b", "held"), *names)
 
     run.wait_for_output(SUBMITTED, count=3)
     open_gate(project)
-    project.run("scontrol", "release", *(job.id for job in project.jobs() if "_" not in job.id))
+    project.run("scontrol", "release", *(j.id for j in project.jobs() if "Held" in j.raw["Reason"]))
 
     run.wait(ok=True)
     assert sorted(lines(project)) == ["a", "b", "held"]
-    assert len(project.jobs()) == 3
+    expected = ["my-a", "my-b", "my-held"] if names else ["work"] * 3
+    assert sorted(job.name.partition(".")[0] for job in project.jobs()) == expected
 
 
 def test_a_job_that_a_wrapper_submits_twice_runs_once(project):

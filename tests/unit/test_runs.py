@@ -2,19 +2,25 @@
 
 import json
 import shutil
+import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from snakemake_executor_plugin_oomaware.store import runs
+from snakemake_executor_plugin_oomaware.cli import main
+from snakemake_executor_plugin_oomaware.store import decoding, runs
+from snakemake_executor_plugin_oomaware.store.journal import Journal
+from snakemake_executor_plugin_oomaware.tracking.adoption import Adoption
 
 SAMPLE = Path(__file__).parents[1] / "data/runs-v1"
 
 
 @pytest.fixture
 def state(tmp_path):
-    return shutil.copytree(SAMPLE, tmp_path / "state")
+    return shutil.copytree(SAMPLE, runs.state_dir(tmp_path / "a"))
 
 
 def holds(read, stored):
@@ -59,6 +65,111 @@ def test_a_journal_on_a_full_disk_warns_and_lets_the_run_go_on(tmp_path):
     (tmp_path / "spool").mkdir()
     (tmp_path / "spool/journal.jsonl").symlink_to("/dev/full")
 
-    runs.Journal(tmp_path, warnings.append).closed("1")
+    Journal(tmp_path, warnings.append).closed("1")
 
     assert ["No space left on device" in warning for warning in warnings] == [True]
+
+
+def places(value):
+    """Each container in a JSON value, with each of its keys."""
+    keys = (
+        value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    )
+    for key in keys:
+        yield value, key
+        yield from places(value[key])
+
+
+ODD_VALUES = [
+    None,
+    True,
+    -1,
+    1.5,
+    1e300,
+    10**400,
+    "",
+    "x",
+    "../\0",
+    "\udc80",
+    [],
+    [1],
+    {},
+    {"a": []},
+]
+
+
+@given(st.sampled_from(["run.json", "journal.jsonl", "2.pulse"]), st.randoms(use_true_random=True))
+def test_no_value_of_any_type_gives_a_traceback(name, random):
+    with tempfile.TemporaryDirectory() as folder:
+        state = shutil.copytree(SAMPLE, runs.state_dir(Path(folder)))
+        [path] = state.rglob(name)
+        lines = [json.loads(line) for line in path.read_text().strip().splitlines()]
+        for container, key in random.sample(list(places(lines)), 3):
+            container[key] = random.choice(ODD_VALUES)
+        path.write_text("\n".join(map(json.dumps, lines)))
+
+        Adoption(runs.journals(state), {run.run_id for run in runs.runs(state)}, began=0)
+        codes = [main([*command, "-d", folder]) for command in (["status"], ["explain", "work"])]
+
+    assert set(codes) <= {0, 1}
+
+
+def test_a_wrongly_typed_value_gives_a_warning_and_costs_only_itself(state):
+    [run], [path] = state.glob("runs/*/run.json"), state.glob("runs/*/spool/journal.jsonl")
+    run.write_text(json.dumps(json.loads(run.read_text()) | {"pid": "one"}))
+    path.write_text(path.read_text().replace('"asked_mb": 300', '"asked_mb": []'))
+    warnings = []
+
+    [journal] = runs.journals(state, warnings.append)
+
+    assert [(e.slurm_id, e.asked_mb) for e in journal.open_entries()] == [
+        ("1_1", None),
+        ("2", None),
+    ]
+    assert runs.runs(state)[0].host
+    assert ["$.pid" in warnings[0], "$.asked_mb" in warnings[1]] == [True, True]
+
+
+def test_an_oversized_file_is_refused_at_its_limit(state):
+    [path] = state.glob("runs/*/run.json")
+    path.write_text(" " * decoding.LONGEST_TEXT + "{}")
+    warnings = []
+
+    runs.runs(state, warnings.append)
+
+    assert "larger than 16 MB" in warnings[0]
+
+
+def test_a_claim_that_a_ruined_journal_has_lost_keeps_its_spool(state):
+    [path], [journal] = state.glob("runs/*/spool/journal.jsonl"), runs.journals(state)
+    path.write_text("ruined")
+    Path(journal.spool.claim_path("2", "1_1")).touch()
+
+    journal.remove_if_done()
+
+    assert [(entry.token, entry.slurm_id) for entry in journal.open_entries()] == [("2", "1_1")]
+
+
+@pytest.mark.parametrize(
+    ("reach", "ours"),
+    [
+        pytest.param(lambda a, b: b.symlink_to(a), True, id="by a symlink"),
+        pytest.param(lambda a, b: a.rename(b), True, id="moved"),
+        pytest.param(lambda a, b: (a.rename(b), a.mkdir()), True, id="moved and replaced"),
+        pytest.param(shutil.copytree, False, id="copied"),
+        pytest.param(lambda a, b: (shutil.copytree(a, b), a.rename(f"{a}2")), False, id="both"),
+        pytest.param(
+            lambda a, b: (b.mkdir(), (b / ".snakemake").symlink_to(a / ".snakemake")),
+            False,
+            id="copied with a link to .snakemake",
+        ),
+    ],
+)
+def test_a_run_belongs_to_its_folder_by_any_path_and_to_no_copy(tmp_path, reach, ours):
+    first, second = tmp_path / "a", tmp_path / "b"
+    runs.begin(runs.state_dir(first), "1", first / "history")
+
+    reach(first, second)
+
+    assert len(runs.journals(runs.state_dir(second))) == ours
+    assert len(runs.journals(runs.state_dir(second), copied=True)) == (not ours)

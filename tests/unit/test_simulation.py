@@ -17,7 +17,7 @@ def test_every_promise_is_kept():
 
     causes = ("success", "failed", "oom", "timeout", "preempted", "node_fail", "cancelled", "lost")
     events = {"adopted", "Ctrl-C", "free retry", "resized in place", "scontrol refuses"}
-    events |= {"failure requeued"}
+    events |= {"failure requeued", "packed"}
     assert {f"outcome: {cause}" for cause in causes} | events <= seen.keys()
 
 

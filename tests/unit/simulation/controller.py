@@ -25,7 +25,7 @@ _TELLING = {"adopts": "adopted", "Resubmitting it": "free retry", "instead of": 
 
 
 def spec(output, definition):
-    declared = Declared(Request(mem_mb=300, runtime=5))
+    declared = Declared(Request(mem_mb=300, runtime=2))
     return JobSpec(
         Identity("work", {"name": output}),
         dict.fromkeys(range(1, _RETRIES + 2), declared),
@@ -53,7 +53,7 @@ class Controller:
             began=world.now,
             latency_wait=0,
         )
-        self._engine.expect(wanted)
+        self._engine.earlier.want(wanted)
         self._unstarted = list(wanted)
 
     def step(self):

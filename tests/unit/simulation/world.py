@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from snakemake_executor_plugin_oomaware.jobstep.spool import EXIT_OOM, Pulse, Spool, Ticket, Verdict
+from snakemake_executor_plugin_oomaware.jobstep.spool import EXIT_OOM, Pulse, Spool, Verdict
 from snakemake_executor_plugin_oomaware.model.attempts import SlurmStatus
 from snakemake_executor_plugin_oomaware.slurm.commands import CommandError
 from snakemake_executor_plugin_oomaware.slurm.sbatch import Accepted, Refusal, Trouble
@@ -40,6 +40,7 @@ class Work:
 
     output: str
     definition: str
+    token: str
     pulse: Pulse
     fate: str
     ends: float
@@ -55,12 +56,16 @@ class Job:
     starts: float
     disk_full: bool
     mem_mb: int
+    minutes: int
     state: str = "PENDING"
     reason: str = ""
     restarts: int = 0
     exit_code: int | None = 0
     ended: float | None = None
     work: Work | None = None
+    pack_since: float | None = None  # when it started, if it is a running pack
+    idle_since: float = 0.0
+    failed: set = field(default_factory=set)  # outputs
     next_state: str = ""  # after COMPLETING
 
     def status(self):
@@ -85,7 +90,9 @@ class World:
     def __post_init__(self):
         choose = self.random.choice
         self.settings = {"status_command": choose(("sacct", "sacct", "squeue"))}
-        self._need_mb = choose((200, 200, 500))
+        self.settings |= {"pack": choose((None, "10m", "30m")), "scouts": choose((0, 0, 1))}
+        self.settings |= {"learn": choose(("raise", "raise", "fit"))}
+        self._need_mb = choose((100, 200, 500))
         self._min_job_age, self._accounting_lag = choose((2, 300)), choose((0, 0, 100))
         self._max_submit, self._max_array = choose((2, 99, 99)), choose((1, 2, 99, 99))
         self._full = choose((Trouble.TOO_MANY, Trouble.UNKNOWN))
@@ -161,7 +168,7 @@ class World:
         for job in self.jobs:
             if job.id in ids and job.state == "PENDING":
                 self.note("resized in place", job.id)
-                job.mem_mb = request.mem_mb
+                job.mem_mb, job.minutes = request.mem_mb, request.runtime
 
     def submit(self, submission, spool):
         if refusal := self._refusal(len(submission.tokens)):
@@ -232,8 +239,8 @@ class World:
             slurm_id = f"{self._last_id}" + f"_{index}" * (len(submission.tokens) > 1)
             starts = self.now + self.random.choice((0, 1, 10, 100))
             disk_full = self.fault("disk full", 0.08, slurm_id)
-            mem_mb = submission.request.mem_mb
-            job = Job(slurm_id, submission.name, Spool(spool), token, starts, disk_full, mem_mb)
+            size = (submission.request.mem_mb, submission.request.runtime)
+            job = Job(slurm_id, submission.name, Spool(spool), token, starts, disk_full, *size)
             if self.fault("pends for ever", 0.02, slurm_id):
                 job.reason = "DependencyNeverSatisfied"
             self.jobs.append(job)
@@ -258,6 +265,7 @@ class World:
                     return self._stop(job, name)
             if strikes("node dies"):
                 job.work.fate, job.work.done, job.work = "died", True, None
+                job.pack_since = None
                 self._settle(job, self.random.choice(("NODE_FAIL", "PENDING")))
             elif not job.disk_full and strikes("node is cut off, and runs on"):
                 self._settle(job, "NODE_FAIL")
@@ -274,6 +282,8 @@ class World:
             self.jobs = [other for other in self.jobs if other is not job]
             job.state = "GONE"
         elif not job.ended:
+            if job.pack_since:
+                self._end_pack(job, 1, terminated=True)
             self._settle(job, state)
 
     def _settle(self, job, state):
@@ -293,13 +303,36 @@ class World:
         if job.work and self.now >= job.work.ends:
             self._finish(job)
         elif job.work and self.now >= job.work.pulse.heard + _PULSE_S:
-            self._beat(job)
+            self._write_pulse(job)
+        if job.pack_since and not job.work:
+            self._go_on_with_pack(job)
 
     def _start(self, job):
-        ticket: Ticket | None = job.spool.claim(job.token, job.id)
+        ticket = job.spool.claim(job.token, job.id)
         if ticket is None:
             job.exit_code = 1
-            return self._settle(job, "FAILED")
+            self._settle(job, "FAILED")
+        elif ticket.pack:
+            self.note("pack started", job.id)
+            job.state, job.pack_since, job.idle_since = "RUNNING", self.now, self.now
+        else:
+            job.state = "RUNNING"
+            self._start_work(job, job.token, ticket)
+
+    def _go_on_with_pack(self, job):
+        left_s = job.pack_since + 60 * job.minutes - self.now
+        waiting = job.spool.unclaimed()
+        for token in job.spool.pack_members(job.token):
+            if token in waiting and left_s > 0 and (ticket := job.spool.claim(token, job.id)):
+                assert ticket.command[0] not in job.failed, "retried where it failed"
+                self.note("packed")
+                return self._start_work(job, token, ticket)
+        if self.now >= job.idle_since + 3:
+            self._end_pack(job, 0)
+            self._exit(job)
+        return None
+
+    def _start_work(self, job, token, ticket):
         output, definition = ticket.command
         self.note("started", f"{job.id} on {output}")
         assert output not in self.latest or self.latest[output].done, "two live copies"
@@ -307,17 +340,15 @@ class World:
         if job.mem_mb < self._need_mb:
             fate = "oom"
         ends = self.now + self.random.choice((0, 3, 20, 150))
-        pulse = Pulse(
-            job.id, restart=job.restarts, started=self.now, mem_mb=job.mem_mb, request_mb=job.mem_mb
-        )
-        job.state, job.work = "RUNNING", Work(output, definition, pulse, fate, ends)
-        self.latest[output] = job.work
-        return self._beat(job)
+        pulse = Pulse(job.id, restart=job.restarts, started=self.now, mem_mb=job.mem_mb)
+        pulse = pulse._replace(peak_mb=min(job.mem_mb, self._need_mb))
+        job.work = self.latest[output] = Work(output, definition, token, pulse, fate, ends)
+        self._write_pulse(job)
 
-    def _beat(self, job):
+    def _write_pulse(self, job):
         job.work.pulse = job.work.pulse._replace(heard=self.now)
         if not job.disk_full:
-            job.spool.write_pulse(job.token, job.work.pulse)
+            job.spool.write_pulse(job.work.token, job.work.pulse)
 
     def _finish(self, job):
         work, job.work = job.work, None
@@ -325,15 +356,31 @@ class World:
         if work.fate == "oom":
             self.ran_out.add(job.id)
         self.note("finished", f"{job.id} {work.fate}")
+        certain = ("success", "oom", "failure") if job.pack_since else ("success", "oom")
         verdict = Verdict(
             *(work.pulse._replace(heard=self.now), job.exit_code),
             oom="the counter" if work.fate == "oom" else "",
             terminated=work.fate == "terminated",
-            conclusive=work.fate in ("success", "oom") and self.random.random() < 0.7,
+            conclusive=work.fate in certain and self.random.random() < 0.8,
         )
         if not verdict.terminated:
-            job.spool.release(job.token, job.id)
-        self._pronounce(job, verdict)
+            job.spool.release(work.token, job.id)
+            job.failed |= {work.output} if job.exit_code else set()
+        self._write_verdict(job, work.token, verdict)
+        if job.pack_since and verdict.conclusive and not verdict.oom and not job.disk_full:
+            job.idle_since = self.now
+            return
+        if job.pack_since:
+            self._end_pack(job, job.exit_code, terminated=verdict.terminated)
+        self._exit(job)
+
+    def _end_pack(self, job, exit_code, *, terminated=False):
+        pulse = Pulse(job.id, restart=job.restarts, started=job.pack_since, heard=self.now)
+        job.pack_since, job.exit_code = None, exit_code
+        job.spool.release(job.token, job.id)
+        self._write_verdict(job, job.token, Verdict(pulse, exit_code, terminated=terminated))
+
+    def _exit(self, job):
         if job.state == "COMPLETING":
             self._settle(job, job.next_state)
         elif not job.ended and self.fault("requeued as it finishes", 0.02, job.id):
@@ -341,18 +388,19 @@ class World:
         elif not job.ended:
             self._settle(job, "FAILED" if job.exit_code else "COMPLETED")
 
-    def _pronounce(self, job, verdict):
+    def _write_verdict(self, job, token, verdict):
         def write():
             with suppress(FileNotFoundError):  # its run has ended and tidied up
-                job.spool.write_verdict(job.token, verdict)
+                job.spool.write_verdict(token, verdict)
 
         if job.disk_full:
             return
         if self.fault("Verdict late", 0.1, job.id):
             self._after(self.random.choice((3, 20, 200)), write)
         elif self.fault("Verdict half written", 0.05, job.id):
-            name = f"{job.token}.{verdict.pulse.restart}"
-            Path(job.spool.folder, "verdicts", name).write_text('{"exit_code": 0, "pul')
+            name = f"{token}.{verdict.pulse.restart}"
+            with suppress(FileNotFoundError):
+                Path(job.spool.folder, "verdicts", name).write_text('{"exit_code": 0, "pul')
             self._after(self.random.choice((3, 200)), write)
         else:
             write()

@@ -1,0 +1,128 @@
+"""From a job, its plan and its Ticket to an attempt in an allocation: its own, or a pack."""
+
+from dataclasses import replace
+from itertools import islice
+
+from ..config.options import Config
+from ..jobstep.spool import Ticket
+from ..model.job import JobSpec
+from ..model.request import Request
+from ..policy.packing import time_in_pack
+from ..policy.sizing.planner import Plan
+from ..slurm.extra import signal_batch_step
+from ..store.journal import JournalEntry
+from ..tracking.attempt import Allocation, Attempt, Pack
+from ..tracking.tracker import Tracker
+from .clusters import ClusterCache
+from .job import ActiveJob
+from .run_files import RunFiles
+
+_PACKS_TRIED = 8  # for each job, so that the cost does not grow with their number
+
+
+class Launcher:
+    def __init__(
+        self, config: Config, files: RunFiles, clusters: ClusterCache, tracker: Tracker
+    ) -> None:
+        self._config, self._files, self._clusters = config, files, clusters
+        self._tracker = tracker
+        # By rule and request, the packs that may have room. They take turns.
+        self._packs: dict[tuple[str, Request], dict[Allocation, None]] = {}
+
+    def entry(self, job: JobSpec, plan: Plan) -> JournalEntry:
+        request = plan.request
+        if not (self._uses_srun(plan) or request.mpi):
+            request = replace(request, extra=signal_batch_step(request.extra))
+        if job.updates_in_place:
+            request = replace(request, extra=(*request.extra, "--no-requeue"))
+        return JournalEntry(
+            token="",
+            job=job.identity,
+            attempt=plan.attempt,
+            request=request,
+            asked_mb=plan.declared.request.node_mem_mb,
+            reason=plan.reason,
+            sizing=plan.sizing,
+            launch=job.launch,
+            launch_reason=job.launch_reason,
+            definitions=job.definitions,
+            newest_input=max(job.inputs.values(), default=0.0),
+            outputs=job.outputs,
+            rule_logs=job.logs,
+            ignore_oom=plan.declared.oom.ignore,
+            log_dir=self._files.logs.folder(job.identity, job.group),
+        )
+
+    def completed(self, ticket: Ticket, entry: JournalEntry, plan: Plan) -> Ticket:
+        """The Ticket, with what the companion must know besides what to run."""
+        return ticket._replace(
+            use_srun=self._uses_srun(plan),
+            ignore_oom=entry.ignore_oom,
+            log_dir=entry.log_dir,
+            runtime=plan.request.runtime,
+        )
+
+    def launch(self, job: ActiveJob, plan: Plan, ticket: Ticket, usual_s: float | None) -> Attempt:
+        """`usual_s` is how long history says that it will run."""
+        entry = self.entry(job.spec, plan)
+        ticket = self.completed(ticket, entry, plan)
+        arrayable = self._config.allows_array(entry.job.rule) and not job.spec.group
+        if packing := self._packing(job, plan, usual_s, entry.request):
+            request, seconds = packing
+            ticket = ticket._replace(expected_s=seconds)
+            if attempt := self._join_a_pack(job, request, entry, ticket):
+                return attempt
+            allocation = Allocation(self._files.journal, request, arrayable=arrayable, pack=Pack())
+            self._packs.setdefault((entry.job.rule, request), {})[allocation] = None
+        else:
+            allocation = Allocation(self._files.journal, entry.request, arrayable=arrayable)
+        proven = job.proven or plan.declared.request
+        if _size(proven) != _size(allocation.request):
+            allocation.proven = proven
+        attempt = allocation.add(entry, ticket)
+        self._tracker.submit(allocation)
+        return attempt
+
+    def left(self, attempt: Attempt) -> None:
+        """Its pack, if it had one, has room again."""
+        allocation = attempt.allocation
+        if allocation.pack and allocation.pack.open:
+            self._packs[attempt.entry.job.rule, allocation.request][allocation] = None
+
+    def _packing(
+        self, job: ActiveJob, plan: Plan, usual_s: float | None, request: Request
+    ) -> tuple[Request, float] | None:
+        """The request of a pack for the job, and the seconds to book in it."""
+        minutes = self._config.pack_minutes
+        if not minutes or job.alone:
+            return None
+        longest = self._clusters.placer(request).place(replace(request, runtime=minutes), request)
+        if longest.request.partition == request.partition:
+            minutes = min(minutes, longest.request.runtime or minutes)
+        else:  # a pack is no reason to go to another partition
+            minutes = min(minutes, request.runtime or 0)
+        seconds = time_in_pack(job.spec, plan.declared.oom, request, usual_s, minutes)
+        if seconds is None:
+            return None
+        return replace(request, runtime=minutes, extra=(*request.extra, "--no-requeue")), seconds
+
+    def _join_a_pack(
+        self, job: ActiveJob, request: Request, entry: JournalEntry, ticket: Ticket
+    ) -> Attempt | None:
+        packs = self._packs.get((entry.job.rule, request), {})
+        for allocation in list(islice(packs, _PACKS_TRIED)):
+            if allocation in job.ran_in:
+                continue
+            del packs[allocation]
+            if attempt := self._tracker.join(allocation, entry, ticket):
+                packs[allocation] = None
+                return attempt
+        return None
+
+    def _uses_srun(self, plan: Plan) -> bool:
+        """srun fails a step in which the kernel killed anything, even if the rule does not mind."""
+        return not (self._config.settings.no_srun or plan.request.mpi or plan.declared.oom.ignore)
+
+
+def _size(request: Request) -> tuple[int | None, int | None]:
+    return request.node_mem_mb, request.runtime

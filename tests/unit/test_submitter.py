@@ -1,0 +1,107 @@
+"""What the submitter makes of sbatch's refusals."""
+
+from concurrent.futures import Future
+from types import SimpleNamespace
+
+import pytest
+
+from snakemake_executor_plugin_oomaware.jobstep.spool import Ticket
+from snakemake_executor_plugin_oomaware.model.attempts import Identity
+from snakemake_executor_plugin_oomaware.model.request import Request
+from snakemake_executor_plugin_oomaware.policy.job_names import JobName
+from snakemake_executor_plugin_oomaware.slurm.sbatch import Accepted, Refusal, Trouble
+from snakemake_executor_plugin_oomaware.store.journal import Journal, JournalEntry
+from snakemake_executor_plugin_oomaware.tracking.attempt import Allocation
+from snakemake_executor_plugin_oomaware.tracking.submitter import Answered, Submitter
+
+NO = Refusal(Trouble.UNKNOWN, "Not today")
+
+
+class Site:
+    """`refuses(request, tasks)` is its only rule."""
+
+    def __init__(self, folder, refuses):
+        self.refuses, self.calls, self.now, self._folder = refuses, [], 0, folder
+        self._journal = Journal(folder / "run")
+        limits = SimpleNamespace(array_limit=lambda _: 1000, exclude=lambda _: ())
+        self._submitter = Submitter(self, self, self._journal, limits, JobName())
+
+    def start(self, call):
+        future = Future()
+        future.set_result(call())
+        return future
+
+    def submit(self, submission, _):
+        self.calls.append(len(submission.tokens))
+        return NO if self.refuses(submission.request, self.calls[-1]) else Accepted("1")
+
+    def test_only(self, request):
+        return NO if self.refuses(request, 1) else None
+
+    def add(self, count, mem_mb=300, proven=None):
+        for _ in range(count):
+            request = Request(mem_mb)
+            allocation = Allocation(self._journal, request, arrayable=True, proven=proven)
+            entry = JournalEntry("", Identity("work"), 1, request, log_dir=str(self._folder))
+            allocation.add(entry, Ticket([], "", {}))
+            self._submitter.add(allocation)
+
+    def refusals(self, seconds, *, idle):
+        """Of the jobs that the submitter is done with in this time; "" if accepted."""
+        replies = []
+        for _ in range(seconds):
+            self.now += 1
+            replies += self._submitter.step(self.now, idle=idle)
+        return [reply.refusal for reply in replies if isinstance(reply, Answered)]
+
+
+def test_an_unknown_refusal_is_waited_out_while_we_have_jobs_in_the_queue(tmp_path):
+    site = Site(tmp_path, lambda *_: True)
+    site.add(8)
+
+    assert site.refusals(3600, idle=False) == []
+    assert site.calls[:5] == [8, 4, 2, 1, 1]
+    assert len(site.calls) < 130
+
+    site.refuses = lambda *_: False
+    assert site.refusals(60, idle=False) == [""] * 8
+    assert site.calls[-4:] == [1, 2, 4, 1]
+
+
+def test_with_no_job_in_the_queue_it_is_final_after_a_few_more_tries(tmp_path):
+    site = Site(tmp_path, lambda *_: True)
+    site.add(2)
+
+    assert site.refusals(60, idle=True) == ["Not today"] * 2
+    assert site.calls == [2, 1, 1, 1, 1, 1]
+
+
+def test_a_refused_request_does_not_hold_up_another(tmp_path):
+    site = Site(tmp_path, lambda request, _: request.mem_mb > 700)
+    site.add(1, 800)
+    site.refusals(100, idle=False)
+
+    site.add(1, 300)
+
+    assert site.refusals(3, idle=False) == [""]
+
+
+@pytest.mark.parametrize(("cap", "refusals"), [(700, ["Not today"]), (0, [])])
+def test_a_refusal_is_about_the_size_if_the_site_would_take_the_earlier_one(
+    tmp_path, cap, refusals
+):
+    site = Site(tmp_path, lambda request, _: request.mem_mb > cap)
+    site.add(1, 800, proven=Request(400))
+
+    assert site.refusals(100, idle=False) == refusals
+
+
+def test_a_limit_on_arrays_is_learned_once(tmp_path):
+    site = Site(tmp_path, lambda _, tasks: tasks > 2)
+    site.add(4)
+    site.refusals(9, idle=False)
+
+    site.add(4, 500)
+    site.refusals(9, idle=False)
+
+    assert site.calls == [4, 2, 2, 2, 2]
