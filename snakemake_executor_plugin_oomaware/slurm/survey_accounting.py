@@ -7,22 +7,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from ..model.cluster import Association, Quota
 from .values import minutes, tres
 
-_SHARED = ("MaxWall", "MaxTRES", "MaxTRESPerNode", "GrpTRES")
-_QOS = ("Name", "Flags", "MaxSubmitJobsPerUser", *_SHARED, "MaxTRESPerUser", "MaxTRESPerAccount")
+_SHARED = ("MaxWall", "MaxTRES", "MaxTRESPerNode", "GrpTRES", "MaxTRESMins")
+_QOS = (
+    *("Name", "Flags", "LimitFactor", "MaxSubmitJobsPerUser", *_SHARED),
+    *("MaxTRESPerUser", "MaxTRESPerAccount", "MinTRES"),
+)
 _USER = ("DefaultAccount", "Account", "Partition", "DefaultQOS", "QOS", "MaxSubmitJobs", *_SHARED)
-_MORE_QOS = ("LimitFactor", "MinTRES", "MaxTRESMins")
-_MORE_USER = ("MaxTRESMins",)
-QOS_FORMAT = "format=" + ",".join(_QOS + _MORE_QOS)
-USER_FORMAT = "format=" + ",".join(_USER + _MORE_USER)
+QOS_FORMAT = "format=" + ",".join(_QOS)
+USER_FORMAT = "format=" + ",".join(_USER)
 
 
 def parse_qos(text: str) -> dict[str, Quota]:
-    return {row["Name"].lower(): _qos(row) for row in _rows(text, _QOS, _MORE_QOS)}
+    return {row["Name"].lower(): _qos(row) for row in _rows(text, _QOS)}
 
 
 def parse_user(text: str) -> tuple[str | None, tuple[Association, ...]]:
     """The default account and the associations. Their limits include those they inherit."""
-    rows = [row for row in _rows(text, _USER, _MORE_USER) if row["Account"]]
+    rows = [row for row in _rows(text, _USER) if row["Account"]]
     associations = tuple(
         Association(
             account=row["Account"].lower(),
@@ -35,11 +36,11 @@ def parse_user(text: str) -> tuple[str | None, tuple[Association, ...]]:
     return (rows[0]["DefaultAccount"] or None) if rows else None, associations
 
 
-def _rows(text: str, columns: Sequence[str], optional: Sequence[str]) -> Iterator[dict[str, str]]:
+def _rows(text: str, columns: Sequence[str]) -> Iterator[dict[str, str]]:
     for line in text.splitlines():
         cells = line.strip().split("|")
-        if len(cells) - len(columns) in (0, len(optional)):
-            yield dict(zip([*columns, *optional], cells, strict=False))
+        if len(cells) == len(columns):
+            yield dict(zip(columns, cells, strict=True))
 
 
 def _qos(row: Mapping[str, str]) -> Quota:
@@ -47,7 +48,7 @@ def _qos(row: Mapping[str, str]) -> Quota:
     if "Relative" in flags:
         # These are percentages, which we leave to SLURM. They still override an association's.
         limits = {k: sys.maxsize if k[1] else n for k, n in limits.items() if k[0] != "MinTRES"}
-    factor = re.fullmatch(r"\d+(\.\d+)?", row.get("LimitFactor", ""))
+    factor = re.fullmatch(r"\d+(\.\d+)?", row["LimitFactor"])
     return Quota(f"QOS {row['Name']}", limits, flags, float(factor[0]) if factor else None)
 
 

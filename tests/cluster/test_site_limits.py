@@ -39,12 +39,11 @@ RECORDS = (
     "add qos peruser MaxTRESPerUser=mem=2500,cpu=4",
     "add qos long MaxWall=120 Flags=PartitionTimeLimit",
     "add qos doubled LimitFactor=2",
-    "add qos relative Flags=Relative MaxTRES=mem=50",
     "add qos odd MaxTRES=node=1 MinTRES=cpu=2 MaxTRESMins=cpu=100",
     "add account tight MaxTRES=mem=1500 MaxWall=15",
     "add user labuser account=tight",
     "modify user labuser set QOS=normal,roomy,over,strict,peruser,long"
-    ",doubled,relative,odd MaxSubmitJobs=50",
+    ",doubled,odd MaxSubmitJobs=50",
 )
 MEMORY = {
     "MaxMemPerNode": (Request(), 4000),
@@ -164,13 +163,6 @@ def assert_is_the_edge(slurm: Slurm, site: Cluster, most: Request, more: Request
 @pytest.mark.parametrize("barred", BARRED.values(), ids=BARRED)
 def test_other_limits_are_recognised(slurm, site, barred):
     assert_ends_with_a_reason(slurm, site, barred)
-
-
-def test_a_relative_limit_is_not_taken_for_megabytes(slurm, site):
-    shape = Request(partition="big", account="tight", qos="relative")
-    grown = Placer(site).place(replace(shape, mem_mb=2000), replace(shape, mem_mb=100)).request
-    assert grown.mem_mb == 2000
-    assert slurm.fate(grown) == "runs"
 
 
 @pytest.mark.parametrize(("shape", "most"), MEMORY.values(), ids=MEMORY)

@@ -57,6 +57,8 @@ RECORDS = (
     "add qos peruser MaxTRESPerUser=mem=2500,cpu=4",
     "add qos long MaxWall=120 Flags=PartitionTimeLimit",
     "add qos huge MaxWall=7-0 MaxTRES=cpu=2048,mem=1500G GrpTRES=mem=3T",
+    "add qos doubled LimitFactor=2 MinTRES=cpu=2",
+    "add qos relative Flags=Relative MaxTRES=mem=50",  # 22.05 refuses this flag
     "add account tight MaxTRES=mem=1500 MaxWall=15",
     "add user labuser account=tight",
     "modify user labuser set QOS=normal,roomy,over,strict,peruser,long MaxSubmitJobs=50",
@@ -151,7 +153,9 @@ def capture_survey(site):
 
     with Cluster(site) as cluster:
         for record in RECORDS:
-            cluster.admin("sacctmgr", "-i", *record.split())
+            cluster.admin(
+                "sacctmgr", "-i", *record.split(), ok=None if "Relative" in record else True
+            )
         limits = ("AccountingStorageEnforce=limits,qos", "MaxArraySize=101")
         cluster.reconfigure(slurm_conf=(*(f"PartitionName={p}" for p in PARTITIONS), *limits))
         drain = "scontrol update NodeName=n1 State=DRAIN Reason='replace DIMM, RealMemory=1 now'"

@@ -8,6 +8,8 @@ from snakemake_executor_plugin_oomaware import cli
 from snakemake_executor_plugin_oomaware.config import partition_file
 from snakemake_executor_plugin_oomaware.config.partition_listing import listing
 from snakemake_executor_plugin_oomaware.model.cluster import NodeKind
+from snakemake_executor_plugin_oomaware.model.request import Request
+from snakemake_executor_plugin_oomaware.policy.placement.limits import limits_in
 from snakemake_executor_plugin_oomaware.slurm.commands import CommandError
 from snakemake_executor_plugin_oomaware.slurm.survey import survey
 from snakemake_executor_plugin_oomaware.slurm.survey_controller import max_array_tasks, parse_nodes
@@ -35,7 +37,7 @@ class Replay:
         return survey(self, cluster, environ)
 
 
-@pytest.fixture(params=["22.05", "24.11"])
+@pytest.fixture(params=["22.05", "24.11", "26.05"])
 def slurm(request):
     return Replay(request.param)
 
@@ -71,6 +73,17 @@ def test_quotas(slurm):
     owners = [quota.owner for quota in site.quotas("governed", "TIGHT", "over")]
     assert owners == ["QOS over", "QOS ofpartition", "account tight"]
     assert site.quotas("big", qos="unheard-of") is None
+
+
+def test_a_factor_multiplies_the_associations_sizes_but_not_its_time(slurm):
+    *_, association = slurm.survey().quotas("big", "tight", "doubled")
+    assert (association.limits["MaxTRES", "mem"], association.limits["MaxWall", ""]) == (3000, 15)
+
+
+def test_a_relative_limit_is_no_size_and_still_overrides_the_associations():
+    slurm = Replay("26.05")
+    request = Request(account="tight", qos="relative")
+    assert limits_in(slurm.survey(), "big", request).max_mem_mb == 15000
 
 
 def test_banners_and_odd_lines_are_skipped(slurm):

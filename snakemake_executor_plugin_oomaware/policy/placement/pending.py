@@ -20,7 +20,11 @@ _Finding = tuple[str, str]
 
 _SHAPE = "PartitionConfig|BadConstraints|PartitionNodeLimit|MaxMemPerLimit"
 # SLURM may add CPUs for memory, and then names a limit on CPUs.
-_CPUS, _MEMORY, _TIME = f"{_SHAPE}|Cpu", f"{_SHAPE}|Mem|Cpu", "PartitionTimeLimit|MaxWall"
+_CPUS, _MEMORY, _TIME = (
+    f"{_SHAPE}|Cpu",
+    f"{_SHAPE}|Mem|Cpu",
+    "PartitionTimeLimit|PartitionConfig|MaxWall",
+)
 _NAME_IN_REASON = {"cpu": "Cpu", "mem": "Mem", "node": "Node", "billing": "Billing"}
 
 
