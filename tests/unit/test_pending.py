@@ -33,6 +33,8 @@ def judged(reason, partition, **shown):
     ("reason", "partition", "shown", "words"),
     [
         ("PartitionTimeLimit", "short", {}, "120 minutes and 1 CPU, but partition short allows"),
+        ("PartitionTimeLimit", "short", {"qos": "unread"}, "(MaxTime)"),
+        ("PartitionConfig", "short", {}, "(MaxTime)"),
         ("PartitionTimeLimit", "short,brief", {}, "at most 30 minutes (MaxTime)"),
         ("PartitionTimeLimit", "short,vip", {}, "vip is closed to QOS normal"),
         ("QOSMaxWallDurationPerJobLimit", "long", {"qos": "gold"}, "QOS gold allows"),

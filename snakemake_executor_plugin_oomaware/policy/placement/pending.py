@@ -72,11 +72,13 @@ def _findings(cluster: Cluster, name: str, job: Request, status: SlurmStatus) ->
     partition = cluster.partitions.get(name)
     if partition is None:
         return
-    broken = limits_in(cluster, name, job).broken(job)
+    quotas = cluster.quotas(name, job.account, job.qos) or ()
+    # A QOS that we can't read might lift MaxTime, but then SLURM would not give that reason.
+    known = cluster if quotas else replace(cluster, qos={}, default_qos=None)
+    broken = limits_in(known, name, job if quotas else replace(job, qos=None)).broken(job)
     for reasons, limits in zip((_CPUS, _MEMORY, _TIME), broken, strict=True):
         if limits:
             yield reasons, min(limits, key=lambda limit: limit.value).text
-    quotas = cluster.quotas(name, job.account, job.qos) or ()
     amounts = tres(status.tres)
     exempt = any("PartitionMaxNodes" in quota.flags for quota in quotas)
     if partition.max_nodes and amounts.get("node", 0) > partition.max_nodes and not exempt:
