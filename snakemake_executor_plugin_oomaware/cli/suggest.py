@@ -1,6 +1,7 @@
 """`oomaware suggest`: a `set-resources:` block for the profile."""
 
 import argparse
+from pathlib import Path
 
 from ..reporting.text import run_names
 from . import project, terminal
@@ -13,8 +14,8 @@ def register(subparsers: Subparsers) -> None:
         "suggest",
         run,
         summary="print sizes to paste into the profile",
-        description="Print a set-resources block under which the recorded jobs would have "
-        "finished at the first try, with the saving to expect. Memory is an expression of "
+        description="Print the memory, runtime and threads with which the recorded jobs would have "
+        "finished at the first try, and the saving to expect. Memory is an expression of "
         "input size where that fits better than a constant.",
         example="oomaware suggest\noomaware suggest --run 20260310",
     )
@@ -35,5 +36,18 @@ def run(args: argparse.Namespace) -> int:
     run_ids = list(dict.fromkeys(record.run_id for record in records))
     terminal.say(f"# Suggested by oomaware from {run_names(run_ids)}.")
     terminal.say("# No `attempt` is needed: given `retries`, the executor grows what runs out.")
+    terminal.say(f"# Paste this into {_workflow_profile(here.directory)}, or into the profile")
+    terminal.say("# that you name with --workflow-profile. Merge it with any such blocks there.")
+    terminal.say("# A block there replaces the whole block of that name in the site's --profile,")
+    terminal.say("# so copy the entries of that one too.")
     print(profile_block(suggest(records)))
     return Exit.OK
+
+
+def _workflow_profile(directory: Path) -> Path:
+    """The file that Snakemake reads by itself. It prefers one whose name has its version."""
+    for folder in ("profiles/default", "workflow/profiles/default"):
+        if (directory / folder).is_dir():
+            versioned = sorted(path.name for path in (directory / folder).glob("config.v*+.yaml"))
+            return Path(folder, versioned[-1] if versioned else "config.yaml")
+    return Path("profiles/default/config.yaml")

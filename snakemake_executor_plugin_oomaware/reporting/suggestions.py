@@ -1,206 +1,260 @@
-"""What to put in the profile, and why, as a `set-resources:` block."""
+"""What to put in the profile, and why, as `set-resources:` and `set-threads:` blocks."""
 
 import math
 import statistics
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
 
 import yaml
 
-from ..model.attempts import AttemptRecord, Cause
-from ..model.request import MEMORY_FLOOR_MB
-from ..policy.sizing.evidence import MEMORY, STEP, TIME, Bounds, Resource
-from ..policy.sizing.siblings import Trend
+from ..model.attempts import AttemptRecord, Cause, Sizing
+from ..model.job import LaunchKind
+from ..policy.sizing.evidence import MEMORY, STEP, TIME, Bounds
+from ..policy.sizing.fixed import Line, bounds_of, covering, fewer_threads, size_for
 from ..units import counted
-from .jobs import Job, by_rule, in_order, jobs_of
+from .jobs import by_rule, in_order, was_refused
 from .summary import gb_hours
 from .text import escape_controls, figure, megabytes, percent, span
 
 _LEAST_SAVING = 0.05
-_LEAST_GAIN = 0.1  # of a formula over a constant
 _OUTLIER_FACTOR = 3
+# Snakemake may evaluate a formula before the job's input exists. A profile can't say `import`.
+_INPUT_EXISTS = "all(map(__import__('os').path.exists, input))"
 
 
-@dataclass(frozen=True, slots=True)
-class _Size:
-    """`max(least, base + slope * input size)`, in MB. Without a slope it is the constant `base`."""
-
-    base: int
-    slope: float = 0.0
-    least: int = 0
-
-    @property
-    def value(self) -> int | str:
-        line = f"max({self.least}, int({self.slope:g} * input.size_mb + {self.base}))"
-        return line if self.slope else self.base
-
-    def cost(self, jobs: Sequence[Job]) -> float:
-        """The GB-hours of the jobs that finished, had each run once with this size."""
-        return sum(
-            gb_hours(
-                job.success, max(self.least, self.base + self.slope * (job.identity.input_mb or 0))
-            )
-            for job in jobs
-            if job.success
-        )
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Suggestion:
-    """For one rule. With no resources, the notes say why it is left alone."""
+    """For one rule. If it changes nothing, the notes say why."""
 
     rule: str
-    notes: tuple[str, ...]
+    notes: list[str] = field(default_factory=list)
     resources: dict[str, int | str] = field(default_factory=dict)
+    threads: int | None = None
     spent_gb_hours: float = 0.0
     expected_gb_hours: float = 0.0
 
 
 def suggest(records: Sequence[AttemptRecord]) -> list[Suggestion]:
-    """One suggestion for each rule, from the attempts that ran its latest code."""
-    suggestions = []
-    for rule, attempts in sorted(by_rule(in_order(records)).items()):
-        current = [record for record in attempts if record.job.code == attempts[-1].job.code]
-        suggestions.append(_for_rule(rule, jobs_of(current)))
-    return suggestions
+    rules = by_rule(in_order(records))
+    return [_Rule(name, rules[name]).suggestion() for name in sorted(rules)]
 
 
 def profile_block(suggestions: Sequence[Suggestion]) -> str:
     """YAML for a profile's config.yaml. All that is not YAML is a comment."""
-    changes = [suggestion for suggestion in suggestions if suggestion.resources]
-    lines = ["set-resources:"] if changes else ["# Nothing to change."]
+    changes = [each for each in suggestions if each.resources]
+    rethreaded = [each for each in suggestions if each.threads]
+    lines = ["set-resources:"] if changes else [] if rethreaded else ["# Nothing to change."]
     for change in changes:
-        entry = yaml.safe_dump({change.rule: change.resources}, width=1000)
-        lines += [f"  # {escape_controls(note)}" for note in change.notes]
-        lines += [*textwrap.indent(entry, "  ").splitlines(), ""]
+        lines += [*_entry(change.rule, change.resources, change.notes), ""]
+    if rethreaded:
+        lines.append("set-threads:")
+        for change in rethreaded:
+            lines += _entry(change.rule, change.threads, [] if change.resources else change.notes)
+        lines.append("")
     if spent := sum(change.spent_gb_hours for change in changes):
         expected = sum(change.expected_gb_hours for change in changes)
         lines.append(f"# In all, for the same jobs: {_saving(spent, expected)}.")
     lines += [
         escape_controls(f"# {kept.rule} is left as it is: {' '.join(kept.notes)}")
         for kept in suggestions
-        if not kept.resources
+        if not (kept.resources or kept.threads)
     ]
     return "\n".join(lines).rstrip()
 
 
-def _for_rule(rule: str, jobs: Sequence[Job]) -> Suggestion:
-    size, times = _memory(jobs), _bounds(jobs, TIME)
-    timed_out = any(bounds.too_little for bounds in times)
-    runtime = max(_cover(bounds, TIME) for bounds in times) if timed_out else None
-    if "+" in rule:
-        total = f"give its rules {size.value} MB between them" if size and not size.slope else ""
-        return Suggestion(rule, (f"it is a group; {total or 'size its rules one by one'}.",))
-    spent = sum(
-        gb_hours(record, record.mem_mb)
-        for job in jobs
-        for record in job.attempts
-        if job.success and record.outcome in (Cause.OOM, Cause.SUCCESS)
-    )
-    expected = size.cost(jobs) if size else spent
-    resources: dict[str, int | str] = {}
-    notes = [f"{rule}: {_findings(jobs)}."]
-    if size and (any(map(_was_missized, jobs)) or expected < (1 - _LEAST_SAVING) * spent):
-        resources["mem_mb"] = size.value
-        notes += _caveats(jobs, size)
+class _Rule:
+    """The jobs that ran a rule's latest code, and imported ones that have not run since."""
+
+    def __init__(self, name: str, records: Sequence[AttemptRecord]) -> None:
+        own = [record for record in records if not record.imported]
+        ran = [record for record in own if not was_refused(record)]
+        self._name, self._latest = name, (ran or own or records)[-1]
+        self._sizing = self._latest.sizing or Sizing(follows_mem=False)
+        self._launch = self._latest.launch if own else LaunchKind.SNAKEMAKE
+        self._older_failures = _unresolved(ran, self._latest.job.code)
+        current = _by_job([record for record in own if record.job.code == self._latest.job.code])
+        imported = _by_job([record for record in records if record.imported])
+        self._jobs = list((imported | current).values())
+        self._attempts = [record for attempts in self._jobs for record in attempts]
+        self._successes = [r for r in self._attempts if r.outcome is Cause.SUCCESS]
+
+    def suggestion(self) -> Suggestion:
+        result = Suggestion(self._name, [f"{self._findings()}."])
+        memory = [bounds_of(attempts, MEMORY, self._launch) for attempts in self._jobs]
+        if "+" in self._name:
+            size = max(size_for(bounds, MEMORY) for bounds in memory)
+            how = f"give its rules {size} MB between them" if size else "size its rules one by one"
+            result.notes.append(f"It is a group; {how}.")
+        else:
+            self._add_threads(result)
+            self._add_memory(result, memory)
+            self._add_runtime(result)
+        result.notes += self._unfinished()
+        if result.resources or result.threads:
+            result.notes[0] = f"{self._name}: {result.notes[0]}"
+        return result
+
+    def _add_threads(self, result: Suggestion) -> None:
+        """Not where memory comes with the CPUs, or where threads rose to let a job pass."""
+        if self._latest.asked_mb and not self._sizing.values_of:
+            result.threads = fewer_threads(self._successes)
+        if result.threads:
+            result.notes.append(
+                f"On average, no job kept more than {result.threads} of its "
+                f"{self._latest.threads} threads busy. A job with short bursts will take longer."
+            )
+
+    def _add_memory(self, result: Suggestion, jobs: Sequence[Bounds]) -> None:
+        if not any(bounds.measured or bounds.too_little for bounds in jobs):
+            result.notes.append("No job has finished with a measured peak.")
+            return
+        if self._sizing.mem_per == "gpu":
+            result.notes.append("Its memory is asked for per GPU, in slurm_extra.")
+            return
+        least, why_not_less = self._least_mb()
+        sizes = [max(size_for(bounds, MEMORY), least) for bounds in jobs]
+        cpus = [self._cpus(attempts[-1], result.threads) for attempts in self._jobs]
+        ceiling = _ceiling(self._sizing.max_mem_mb, jobs)
+        shares = [math.ceil(size / count) for size, count in zip(sizes, cpus, strict=True)]
+        line = covering(jobs, shares, ceiling and ceiling // max(cpus))
+        if max(size_for(bounds, MEMORY) for bounds in jobs) < least and why_not_less:
+            result.notes.append(why_not_less)
+        if ceiling and max(sizes) > ceiling:
+            result.notes.append(f"It may need more than {ceiling} MB, the ceiling that a run met.")
+        spent, expected = self._gb_hours(line, cpus)
+        cheaper = expected < (1 - _LEAST_SAVING) * spent
+        per_cpu = self._sizing.mem_per == "cpu"
+        if not (cheaper or any(map(_was_missized, self._attempts)) or (per_cpu and result.threads)):
+            result.notes.append("Its memory stays.")
+            return
+        result.resources["mem_mb_per_cpu" if per_cpu else "mem_mb"] = _formula(line, jobs)
+        result.notes += _caveats(line, jobs, sizes)
         if spent:
-            notes.append(f"For the same jobs: {_saving(spent, expected)}.")
-    else:
+            result.spent_gb_hours, result.expected_gb_hours = spent, expected
+            result.notes.append(f"For the same jobs: {_saving(spent, expected)}.")
+
+    def _add_runtime(self, result: Suggestion) -> None:
+        jobs = [bounds_of(attempts, TIME, self._launch) for attempts in self._jobs]
+        minutes = max(size_for(bounds, TIME) for bounds in jobs)
+        minutes = min(minutes, _ceiling(self._sizing.max_runtime, jobs) or minutes)
+        asked = self._sizing.asked_runtime or self._latest.runtime or 0
+        too_short = any(bounds.too_little or bounds.measured > asked > 0 for bounds in jobs)
+        generous = all(bounds.enough for bounds in jobs) and 2 * minutes <= asked
+        if minutes and (too_short or generous):
+            result.resources["runtime"] = minutes
+
+    def _least_mb(self) -> tuple[int, str]:
+        """The size that no job goes below whatever its peak, and why."""
+        floor = LaunchKind.DIRECT.floor_mb
+        limits = [
+            (floor if self._launch == LaunchKind.DIRECT else LaunchKind.SNAKEMAKE.floor_mb, "")
+        ]
+        passed = [record.mem_mb for record in self._successes if record.mem_mb]
+        if self._sizing.follows_mem and passed:
+            why = "Its command follows mem_mb, so its peak does not show that less would do"
+            limits.append((min(passed), f"{why}; --oomaware-learn fit would try that safely."))
+        crashed = [a[-1] for a in self._jobs if a[-1].outcome is Cause.FAILED and a[-1].wall_s]
+        for record in (*crashed, *self._older_failures):
+            failed = record.mem_mb or 0
+            kept = max(self._latest.asked_mb or 0, failed)
+            size = min((size for size in passed if size > failed), default=kept)
+            limits.append((size, f"It is kept from going lower by a failure at {failed} MB."))
+        return max(limits)
+
+    def _cpus(self, record: AttemptRecord, threads: int | None) -> int:
+        """What the suggested memory will be multiplied by."""
+        if self._sizing.mem_per != "cpu":
+            return 1
+        per_cpu = record.sizing and record.sizing.mb_per_cpu
+        granted = round(record.mem_mb / per_cpu) if per_cpu and record.mem_mb else record.cpus
+        return max(1, threads or granted)
+
+    def _gb_hours(self, line: Line, cpus: Sequence[int]) -> tuple[float, float]:
+        """What the finished jobs cost, kills included, and what they would have with this line."""
         spent = expected = 0.0
-    if runtime:
-        resources["runtime"] = runtime
-    if not resources:
-        why = "its memory fits." if size else "no job has finished with a measured peak."
-        return Suggestion(rule, (why,))
-    notes += _guesses(jobs)
-    return Suggestion(rule, tuple(notes), resources, spent, expected)
+        for attempts, count in zip(self._jobs, cpus, strict=True):
+            if passed := [r for r in attempts if r.outcome is Cause.SUCCESS and r.mem_mb]:
+                killed = [r for r in attempts if r.outcome is Cause.OOM]
+                spent += sum(gb_hours(r, r.mem_mb) for r in passed + killed)
+                expected += sum(gb_hours(r, count * line.at(r.job.input_mb)) for r in passed)
+        return spent, expected
+
+    def _findings(self) -> str:
+        ends = [record.outcome for record in self._attempts]
+        findings = [counted(len(self._jobs), "job")]
+        if peaks := [record.peak_mb for record in self._successes if record.peak_mb]:
+            findings.append(f"peak {span(min(peaks), max(peaks))} MB")
+        for cause, noun in ((Cause.OOM, "OOM kill"), (Cause.TIMEOUT, "timeout")):
+            if cause in ends:
+                findings.append(counted(ends.count(cause), noun))
+        return ", ".join(findings)
+
+    def _unfinished(self) -> Iterator[str]:
+        ends = [{record.outcome for record in attempts} for attempts in self._jobs]
+        unfinished = [causes for causes in ends if Cause.SUCCESS not in causes]
+        if ran_out := sum(
+            not causes.isdisjoint({Cause.OOM, Cause.TIMEOUT}) for causes in unfinished
+        ):
+            yield (
+                f"A guess: {counted(ran_out, 'job')} ran out and never finished, so this allows "
+                f"up to {STEP} times what was too little."
+            )
+        if others := len(unfinished) - ran_out:
+            yield f"{counted(others, 'job')} never finished for other reasons, and may need more."
 
 
-def _bounds(jobs: Sequence[Job], resource: Resource) -> list[Bounds]:
-    return [reduce(Bounds.then, (Bounds.of(r, resource) for r in job.attempts)) for job in jobs]
+def _by_job(records: Sequence[AttemptRecord]) -> dict[object, list[AttemptRecord]]:
+    jobs: defaultdict[object, list[AttemptRecord]] = defaultdict(list)
+    for record in records:
+        jobs[frozenset(record.job.wildcards.items())].append(record)
+    return jobs
 
 
-def _cover(bounds: Bounds, resource: Resource) -> int:
-    """No more than was enough, which may be a ceiling or a size that the tool fills."""
-    if bounds.measured > bounds.enough > 0 or not (bounds.enough or bounds.too_little):
-        return resource.padded(max(bounds.measured, bounds.at_least))
-    return min(resource.padded(bounds.need), bounds.enough) or STEP * bounds.too_little
+def _unresolved(records: Sequence[AttemptRecord], code: str) -> list[AttemptRecord]:
+    """Kills under older code, at less than any job has passed with under this one."""
+    passed = (r.mem_mb or 0 for r in records if r.job.code == code and r.outcome is Cause.SUCCESS)
+    least = min(passed, default=0)
+    killed = (r for r in records if r.job.code != code and r.outcome is Cause.OOM)
+    return [record for record in killed if 0 < (record.mem_mb or 0) < least]
 
 
-def _memory(jobs: Sequence[Job]) -> _Size | None:
-    """The cheaper of a constant and the learner's trend, each lifted to cover every job."""
-    known = _bounds(jobs, MEMORY)
-    if not any(bounds.measured or bounds.too_little for bounds in known):
-        return None
-    sizes = [(b.input_mb or 0, max(_cover(b, MEMORY), MEMORY_FLOOR_MB)) for b in known]
-    constant = _Size(max(size for _, size in sizes))
-    measured = [bounds for bounds in known if bounds.is_measured]
-    trend = Trend.of(measured, fewest=3)  # few will do, as the line is lifted above them all
-    if not trend.slope or max(sizes)[0] < 1.5 * min(sizes)[0]:
-        return constant
-    slope = float(f"{trend.slope * statistics.fmean(b.need for b in measured):.3g}")
-    base = math.ceil(max(size - slope * input_mb for input_mb, size in sizes))
-    line = _Size(base, slope, least=min(size for _, size in sizes))
-    return line if line.cost(jobs) < (1 - _LEAST_GAIN) * constant.cost(jobs) else constant
+def _ceiling(seen: int | None, jobs: Sequence[Bounds]) -> int | None:
+    """A first request is not held to a ceiling, so a job may have passed above it."""
+    return seen and max(seen, *(bounds.enough for bounds in jobs))
 
 
-def _was_missized(job: Job) -> bool:
+def _was_missized(record: AttemptRecord) -> bool:
     """It ran out, went over a limit that is not enforced, or did not get the Snakefile's size."""
-    return any(
-        record.outcome is Cause.OOM
-        or (record.mem_mb and (_was_resized(record) or _overran(record)))
-        for record in job.attempts
-    )
+    if record.outcome is Cause.OOM or (record.peak_mb or 0) > (record.mem_mb or 0):
+        return True
+    return bool(record.reason) and record.mem_mb != record.asked_mb and not was_refused(record)
 
 
-def _was_resized(record: AttemptRecord) -> bool:
-    """A job that asks for nothing gets the site's default, unless there is a reason."""
-    return record.mem_mb != record.asked_mb if record.asked_mb else bool(record.reason)
+def _formula(line: Line, jobs: Sequence[Bounds]) -> int | str:
+    if not line.slope:
+        return line.base
+    offset = f"{'-' if line.base < 0 else '+'} {abs(line.base)}"
+    text = f"max({line.least}, int({line.slope:g} * input.size_mb {offset}))"
+    text = f"min({line.most}, {text})" if line.most else text
+    return f"{text} if {_INPUT_EXISTS} else {max(line.at(bounds.input_mb) for bounds in jobs)}"
 
 
-def _overran(record: AttemptRecord) -> bool:
-    return (record.peak_mb or 0) > (record.mem_mb or 0)
-
-
-def _findings(jobs: Sequence[Job]) -> str:
-    ends = [record.outcome for job in jobs for record in job.attempts]
-    peaks = [job.success.peak_mb for job in jobs if job.success and job.success.peak_mb]
-    findings = [counted(len(jobs), "job")]
-    if peaks:
-        findings.append(f"peak {span(min(peaks), max(peaks))} MB")
-    for cause, noun in ((Cause.OOM, "OOM kill"), (Cause.TIMEOUT, "timeout")):
-        if cause in ends:
-            findings.append(counted(ends.count(cause), noun))
-    return ", ".join(findings)
-
-
-def _caveats(jobs: Sequence[Job], size: _Size) -> Iterator[str]:
-    if size.slope:
-        inputs = [job.identity.input_mb for job in jobs if job.identity.input_mb is not None]
+def _caveats(line: Line, jobs: Sequence[Bounds], sizes: Sequence[int]) -> Iterator[str]:
+    if line.slope:
+        inputs = [bounds.input_mb for bounds in jobs if bounds.input_mb is not None]
         yield f"Fitted to inputs of {figure(min(inputs))} to {figure(max(inputs))} MB."
-        return
-    typical = statistics.median(_cover(bounds, MEMORY) for bounds in _bounds(jobs, MEMORY))
-    if size.base > _OUTLIER_FACTOR * typical:
+    elif max(sizes) > _OUTLIER_FACTOR * (typical := statistics.median(sizes)):
         yield (
             f"Half of the jobs would do with {megabytes(typical)}. "
             "It may be cheaper to ask for that and let the others retry."
         )
 
 
-def _guesses(jobs: Sequence[Job]) -> Iterator[str]:
-    unfinished = sum(
-        any(record.outcome in (Cause.OOM, Cause.TIMEOUT) for record in job.attempts)
-        for job in jobs
-        if not job.success
-    )
-    if unfinished:
-        yield (
-            f"A guess: {counted(unfinished, 'job')} ran out and never finished, so this allows "
-            f"{STEP} times what was too little."
-        )
-        yield "Check it against your ceilings: a first request is never held to them."
+def _entry(rule: str, value: object, notes: Sequence[str]) -> list[str]:
+    entry = textwrap.indent(yaml.safe_dump({rule: value}, width=1000), "  ")
+    return [*(f"  # {escape_controls(note)}" for note in notes), *entry.splitlines()]
 
 
 def _saving(spent: float, expected: float) -> str:

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -10,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snakemake_executor_plugin_oomaware.cli import main
-from snakemake_executor_plugin_oomaware.model.attempts import Cause
+from snakemake_executor_plugin_oomaware.model.attempts import Cause, Sizing
 from snakemake_executor_plugin_oomaware.model.request import MEMORY_FLOOR_MB
 from snakemake_executor_plugin_oomaware.reporting.suggestions import profile_block, suggest
 from tests.unit.made_up_history import attempt, store
@@ -20,10 +19,16 @@ rule all:
     input: expand("{sample}.{step}", sample=list("abcd"), step=["align", "sort"])
 
 rule align:
-    input: "{sample}.in"
+    input: "{sample}.copy"
     output: "{sample}.align"
+    params: heap=lambda wildcards, resources: int(resources.mem_mb * 0.8)
     resources: mem="50G"
     shell: "echo {resources.mem_mb} > {output}"
+
+rule copy:
+    input: "{sample}.in"
+    output: "{sample}.copy"
+    shell: "cp {input} {output}"
 
 rule sort:
     input: "{sample}.align"
@@ -47,8 +52,14 @@ def generous(inputs_and_peaks):
     ]
 
 
-def evaluate(value, input_mb):
-    return eval(str(value), {"input": SimpleNamespace(size_mb=input_mb)})
+class Input(list):
+    size_mb = 0
+
+
+def evaluate(value, input_mb, files=()):
+    given = Input(files)
+    given.size_mb = input_mb
+    return eval(str(value), {"input": given})
 
 
 def test_a_generous_request_is_lowered_to_the_peak_and_a_margin():
@@ -67,7 +78,7 @@ def test_a_rule_that_fits_or_fills_whatever_it_gets_is_left_alone():
 
 
 def test_a_size_that_history_had_to_raise_is_written_down():
-    assert resources(attempt(asked_mb=500, peak_mb=900)) == {"mem_mb": 1000}
+    assert resources(attempt(asked_mb=500, peak_mb=900, reason="history")) == {"mem_mb": 1000}
 
 
 def test_a_site_default_that_fits_is_left_alone_unless_it_was_raised():
@@ -96,10 +107,51 @@ def test_a_job_that_never_finished_makes_the_size_a_guess():
     assert "A guess" not in block(killed, attempt(run_id="later", mem_mb=4000, peak_mb=1200))
 
 
-def test_a_crash_can_raise_a_size_but_never_lowers_one():
+def test_a_crash_keeps_a_rule_from_being_lowered_and_is_mentioned():
     crash = attempt(sample="b", outcome=Cause.FAILED, peak_mb=600)
     assert resources(crash) is None
-    assert resources(crash, attempt(peak_mb=200)) == {"mem_mb": 700}
+    assert resources(crash, attempt(peak_mb=200)) is None
+    assert "1 job never finished" in block(crash, attempt(peak_mb=200))
+
+
+def test_it_never_returns_to_a_size_at_which_the_tool_failed():
+    pasted = attempt(outcome=Cause.FAILED, asked_mb=450, mem_mb=450, peak_mb=380, submitted=2)
+    before, after = (attempt(peak_mb=400, submitted=when) for when in (1, 3))
+    assert resources(before, pasted, after) is None
+    assert resources(before, pasted) != {"mem_mb": 450}
+
+
+def test_a_command_that_follows_its_memory_is_lowered_only_to_a_size_that_passed():
+    generous = attempt(peak_mb=300, sizing=Sizing(follows_mem=True))
+    fitted = attempt(sample="b", mem_mb=600, peak_mb=250, sizing=Sizing(lowered=True))
+    assert resources(generous) is None and "follows mem_mb" in block(generous)
+    assert resources(generous, fitted) == {"mem_mb": 600}
+
+
+def test_a_guess_keeps_to_the_ceiling_that_a_run_met():
+    killed = attempt(outcome=Cause.OOM, sizing=Sizing(max_mem_mb=1500))
+    assert resources(killed) == {"mem_mb": 1500}
+    assert "more than 1500 MB" in block(killed)
+
+
+def test_memory_per_cpu_stays_in_that_form():
+    sizing = Sizing(follows_mem=False, mem_per="cpu", mb_per_cpu=250)
+    assert resources(attempt(peak_mb=350, cpus=4, sizing=sizing)) == {"mem_mb_per_cpu": 100}
+
+
+def test_idle_threads_and_a_generous_runtime_are_cut():
+    idle = attempt(peak_mb=990, threads=16, cpus=16, cpu_s=2 * 3600, runtime=1440)
+    assert yaml.safe_load(block(idle)) == {
+        "set-resources": {"align": {"runtime": 180}},
+        "set-threads": {"align": 3},
+    }
+    assert not yaml.safe_load(block(attempt(peak_mb=990, threads=4, cpu_s=3 * 3600, runtime=240)))
+
+
+def test_imported_jobs_count_until_they_have_run_here():
+    old = attempt(imported="benchmarks", mem_mb=None, asked_mb=None, peak_mb=2000, submitted=0)
+    assert resources(old) == {"mem_mb": 2200}
+    assert resources(old, attempt(code="v1", peak_mb=400)) == {"mem_mb": 450}
 
 
 def test_a_timeout_adds_a_runtime():
@@ -107,8 +159,10 @@ def test_a_timeout_adds_a_runtime():
     assert resources(late, attempt(runtime=120, peak_mb=990)) == {"runtime": 120}
 
 
-def test_attempts_with_older_code_do_not_count():
+def test_a_kill_under_older_code_counts_until_that_size_has_passed():
     old = attempt(code="old", outcome=Cause.OOM, submitted=1)
+    larger = attempt(code="new", peak_mb=400, mem_mb=2000, asked_mb=2000, submitted=2)
+    assert resources(larger, old) is None
     assert resources(attempt(code="new", peak_mb=400, submitted=2), old) == {"mem_mb": 450}
 
 
@@ -141,6 +195,7 @@ def test_the_printed_value_covers_every_recorded_peak(slope, points):
     points = [(round(input_mb, 3), rest + slope * input_mb) for input_mb, rest in points]
     value = resources(*generous(points))["mem_mb"]
     assert all(evaluate(value, input_mb) >= 1.099 * peak for input_mb, peak in points)
+    assert all(evaluate(value, None, ["missing"]) >= 1.099 * peak for _, peak in points)
     assert evaluate(value, 0) >= MEMORY_FLOOR_MB
 
 

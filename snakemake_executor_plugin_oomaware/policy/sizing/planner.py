@@ -34,6 +34,7 @@ class Planner:
         self._refused_as_small: dict[tuple[str, Resource], int] = {}
         self._mem_cpus: dict[tuple[str, int], tuple[str, int]] = {}  # by rule and CPUs asked for
         self._results: dict[str, int] = {}  # in this run, for each rule that it has planned
+        self._highest: dict[str, float] = {}
         self._unreviewed: Counter[str] = Counter()
         self._to_resize: set[str] = set()
 
@@ -48,7 +49,13 @@ class Planner:
             self._results[rule] += 1
             self._unreviewed[rule] += 1
             ran_out = record.outcome in (Cause.OOM, Cause.TIMEOUT)
-            if ran_out or self._unreviewed[rule] >= NEWS_SHARE * self._results[rule]:
+            highest = self._highest.get(rule, 0)
+            self._highest[rule] = max(highest, record.peak_mb or 0)
+            if (
+                ran_out
+                or self._highest[rule] > 1.02 * highest
+                or self._unreviewed[rule] >= NEWS_SHARE * self._results[rule]
+            ):
                 self._to_resize.add(rule)
 
     def observe_running(
@@ -257,9 +264,10 @@ class Planner:
         better = advice.size if advice else written
         if plan.last and (advice is None or better <= size):
             return wish
-        will_fail = better > written >= size
+        # A longer time limit costs the job its turn, and a lowered one has a wide margin.
+        needs_more = better > size and (resource is MEMORY or better > written >= size)
         far_off = max(better, size) > resource.slack * min(better, size)
-        return advice if will_fail or far_off else wish
+        return advice if needs_more or far_off else wish
 
     def _has_say(self, job: JobSpec, plan: Plan, resource: Resource) -> bool:
         lowers = self._lowers(job, plan.declared, resource)
