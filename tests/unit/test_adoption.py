@@ -1,0 +1,70 @@
+"""What an earlier run's groups mean for a run that has dealt their members differently."""
+
+import pytest
+
+from snakemake_executor_plugin_oomaware.model.attempts import AttemptRecord, Cause, Identity
+from snakemake_executor_plugin_oomaware.model.job import JobSpec
+from snakemake_executor_plugin_oomaware.model.request import Request
+from snakemake_executor_plugin_oomaware.store.journal import Journal, JournalEntry
+from snakemake_executor_plugin_oomaware.tracking.adoption import Adoption, Way
+from snakemake_executor_plugin_oomaware.tracking.attempt import AttemptState
+from snakemake_executor_plugin_oomaware.tracking.events import EndEvent
+
+RULE = Identity("work")
+
+
+def group(members, **changed):
+    return JobSpec(RULE, {}, definitions=dict.fromkeys(members, "as it was") | changed)
+
+
+@pytest.fixture
+def adoption(tmp_path):
+    """The groups ab and cd are running."""
+    journal = Journal(tmp_path / "earlier")
+    journal.create()
+    journal.opened(
+        JournalEntry(
+            name, RULE, 1, Request(), definitions=group(name).definitions, outputs=(*name,)
+        )
+        for name in ("ab", "cd")
+    )
+    adoption = Adoption([journal], {"earlier"}, began=0)
+    for attempt in adoption.of_dead_runs:
+        attempt.move(AttemptState.SUBMITTED)
+        attempt.allocation.was_alive = True
+    return adoption
+
+
+def end(adoption, *causes):
+    for attempt, cause in zip(adoption.of_dead_runs, causes, strict=True):
+        adoption.ended(EndEvent(attempt), AttemptRecord("earlier", RULE, 1, cause))
+        attempt.move(AttemptState.ENDED)
+
+
+@pytest.mark.parametrize(
+    ("job", "way", "tokens"),
+    [
+        (group("ba"), Way.ADOPT, ["ab"]),
+        (group("ac"), Way.WAIT, ["ab", "cd"]),
+        (group("abx"), Way.WAIT, ["ab"]),
+        (group("ac", c="edited"), Way.CANCEL, ["cd"]),
+        (group("xy"), Way.SUBMIT, []),
+    ],
+)
+def test_running_work_is_cancelled_only_if_a_member_has_changed(adoption, job, way, tokens):
+    decision = adoption.decide(job, ())
+
+    assert (decision.way, [old.entry.token for old in decision.attempts]) == (way, tokens)
+
+
+def test_members_that_the_old_groups_made_do_not_run_again(adoption):
+    end(adoption, Cause.SUCCESS, Cause.SUCCESS)
+
+    assert adoption.decide(group("ac"), ()).way is Way.ALREADY_DONE
+    assert adoption.decide(group("bx"), ())[::2] == (Way.SUBMIT, ("b",))
+
+
+def test_members_of_an_old_group_that_failed_do(adoption):
+    end(adoption, Cause.SUCCESS, Cause.FAILED)
+
+    assert adoption.decide(group("ac"), ())[::2] == (Way.SUBMIT, ("a",))
