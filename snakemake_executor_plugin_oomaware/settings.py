@@ -25,9 +25,11 @@ _UNNEEDED = "Accepted for profiles of the slurm executor, and no longer needed."
 
 
 def _flag(default: object, text: str, metavar: str | None = None) -> Any:
-    metadata: dict[str, object] = {"help": text, "metavar": metavar}
-    if type(default) in (int, float):
-        metadata["type"] = str  # config.py reads it, and has more to say than "invalid int value"
+    kind = Path if metavar in ("DIR", "FILE") else str if default is None else type(default)
+    metadata: dict[str, object] = {"help": text, "metavar": metavar, "type": kind}
+    if kind in (int, float):
+        # config/options.py reads the text, and has more to say than "invalid int value".
+        metadata |= {"parse_func": str, "unparse_func": str}
     return field(default=default, metadata=metadata)
 
 
@@ -115,6 +117,9 @@ class ExecutorSettings(ExecutorSettingsBase):
             "as in mem={resources.mem_gb}G.",
             "metavar": "OPTION",
             "nargs": "+",
+            "type": str,
+            "parse_func": tuple,  # or Snakemake would apply `type` to the whole list
+            "unparse_func": list,
         },
     )
     no_srun: bool = _flag(False, "Run jobs in the batch step, which saves SLURM a step per job.")

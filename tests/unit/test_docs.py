@@ -61,7 +61,7 @@ def test_a_broken_link_is_found(tmp_path):
     assert list(broken_links(page)) == ["#code", "page.md#again-2", "gone.md"]
 
 
-@pytest.mark.parametrize("page", ["intro.md"])
+@pytest.mark.parametrize("page", ["intro.md", "further.md"])
 def test_the_pages_that_the_plugin_catalog_inlines_have_no_relative_links(page):
     assert relative_links((ROOT / "docs" / page).read_text()) == []
 

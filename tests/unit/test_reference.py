@@ -3,6 +3,9 @@
 import re
 from dataclasses import fields
 from pathlib import Path
+from typing import get_args
+
+from snakemake_interface_executor_plugins.registry import ExecutorPluginRegistry
 
 import snakemake_executor_plugin_oomaware as package
 from snakemake_executor_plugin_oomaware.policy import resources
@@ -57,3 +60,13 @@ def test_every_variable_that_the_submit_host_heeds_is_listed():
 
     assert looked_up | {name for name in mentioned if name.startswith("SBATCH_")} <= listed
     assert listed <= mentioned
+
+
+def test_the_plugin_catalog_sees_each_settings_real_type():
+    shown = ExecutorPluginRegistry().get_plugin("oomaware").get_settings_info()
+
+    for info, setting in zip(shown, fields(package.ExecutorSettings), strict=True):
+        declared = setting.type
+        while get_args(declared):
+            declared = get_args(declared)[0]
+        assert info["type"] is declared, setting.name
