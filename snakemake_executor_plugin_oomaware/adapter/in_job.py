@@ -177,8 +177,8 @@ class Work:
 
     def _stop_if_cancelled(self) -> None:
         """If the notes are gone with the claim, the spool was deleted and nobody cancelled."""
-        withdrawn = not os.path.exists(self._claim) and read_notes(self._notes, "pid")
-        if withdrawn or read_notes(self._notes, "terminated"):
+        withdrawn = not os.path.exists(self._claim) and read_notes(self._notes).pid
+        if withdrawn or read_notes(self._notes).terminated:
             self._stop()
 
     def _stop(self) -> NoReturn:

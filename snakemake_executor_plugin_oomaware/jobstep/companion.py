@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from . import allocation, processes
 from .cgroup import JobCgroup
+from .outputs import remove_outputs
 from .sentry import Sentries
 from .spool import EXIT_OOM, RUN_MARK, Pulse, Spool, Ticket, Verdict, read_notes, remove
 from .watch import TICK_S, Watch
@@ -97,7 +98,7 @@ class Companion:
         if verdict.oom:
             _say(f"job {self._pulse.slurm_id} ran out of memory: {verdict.oom}")
         if verdict.exit_code == EXIT_OOM or verdict.terminated:
-            _discard(self._ticket.outputs)  # Snakemake may already have marked them complete
+            remove_outputs(self._ticket.outputs, self._ticket.directories)
         if verdict.conclusive:
             self._spool.release(self._token, self._pulse.slurm_id)
         try:
@@ -118,7 +119,7 @@ class Companion:
             pid, status = os.waitpid(self._pulse.child, os.WNOHANG)
             self._exit_code = os.waitstatus_to_exitcode(status) if pid else None
         elif not processes.alive(self._pulse.child):  # not our child, so its status is lost
-            self._exit_code = 0 if read_notes(self._notes, "succeeded") == [True] else 1
+            self._exit_code = 0 if read_notes(self._notes).succeeded == (True,) else 1
         return self._exit_code is not None
 
     def _wait(self, seconds: float) -> None:
@@ -129,7 +130,7 @@ class Companion:
             self._terminated |= number == signal.SIGTERM
             if not self._work_ended():
                 # srun answers SIGTERM by killing its step, so go round it.
-                processes.send([*read_notes(self._notes, "pid"), self._pulse.child][0], number)
+                processes.send([*read_notes(self._notes).pid, self._pulse.child][0], number)
 
     def _end_work(self) -> bool:
         """Leave no process behind. srun goes last, so that SLURM records the step's true end."""
@@ -149,9 +150,9 @@ class Companion:
 
     def _conclude(self, *, all_gone: bool) -> Verdict:
         watch, alone = self._watch, self._pulse.nodes == 1
-        for resident_mb in read_notes(self._notes, "peak_mb"):
+        for resident_mb in read_notes(self._notes).peak_mb:
             watch.meter.add_process_peak(resident_mb)
-        self._terminated |= any(read_notes(self._notes, "terminated"))
+        self._terminated |= any(read_notes(self._notes).terminated)
         succeeded = self._exit_code == 0 and (self._ticket.ignore_oom or not watch.evidence)
         oom = "" if succeeded else watch.evidence
         quiet = alone and watch.kernel_quiet and not self._took_over
@@ -164,7 +165,7 @@ class Companion:
             conclusive=certain and alone and all_gone and not self._terminated,
             kernel_quiet=quiet,
             enforced=bool(watch.cgroup and watch.cgroup.limit_mb()),
-            rule_exit_codes=tuple(read_notes(self._notes, "rule_exit_code")),
+            rule_exit_codes=tuple(read_notes(self._notes).rule_exit_code),
             curve=() if succeeded else watch.meter.curve,
         )
 
@@ -177,7 +178,7 @@ class Companion:
             heard=time.time(),
             used_mb=meter.used,
             peak_mb=meter.peak,
-            cpu_s=cpu_s or max(read_notes(self._notes, "cpu_s"), default=None),
+            cpu_s=cpu_s or max(read_notes(self._notes).cpu_s, default=None),
         )
 
     def _write_pulse(self) -> float:
@@ -220,14 +221,6 @@ def _move_log(staged: str, final: str) -> None:
             os.symlink(final, staged)
     except OSError as error:
         _say(f"could not move this log to {final}: {error}")
-
-
-def _discard(outputs: tuple[str, ...]) -> None:
-    for path in outputs:
-        if not remove(path) and os.path.isdir(path):
-            import shutil  # only now, when the job's memory is free again
-
-            shutil.rmtree(path, ignore_errors=True)
 
 
 def _say(message: str) -> None:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from .cgroup import read_text
+from .cgroup import JobCgroup, read_text
 
 PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _PARENT, _GROUP, _BORN = 1, 2, 19  # fields of /proc/PID/stat, counted from after the name
@@ -23,23 +23,70 @@ def listen(*also: int) -> int:
 
 
 def offspring() -> set[int]:
-    """This process's descendants, and the orphans that they left in its process group."""
-    own = _stat(os.getpid())
+    """The live processes that this one has started, directly or not, orphans included."""
+    return {pid for family in families().values() for pid in family}
+
+
+def families() -> dict[int, set[int]]:
+    """The offspring, by the child or orphan from which each descends.
+
+    An orphan is younger than this process, part of its job, and adopted by one of its ancestors.
+    """
+    me, cgroup = os.getpid(), JobCgroup.find()
+    age = (int(_stat(me)[_BORN]), me)
     younger = {
-        pid
-        for pid in _all()
-        if (fields := _stat(pid))
-        and fields[_GROUP] == own[_GROUP]
-        and int(fields[_BORN]) > int(own[_BORN])
+        pid: fields
+        for pid in (cgroup.pids() if cgroup else _all())
+        if (fields := _stat(pid)) and (int(fields[_BORN]), pid) > age and _is_work(pid)
     }
-    return younger | descendants(os.getpid())
+    children = _children(younger)
+    adopters = _ancestors(me) if younger else set()
+    found = {}
+    for pid, fields in younger.items():
+        parent = int(fields[_PARENT])
+        orphan = parent in adopters and (cgroup is not None or _in_this_job(pid, fields))
+        if parent == me or orphan:
+            found[pid] = {pid, *_below(pid, children)}
+    return found
+
+
+def is_child(pid: int) -> bool:
+    return _stat(pid)[_PARENT : _PARENT + 1] == [str(os.getpid())]
+
+
+def name(pid: int) -> str:
+    """Such as `gzip (1234)`."""
+    return f"{read_text(f'/proc/{pid}/comm').strip() or 'process'} ({pid})"
+
+
+def _ancestors(pid: int) -> set[int]:
+    found = {1}
+    while (fields := _stat(pid)) and (pid := int(fields[_PARENT])) not in found:
+        found.add(pid)
+    return found
+
+
+def _in_this_job(pid: int, fields: list[str]) -> bool:
+    """Without a cgroup. A daemon leaves its process group, but keeps its environment."""
+    if int(fields[_GROUP]) == os.getpgrp():
+        return True
+    job = os.environ.get("SLURM_JOB_ID")
+    return bool(job) and f"SLURM_JOB_ID={job}" in read_text(f"/proc/{pid}/environ").split("\0")
 
 
 def descendants(root: int, among: set[int] | None = None) -> set[int]:
+    return _below(root, _children({pid: _stat(pid) for pid in among or _all()}))
+
+
+def _children(stats: dict[int, list[str]]) -> dict[int, list[int]]:
     children: dict[int, list[int]] = {}
-    for pid in among or _all():
-        if fields := _stat(pid):
+    for pid, fields in stats.items():
+        if fields:
             children.setdefault(int(fields[_PARENT]), []).append(pid)
+    return children
+
+
+def _below(root: int, children: dict[int, list[int]]) -> set[int]:
     found: set[int] = set()
     waiting = [root]
     while waiting:
@@ -67,8 +114,9 @@ def needed_mb(pid: int) -> float:
 
 
 def send(pid: int, number: int) -> None:
-    with suppress(OSError):
-        os.kill(pid, number)
+    if pid > 0:  # 0 would be the whole process group
+        with suppress(OSError, OverflowError):
+            os.kill(pid, number)
 
 
 def kill_all(find: Callable[[], set[int]], wait_s: float) -> bool:

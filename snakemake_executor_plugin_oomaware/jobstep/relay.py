@@ -13,7 +13,8 @@ import time
 
 from . import processes
 from .cgroup import JobCgroup
-from .spool import add_note
+from .leftovers import end_leftovers, wait_for_writers
+from .spool import Ticket, add_note
 
 _SAMPLE_S = 1.0
 _KILL_WAIT_S = 30.0  # SLURM's default KillWait
@@ -21,10 +22,11 @@ _DUPLICATE_S = 1.0  # SLURM and the companion may both deliver one signal
 
 
 class Relay:
-    def __init__(self, notes: str) -> None:
+    def __init__(self, notes: str, ticket: Ticket | None = None) -> None:
         self._notes = notes
+        self._ticket = ticket
         self._tree_peak_mb = 0.0
-        self._terminated = False
+        self.terminated = False  # from then on, the job may remove or mark nothing
         self._measures = JobCgroup.find() is None
 
     def start(self) -> None:
@@ -33,12 +35,14 @@ class Relay:
         add_note(self._notes, pid=os.getpid())
 
     def finish(self, *, succeeded: bool) -> None:
-        """SIGTERM ends a rule's shell at once, so wait for a tool that is still saving its work."""
+        """Wait for what is still being written, end the remaining processes, and report."""
+        # SIGTERM ends a rule's shell at once, while its tool may still be saving its work.
         deadline = time.monotonic() + _KILL_WAIT_S
-        while self._terminated and time.monotonic() < deadline:
-            if not any(map(processes.alive, processes.offspring())):
-                break
+        while self.terminated and time.monotonic() < deadline and processes.offspring():
             time.sleep(0.1)
+        if self._ticket and not self.terminated:
+            wait_for_writers(self._ticket.written if succeeded else (), self._ticket.logs)
+        end_leftovers()
         own = resource.getrusage(resource.RUSAGE_SELF)
         children = resource.getrusage(resource.RUSAGE_CHILDREN)
         peak_mb = processes.needed_mb(os.getpid())
@@ -64,7 +68,7 @@ class Relay:
                         _pass_on(number)
 
     def _terminate(self) -> None:
-        self._terminated = True
+        self.terminated = True
         add_note(self._notes, terminated=True)  # the companion may not have been sent it
         everyone = processes.offspring()  # where SLURM signals all, the shell may be gone already
         if not everyone:  # the rule is a `run:` block in this process, or has yet to start

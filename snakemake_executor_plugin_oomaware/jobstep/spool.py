@@ -3,13 +3,21 @@
 A Ticket is an attempt's permit to run. The job claims it by renaming it and the executor
 withdraws it by deleting it. Only one of the two can succeed, so a withdrawn attempt is known
 never to have started and never to start, whatever SLURM has or has not told us.
+
+The claimed Ticket is the job's licence to touch outputs. The executor removes it when it cancels.
 """
 
 import json
 import os
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
+from .decoding import decode
+
+FORMAT = 2  # 0.1.0 wrote none, which is 1. Raise it when an older reader would go wrong.
+MAX_FILE_MB = 64
 EXIT_OOM = 87  # the companion's own exit code, so the cause survives a full disk
 RUN_MARK = "oomaware: starting on node"  # opens each run's part of a requeued job's log
 
@@ -19,18 +27,20 @@ class Ticket(NamedTuple):
 
     command: list[str]
     workdir: str
-    launch: dict[str, Any]  # opaque here; the Snakemake in the job reads it
+    launch: dict[str, Any]  # opaque here; the command reads it
     mem_mb: int | None = None
     mem_per: str = "node"
     use_srun: bool = True
     ignore_oom: bool = False
-    outputs: tuple[str, ...] = ()  # removed if the job is aborted
+    outputs: tuple[str, ...] = ()  # files to remove if the job is aborted
     log_dir: str = ""
-    directories: tuple[str, ...] = ()  # likewise; outputs that are flagged `directory()`
-    written: tuple[str, ...] = ()  # outputs and logs, whose writers the job waits for
-    runtime: int | None = None  # the job's own limit, in minutes
-    expected_s: float | None = None  # in a pack
-    pack: bool = False
+    directories: tuple[str, ...] = ()  # likewise, the outputs that are flagged `directory()`
+    written: tuple[str, ...] = ()  # the job waits while one of these is open for writing
+    logs: tuple[str, ...] = ()  # likewise, but only for a short time
+    runtime: int | None = None  # its own time limit, in minutes
+    expected_s: float | None = None
+    pack: bool = False  # it has no command, and runs the Tickets that are added to it
+    revision: int = 0
 
 
 class Pulse(NamedTuple):
@@ -51,7 +61,7 @@ class Pulse(NamedTuple):
     peak_mb: float | None = None
     cpu_s: float | None = None
     child: int = 0
-    revision: int = 0  # of the Ticket that it runs by
+    revision: int = 0  # of the Ticket that it runs
 
 
 class Verdict(NamedTuple):
@@ -66,45 +76,59 @@ class Verdict(NamedTuple):
     enforced: bool = False  # a cgroup limited its memory
     rule_exit_codes: tuple[int, ...] = ()
     curve: tuple[tuple[float, float], ...] = ()
-    timed_out: bool = False  # in a pack, at its own limit
-    node_oom: bool = False  # the node's own OOM killer struck, far below the job's limit
-    startup_s: float | None = None  # until the rule's command began
-    loading: bool = False  # it ended while the Snakefile was still loading
+    timed_out: bool = False  # it was in a pack, and reached its own time limit
+    node_oom: bool = False  # `oom` is a kill by the node's OOM killer, far below the job's limit
+    startup_s: float | None = None  # until the rule's command began, if it did
+    loading: bool = False  # it ended while the Snakefile was being loaded
     log_tail: str = ""  # the ends of rule logs that only the node can see
+    start_error: str = ""  # why the companion could not start the command
 
     @property
     def clean(self) -> bool:
         return self.exit_code == 0 and not self.terminated
 
 
+class Notes(NamedTuple):
+    """What the command has told the companion with `add_note`: each name's values, in order."""
+
+    pid: tuple[int, ...] = ()
+    loading: tuple[bool, ...] = ()
+    markers: tuple[dict[str, int], ...] = ()
+    rule_started: tuple[float, ...] = ()
+    rule_exit_code: tuple[int, ...] = ()
+    log_tail: tuple[str, ...] = ()
+    terminated: tuple[bool, ...] = ()
+    succeeded: tuple[bool, ...] = ()
+    peak_mb: tuple[float, ...] = ()
+    cpu_s: tuple[float, ...] = ()
+
+
 _Message = TypeVar("_Message", Ticket, Pulse, Verdict)
+Warn = Callable[[str], None]
 
 
 class Spool:
-    """One run's folder. An attempt is named by a token that is unique within it."""
+    """One run's folder. An attempt is named by a token that is unique within it.
 
-    def __init__(self, folder: str) -> None:
+    A reader gives None for a file that is missing. If it is there but of no use, the reader
+    also passes the reason to `warn`.
+    """
+
+    def __init__(self, folder: str, warn: Warn = lambda _: None) -> None:
         self.folder = folder
+        self._warn = warn
 
     def create(self) -> None:
+        os.makedirs(self.folder, mode=0o755, exist_ok=True)  # no one else may plant a Ticket
         for name in ("tickets", "running", "verdicts"):
             os.makedirs(self._path(name), mode=0o755, exist_ok=True)
 
     def issue(self, token: str, ticket: Ticket) -> None:
-        write_json(self._path("tickets", token), ticket._asdict())
+        self._write(self._path("tickets", token), ticket._asdict())
 
-    def revise(self, token: str, number: int, ticket: Ticket) -> None:
-        """Offer a Ticket for another size, before SLURM is asked to resize the job."""
-        write_json(self._path("tickets", f"{token}.{number}"), ticket._asdict())
-
-    def add_to_pack(self, pack: str, tokens: list[str]) -> None:
-        with open(self._path("running", f"{pack}.pack"), "a", opener=owner_only) as file:
-            file.write("".join(f"{token}\n" for token in tokens))
-
-    def pack_members(self, pack: str) -> list[str]:
-        with suppress(OSError), open(self._path("running", f"{pack}.pack")) as file:
-            return file.read().split("\n")[:-1]
-        return []
+    def ticket(self, token: str) -> Ticket | None:
+        """The Ticket, if it is still unclaimed."""
+        return _read(Ticket, self._path("tickets", token), self._warn)
 
     def unclaimed(self) -> set[str]:
         return self._list("tickets")
@@ -118,7 +142,7 @@ class Spool:
         claimed = self.claim_path(token, slurm_id)
         with suppress(FileNotFoundError):
             os.rename(self._path("tickets", token), claimed)
-        return read_ticket(claimed)
+        return _read(Ticket, claimed, self._warn)
 
     def release(self, token: str, slurm_id: str) -> None:
         """End the claim, so that SLURM could rerun the job only as a no-op."""
@@ -127,18 +151,50 @@ class Spool:
     def claim_path(self, token: str, slurm_id: str) -> str:
         return self._path("running", f"{token}.{slurm_id}.ticket")
 
+    def revise(self, token: str, number: int, ticket: Ticket) -> None:
+        """Offer the Ticket for another size, before the job is resized. Number them from 1."""
+        self._write(self._revision_path(token, number), ticket._replace(revision=number)._asdict())
+
+    def revisions(self, token: str) -> Iterator[Ticket]:
+        for number in count(1):
+            if not (ticket := _read(Ticket, self._revision_path(token, number), self._warn)):
+                return
+            yield ticket
+
+    def rewrite_claim(self, token: str, slurm_id: str, ticket: Ticket) -> None:
+        """In place, because a rename could bring back a claim that was just released."""
+        with open(self.claim_path(token, slurm_id), "r+", encoding="utf-8") as file:
+            file.write(json.dumps({"format": FORMAT, **ticket._asdict()}))
+            file.truncate()
+
+    def add_to_pack(self, pack: str, tokens: Iterable[str]) -> None:
+        # In quotes and on a fresh line, so that a torn write can't spell another token.
+        text = "".join(f"\n{json.dumps(token)}\n" for token in tokens)
+        path = self._pack_path(pack)
+        self._remake_folder_of(path)
+        with open(path, "a", encoding="utf-8", opener=owner_only) as file:
+            file.write(text)
+
+    def pack_members(self, pack: str) -> list[str]:
+        return self.pack_members_after(pack, 0)[0]
+
+    def pack_members_after(self, pack: str, offset: int) -> tuple[list[str], int]:
+        """Those listed after `offset`, and the offset to give next time."""
+        values, offset = _read_lines(self._pack_path(pack), offset)
+        return [each for each in values if isinstance(each, str) and _is_name(each)], offset
+
     def notes_path(self, token: str) -> str:
         return self._path("running", f"{token}.notes")
 
     def write_pulse(self, token: str, pulse: Pulse) -> None:
-        write_json(self._path("running", f"{token}.pulse"), pulse._asdict())
+        self._write(self._path("running", f"{token}.pulse"), pulse._asdict())
 
     def pulse(self, token: str) -> Pulse | None:
-        return _decode(Pulse, read_json(self._path("running", f"{token}.pulse")))
+        return _read(Pulse, self._path("running", f"{token}.pulse"), self._warn)
 
     def write_verdict(self, token: str, verdict: Verdict) -> None:
         fields = {**verdict._asdict(), "pulse": verdict.pulse._asdict()}
-        write_json(self._path("verdicts", f"{token}.{verdict.pulse.restart}"), fields)
+        self._write(self._path("verdicts", f"{token}.{verdict.pulse.restart}"), fields)
 
     def verdicts(self) -> set[tuple[str, int]]:
         """The token and restart count of each Verdict present, from one listing."""
@@ -146,9 +202,7 @@ class Spool:
         return {(token, int(restart)) for token, _, restart in names if restart.isdecimal()}
 
     def verdict(self, token: str, restart: int) -> Verdict | None:
-        fields = read_json(self._path("verdicts", f"{token}.{restart}"))
-        pulse = _decode(Pulse, fields.get("pulse"))
-        return _decode(Verdict, {**fields, "pulse": pulse}) if pulse else None
+        return _read(Verdict, self._path("verdicts", f"{token}.{restart}"), self._warn)
 
     def discard(self, token: str, slurm_id: str, restarts: int) -> None:
         """Remove every file of an attempt that has its outcome."""
@@ -156,8 +210,26 @@ class Spool:
         self.release(token, slurm_id)
         remove(self.notes_path(token))
         remove(self._path("running", f"{token}.pulse"))
+        remove(self._pack_path(token))
         for restart in range(restarts + 1):
             remove(self._path("verdicts", f"{token}.{restart}"))
+        for number in count(1):
+            if not remove(self._revision_path(token, number)):
+                break
+
+    def _write(self, path: str, fields: dict[str, Any]) -> None:
+        self._remake_folder_of(path)
+        write_json(path, {"format": FORMAT, **fields})
+
+    def _remake_folder_of(self, path: str) -> None:
+        if not os.path.isdir(os.path.dirname(path)):
+            self.create()
+
+    def _revision_path(self, token: str, number: int) -> str:
+        return self._path("running", f"{token}.{number}.revision")
+
+    def _pack_path(self, pack: str) -> str:
+        return self._path("running", f"{pack}.members")
 
     def _path(self, *names: str) -> str:
         return os.path.join(self.folder, *names)
@@ -170,7 +242,23 @@ class Spool:
 
 
 def read_ticket(path: str) -> Ticket | None:
-    return _decode(Ticket, read_json(path))
+    """For a job's command. If the file is of no use, the job's log says why."""
+    return _read(Ticket, path, say)
+
+
+def is_claimed(claim_path: str) -> bool:
+    """Whether the job still has its licence. Unlike `stat`, `open` gets past NFS's cache."""
+    try:
+        os.close(os.open(claim_path, os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
+
+
+def say(message: str, log: int = 2) -> None:
+    """Write a line to the job's log."""
+    with suppress(OSError):
+        os.write(log, f"oomaware: {message}\n".encode(errors="replace"))
 
 
 def add_note(path: str, **note: object) -> None:
@@ -182,14 +270,13 @@ def add_note(path: str, **note: object) -> None:
         pass
 
 
-def read_notes(path: str, name: str) -> list[Any]:
-    """Every value that was noted under this name."""
-    values = []
-    with suppress(OSError), open(path, "rb") as file:
-        for line in file:
-            with suppress(ValueError, KeyError, TypeError):  # torn, or about something else
-                values.append(json.loads(line)[name])
-    return values
+def read_notes(path: str) -> Notes:
+    found: dict[str, list[Any]] = {name: [] for name in Notes._fields}
+    for note in _read_lines(path)[0]:
+        for name, value in note.items() if isinstance(note, dict) else ():
+            with suppress(KeyError, ValueError):
+                found[name] += decode(Notes.__annotations__[name], [value])
+    return Notes(*map(tuple, found.values()))
 
 
 def write_json(path: str, fields: dict[str, Any]) -> None:
@@ -205,13 +292,11 @@ def write_json(path: str, fields: dict[str, Any]) -> None:
 
 
 def read_json(path: str) -> dict[str, Any]:
-    """The file's object; empty if it is missing or damaged."""
+    """The file's object; empty if it is missing, damaged or too large."""
     try:
-        with open(path, encoding="utf-8") as file:
-            fields = json.load(file)
+        return _load(path)
     except (OSError, ValueError):
         return {}
-    return fields if isinstance(fields, dict) else {}
 
 
 def remove(path: str) -> bool:
@@ -226,10 +311,56 @@ def owner_only(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def _decode(kind: type[_Message], fields: object) -> _Message | None:
-    if not isinstance(fields, dict):
-        return None
+def _read(kind: type[_Message], path: str, warn: Warn) -> _Message | None:
     try:
-        return kind(**{name: value for name, value in fields.items() if name in kind._fields})
-    except TypeError:
+        fields = _load(path)
+        if (stored := decode(int, fields.get("format", 1))) > FORMAT:
+            raise ValueError(
+                f"a newer release of oomaware wrote it (format {stored}; this one reads up to "
+                f"{FORMAT}). Use the same release on the submit host and the nodes"
+            )
+        message: _Message = decode(kind, fields)
+    except FileNotFoundError:
         return None
+    except (OSError, ValueError) as error:
+        warn(f"Can't read {path}: {getattr(error, 'strerror', None) or error}.")
+        return None
+    return message
+
+
+def _load(path: str) -> dict[str, Any]:
+    text = _read_bytes(path)
+    if len(text) > MAX_FILE_MB << 20:
+        raise ValueError(f"it is larger than {MAX_FILE_MB} MB")
+    if not isinstance(fields := _parse(text), dict):
+        raise ValueError("it is not a JSON object")
+    return fields
+
+
+def _read_lines(path: str, offset: int = 0) -> tuple[list[object], int]:
+    """The values of the whole lines after `offset`, and where they end. A torn line gives None."""
+    try:
+        text = _read_bytes(path, offset)
+    except OSError:
+        return [], offset
+    end = text.rfind(b"\n") + 1
+    return [_parse(line) for line in text[:end].splitlines() if line], offset + end
+
+
+def _read_bytes(path: str, offset: int = 0) -> bytes:
+    """At most one byte more than MAX_FILE_MB. It does not block if `path` is a pipe."""
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        size = os.fstat(file.fileno()).st_size
+        file.seek(offset)
+        return file.read(max(0, min(size - offset, (MAX_FILE_MB << 20) + 1)))
+
+
+def _parse(text: bytes) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _is_name(token: str) -> bool:
+    return token.isprintable() and "/" not in token

@@ -77,9 +77,9 @@ def test_drafts_and_fields_of_a_later_release_are_passed_over(spool, tmp_path):
 
 def test_a_torn_note_costs_no_other(tmp_path):
     path = tmp_path / "notes"
-    path.write_text('{"code": 1}\n{"code": {"code": 2}\n{"code": 3}\n{"pid": 4}\n{"code": 5')
+    path.write_text('{"pid": 1}\n{"pid": {"pid": 2}\n{"pid": 3}\n{"pid": "4"}\n{"pid": 5')
 
-    assert read_notes(str(path), "code") == [1, 3]
+    assert read_notes(str(path)).pid == (1, 3)
 
 
 @pytest.mark.parametrize(("ends_with_verdict", "seconds"), [(True, 40), (False, 53)])

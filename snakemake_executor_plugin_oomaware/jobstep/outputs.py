@@ -1,0 +1,72 @@
+"""Removing the outputs of a job that did not succeed: never more than Snakemake would."""
+
+import os
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
+
+from .spool import Notes, add_note, remove
+
+
+def remove_outputs(files: Iterable[str], directories: Iterable[str] = ()) -> None:
+    """A folder goes only if it is among `directories`. Of a symlink, only the link goes."""
+    for path in files:
+        _remove_file(path.rstrip("/"))
+    for each in directories:
+        path = each.rstrip("/")  # with the slash, a symlink would stand for its target
+        if not _remove_file(path) and _is_own_folder(path):
+            _remove_tree(path)
+
+
+def note_markers(notes: str, markers: Iterable[str]) -> None:
+    """Note the state of Snakemake's incomplete markers, once this job has written them."""
+    add_note(notes, markers={os.path.abspath(path): _changed(path) for path in markers})
+
+
+def still_ours(notes: Notes) -> bool:
+    """Whether it is certain that no later run has begun to make the outputs again.
+
+    Such a run rewrites their incomplete markers when it starts, and removes them when it is done.
+    """
+    if any(notes.succeeded):  # the job itself has just marked them complete
+        return True
+    markers = {path: changed for note in notes.markers for path, changed in note.items()}
+    return bool(markers) and all(then and _changed(path) == then for path, then in markers.items())
+
+
+def _changed(path: str) -> int:
+    """When the file was last written; 0 if it is gone. It is opened to get past NFS's cache."""
+    try:
+        with open(path, "rb") as file:
+            return os.fstat(file.fileno()).st_mtime_ns
+    except OSError:
+        return 0
+
+
+def _remove_file(path: str) -> bool:
+    """Not a device, pipe or socket, nor a link of the system's such as /dev/stdout."""
+    try:
+        mode = os.lstat(path).st_mode
+    except OSError:
+        return False
+    link = stat.S_ISLNK(mode) and os.path.realpath(os.path.dirname(path)) != "/dev"
+    return (stat.S_ISREG(mode) or link) and remove(path)
+
+
+def _is_own_folder(path: str) -> bool:
+    """A real folder, by its own name, that does not hold the working directory."""
+    if os.path.basename(path) in ("", ".", "..") or os.path.islink(path):
+        return False
+    holds_workdir = f"{os.path.realpath('/proc/self/cwd')}/".startswith(
+        f"{os.path.realpath(path)}/"
+    )
+    return os.path.isdir(path) and not holds_workdir
+
+
+def _remove_tree(path: str) -> None:
+    import shutil  # only now, when the job's memory is free again
+
+    for folder, _, _ in os.walk(path):  # the job may have got as far as `protected()`
+        with suppress(OSError):
+            os.chmod(folder, os.stat(folder).st_mode | stat.S_IWUSR)
+    shutil.rmtree(path, ignore_errors=True)
