@@ -5,7 +5,9 @@ turn plugins off before the first import.
 """
 
 import gc
+import importlib
 import inspect
+import math
 import os
 import pkgutil
 import queue
@@ -13,9 +15,9 @@ import re
 import shlex
 from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
-from types import SimpleNamespace
-from typing import Any, Protocol, TypeVar
+from functools import cache, cached_property, partial
+from types import FunctionType, SimpleNamespace
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ..errors import UsageError
 
@@ -173,21 +175,54 @@ def depends_on_attempt(rule: Any) -> bool:
 
 def _takes_attempt(resource: Any) -> bool:
     """True if in doubt."""
-    function = getattr(resource, "_evaluator", None) or getattr(resource, "callable", resource)
+    function = _function(resource)
     if not callable(function):
         plain = function is None or isinstance(function, int | float | str)
         return not plain and not hasattr(resource, "_evaluator")
     function = inspect.unwrap(function)
     if inspect.isfunction(function) and function.__module__ == "snakemake.resources":
         # An expression from the command line or a profile is always given `attempt`.
-        closure = inspect.getclosurevars(function).nonlocals
-        text = closure.get("value", closure.get("val"))
-        return not isinstance(text, str) or "attempt" in os.path.expandvars(text)
+        text = expression(resource)
+        return text is None or "attempt" in os.path.expandvars(text)
+    return _takes(function, "attempt")
+
+
+def expression(resource: Any) -> str | None:
+    """The text of a rule's resource that is an expression from the command line or a profile."""
+    function = inspect.unwrap(_function(resource))
+    if not inspect.isfunction(function) or function.__module__ != "snakemake.resources":
+        return None
+    closure = inspect.getclosurevars(function).nonlocals
+    text = closure.get("value", closure.get("val"))
+    return text if isinstance(text, str) else None
+
+
+def expands_expressions() -> bool:
+    """Whether `$VARIABLE` and `~` in such an expression are expanded where it is evaluated."""
+    return version() >= (9, 14)
+
+
+def constant(resource: Any) -> object:
+    """The value of a rule's resource; None if it is a function."""
+    return None if callable(_function(resource)) else getattr(resource, "value", resource)
+
+
+def params_take_resources(rule: Any) -> bool:
+    return any(callable(each) and _takes(each, "resources") for each in map(_function, rule.params))
+
+
+def _function(value: Any) -> Any:
+    """Without the wrapping that some releases put around a Snakefile's function."""
+    return getattr(value, "_evaluator", None) or getattr(value, "callable", value)
+
+
+def _takes(function: Callable[..., object], name: str) -> bool:
+    """True if in doubt."""
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
         return True
-    return any(each.name == "attempt" or each.kind is each.VAR_KEYWORD for each in parameters)
+    return any(each.name == name or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def group_total(group: Any, levels: Sequence[Sequence[Any]]) -> dict[str, Any]:
@@ -198,6 +233,14 @@ def group_total(group: Any, levels: Sequence[Sequence[Any]]) -> dict[str, Any]:
 def excuses_missing_temp() -> bool:
     """Whether the submit host does without a group's spent `temp()` files in storage."""
     return version() >= (9, 13, 4)
+
+
+def is_cached(rule: Any) -> bool:
+    """Whether `--cache` is in effect for the rule."""
+    workflow = rule.workflow
+    if hasattr(workflow, "get_cache_mode"):
+        return bool(workflow.get_cache_mode(rule))
+    return workflow.workflow_settings.cache is not None and bool(rule.cache and rule.cache.output)
 
 
 def is_incomplete(workflow: Any, outputs: Sequence[Any]) -> bool:
@@ -354,6 +397,136 @@ def job_options(workflow: Any, common_settings: Any, quote: Callable[..., str]) 
     if flags := getattr(storage, "omit_flags", None):
         options += ["--omit-flags", *sorted(flags)]
     return options
+
+
+# Direct jobs. NAMES leaves these out: without one of them, a job only takes the usual way.
+
+# Snakemake removes these for conda. A node may have them although the submit host has not.
+_SEARCH_PATHS = ("PERL5LIB", "PERLLIB", "PYTHONPATH", "R_LIBS")
+
+
+class ShellCall(NamedTuple):
+    """How Snakemake would have started the command."""
+
+    command: str
+    shell: str
+    set_env: dict[str, str]
+    unset_env: list[str]
+
+
+class _Started(Exception):
+    """Raised in place of starting a process."""
+
+
+class CommandBuilder:
+    """Has Snakemake build a job's shell command, without running it.
+
+    The rule's function and Snakemake's `shell()` run as they would in the job, but as private
+    copies whose `Popen` only reports what it was given. Nothing is patched: local rules may be
+    calling the real `shell()` on other threads at the same moment.
+    """
+
+    def __init__(self, workflow: Any) -> None:
+        self._workflow = workflow
+        self._module = importlib.import_module("snakemake.shell")
+        # The names without their values, so that all that has a value was set by Snakemake.
+        self._inherited = dict.fromkeys([*os.environ, *_SEARCH_PATHS])
+        self._methods = {method.name for method in workflow.deployment_settings.deployment_method}
+
+    def build(self, job: Any, resources: Any) -> ShellCall:
+        """Raises whatever the Snakefile's code or Snakemake raises."""
+        function = job.rule.run_func
+        if function.__globals__["shell"] is not self._module.shell or not self._is_safe:
+            raise TypeError("`shell` is not the function that this executor knows")
+        arguments = self._arguments(job, resources)
+        code = function.__code__
+        names = code.co_varnames[: code.co_argcount - len(function.__defaults__ or ())]
+        rule = _copy(function, shell=self._shell)
+        return self._capture(lambda: rule(*(arguments[name] for name in names)))
+
+    def container(self, job: Any) -> str | None:
+        return job.container_img_path if "APPTAINER" in self._methods else None
+
+    @cached_property
+    def _is_safe(self) -> bool:
+        """Try a command that does nothing, lest a changed `shell()` run a real one here."""
+        if self._module.shell.__new__.__globals__ is not vars(self._module):
+            return False
+        try:
+            self._capture(lambda: self._shell(":"))
+        except Exception:
+            return False
+        return True
+
+    @cached_property
+    def _shell(self) -> Callable[..., None]:
+        def popen(command: str, *, env: Mapping[str, str | None], **options: Any) -> None:
+            raise _Started(command, options.get("executable") or "/bin/sh", env)
+
+        shell = self._module.shell
+        copy = _copy(
+            shell.__new__,
+            sp=_like(self._module.sp, Popen=popen),
+            os=_like(os, environ=self._inherited),
+            inspect=_like(inspect, stack=list),  # the real one reads every caller's source
+            logger=SimpleNamespace(info=_ignore, debug=_ignore, shellcmd=_ignore),
+            MAX_ARG_LEN=math.inf,  # the runner writes a long command's script, on the node
+        )
+        return partial(copy, shell)  # adds no frame: `shell()` reads its caller's variables
+
+    def _capture(self, call: Callable[[], None]) -> ShellCall:
+        try:
+            call()
+        except _Started as started:
+            command, shell, env = started.args
+            changed = {name: str(value) for name, value in env.items() if value is not None}
+            return ShellCall(command, shell, changed, sorted(self._inherited.keys() - env.keys()))
+        raise TypeError("the rule started no command")
+
+    def _arguments(self, job: Any, resources: Any) -> dict[str, Any]:
+        """What Snakemake's local executor passes to a rule's function, by name."""
+        workflow, methods = self._workflow, self._methods
+        conda_env = job.conda_env if "CONDA" in methods else None
+        return {
+            "input": job.input._plainstrings(),
+            "output": job.output._plainstrings(),
+            "log": job.log._plainstrings(),
+            "params": job.params,
+            "wildcards": job.wildcards,
+            "threads": job.threads,
+            "resources": resources,
+            "rule": job.rule.name,
+            "jobid": job.jobid,
+            "is_shell": True,
+            "basedir": job.rule.basedir,
+            "conda_env": conda_env.address if conda_env else None,
+            "conda_base_path": workflow.conda_base_path if conda_env else None,
+            "container_img": self.container(job),
+            "use_singularity": "APPTAINER" in methods,
+            "singularity_args": workflow.deployment_settings.apptainer_args,
+            "env_modules": job.env_modules if "ENV_MODULES" in methods else None,
+            "runtime_paths": getattr(workflow, "runtime_paths", None),
+            "sourcecache_path": workflow.sourcecache.cache_path,
+            "runtime_sourcecache_path": workflow.sourcecache.runtime_cache_path,
+            "cleanup_scripts": workflow.execution_settings.cleanup_scripts,
+            **dict.fromkeys(["bench_record", "bench_iteration", "shadow_dir", "edit_notebook"]),
+        }
+
+
+def _copy(function: FunctionType, **names: object) -> FunctionType:
+    """The same function, but with other values for some of its global names."""
+    space = function.__globals__ | names
+    copy = FunctionType(function.__code__, space, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _like(module: object, **names: object) -> SimpleNamespace:
+    return SimpleNamespace(**(vars(module) | names))
+
+
+def _ignore(*_: object, **__: object) -> None:
+    pass
 
 
 # The Snakemake inside a job

@@ -11,19 +11,22 @@ from snakemake_interface_executor_plugins.settings import SharedFSUsage
 
 from ..errors import UsageError
 from ..model.attempts import Identity
-from ..model.job import FAR_ATTEMPT, Declared, JobSpec, OomOptions, Resources
+from ..model.job import FAR_ATTEMPT, Declared, JobSpec, LaunchKind, OomOptions, Resources
 from ..model.request import Request
 from ..policy.resources import read_declared, read_request
 from ..store.runs import state_dir
 from . import compat, digests, groups
 from .backups import Backup, backups_of
+from .direct import DirectLauncher
 from .grants import grant_for, with_grant
 
 
 class JobView:
     """Made once, when Snakemake first hands the job over, and used only on Snakemake's thread."""
 
-    def __init__(self, job: Any, complete: Callable[[Request], Request]) -> None:
+    def __init__(
+        self, job: Any, complete: Callable[[Request], Request], direct: DirectLauncher | None = None
+    ) -> None:
         self.job = job
         self.members: list[Any] = list(job) if job.is_group() else [job]
         self.group: str | None = job.name if job.is_group() else None
@@ -33,7 +36,7 @@ class JobView:
         self._written = {int(job.attempt) if self._varies else 1: self._shown}
         self._backups: dict[Any, list[Backup]] = {}  # by member
         self._done: list[Any] = []
-        self.spec = self._describe()
+        self.spec = self._describe(direct)
         if self.spec.updates_in_place:
             self._guard_updates()
 
@@ -83,7 +86,7 @@ class JobView:
                 cause = f"{backup.path} could not be restored from {backup.copy}: {error}"
                 raise OSError(cause) from None
 
-    def _describe(self) -> JobSpec:
+    def _describe(self, direct: DirectLauncher | None) -> JobSpec:
         job, members = self.job, self.members
         inputs, input_mb = look_at(job.input)
         self._identity = _identify(job, members, input_mb)
@@ -91,6 +94,8 @@ class JobView:
         declared = self._by_attempt(attempt, retries)
         with suppress(UsageError):  # `declared` tells of a bad resource
             self._show(attempt, self._totals(attempt))
+        wanted = all(each.oom.direct for each in declared.values() if isinstance(each, Declared))
+        obstacle = direct.obstacle(job, wanted=wanted) if direct else ""
         return JobSpec(
             identity=self._identity,
             declared=declared,
@@ -98,6 +103,8 @@ class JobView:
             attempt=attempt,
             retries=retries,
             group=self.group,
+            launch=LaunchKind.DIRECT if direct and not obstacle else LaunchKind.SNAKEMAKE,
+            launch_reason=obstacle,
             follows_mem=any(_follows_mem(member) for member in members),
             definitions=self._by_key(digests.definition),
             old_definitions=self._old_definitions,

@@ -16,10 +16,11 @@ from snakemake_interface_executor_plugins.utils import format_cli_value
 
 from .. import jobstep
 from ..jobstep.spool import Ticket
-from ..model.job import Resources
+from ..model.job import LaunchKind, Resources
 from ..model.request import Request
 from ..settings import common_settings
 from . import compat
+from .direct import DirectLauncher
 from .job import JobView, keys_of, local_outputs
 from .launch import VERSION, Launch, Target, write_launch
 
@@ -30,7 +31,7 @@ _PRECOMMAND = 'oomaware=("$@"); set --; {{ {}\n}} && exec "${{oomaware[@]}}"'
 
 
 class WorkflowView:
-    def __init__(self, workflow: Any) -> None:
+    def __init__(self, workflow: Any, *, direct: bool = False) -> None:
         compat.check()
         self._workflow = workflow
         self._factory = workflow.spawned_job_args_factory
@@ -45,6 +46,7 @@ class WorkflowView:
         self.shares_outputs = SharedFSUsage.INPUT_OUTPUT in self._shared
         quiet = {level.name for level in workflow.output_settings.quiet or ()}
         self.quiet = bool(quiet & {"PROGRESS", "ALL"})
+        self.direct = DirectLauncher(workflow, self.environment()) if direct else None
 
     @cached_property
     def limits(self) -> dict[str, int]:
@@ -118,7 +120,7 @@ class WorkflowView:
         members = view.leave_out(done)
         keep_incomplete = self._workflow.execution_settings.keep_incomplete
         disposable = [] if keep_incomplete else members
-        return Ticket(
+        ticket = Ticket(
             command=[self.jobstep()[0], "-m", f"{_PACKAGE}.adapter.in_job"],
             workdir=str(self.start_dir),
             launch=write_launch(self._launch(view, members, attempt, request)),
@@ -126,6 +128,14 @@ class WorkflowView:
             mem_per=request.mem_per,
             outputs=self._absolute(local_outputs(disposable, "update")),
         )
+        if not self.direct or view.spec.launch is not LaunchKind.DIRECT:
+            return ticket
+        view.show_grant(attempt, request)
+        direct = self.direct.launch(view.job, ticket.command, follows_mem=view.spec.follows_mem)
+        if direct is None:
+            return ticket
+        launch = {**ticket.launch, "direct": direct.encode()}
+        return ticket._replace(command=[*self.jobstep(), "direct"], launch=launch)
 
     def _still_incomplete(self, names: Collection[str]) -> Iterator[str]:
         workflow = self._workflow

@@ -59,7 +59,7 @@ class _Run:
 class Session:
     def __init__(self, host: Host, settings: ExecutorSettings, began: float, cwd: str) -> None:
         self._host, self._began, self._cwd = host, began, cwd
-        self._workflow = workflow = WorkflowView(host.workflow)
+        self._workflow = workflow = WorkflowView(host.workflow, direct=settings.direct)
         self._config = options.load(settings, workflow.limits, workflow.start_dir)
         self._messages = Messages(host.logger, quiet=workflow.quiet)
         self._commands = Commands(workflow.calls_per_second or 10.0)
@@ -84,7 +84,7 @@ class Session:
             if job := self._jobs.get(theirs):
                 engine.retry(job)
             else:
-                view = JobView(theirs, self._clusters.complete)
+                view = JobView(theirs, self._clusters.complete, self._workflow.direct)
                 job = self._jobs[theirs] = engine.add(view.spec)
                 self._views[job] = view
             self._unprinted.add(job)

@@ -20,6 +20,15 @@ def kernel_kills(cluster):
         pytest.skip("needs kills by the kernel")
 
 
+@pytest.fixture(params=["snakemake", "direct"])
+def both_ways(request, project):
+    """Run the test with a Snakemake in each job, and with `--oomaware-direct`."""
+    if request.param == "direct":
+        project.write("profiles/default/config.yaml", "oomaware-direct: true")
+    yield
+    assert {attempt["launch"] for attempt in attempts(project)} == {request.param}
+
+
 def one_rule(
     project, command, resources="mem_mb=lambda wildcards, attempt: attempt * 400", retries=1
 ):
@@ -33,7 +42,7 @@ def one_rule(
 
 
 @pytest.mark.core
-def test_each_attempt_is_one_job_and_sees_its_own_size(project):
+def test_each_attempt_is_one_job_and_sees_its_own_size(project, both_ways):
     project.snakefile("""
         rule work:
             output: "out/{sample}"
@@ -125,7 +134,7 @@ def test_no_failure_is_retried_inside_an_allocation(project, set_by):
 
 @pytest.mark.core
 @pytest.mark.parametrize("flags", [[], ["--oomaware-no-srun"]])
-def test_a_hanging_parent_is_gone_before_the_retry_starts(project, kernel_kills, flags):
+def test_a_hanging_parent_is_gone_before_the_retry_starts(project, both_ways, kernel_kills, flags):
     mark = f"mark{abs(hash(project.path))}"
     count = f"pgrep -fc 'pool.py 500 {mark}$' >> survivors || true"
     one_rule(project, f"{count}; python pool.py 500 {mark}; touch {{output}}")
@@ -147,7 +156,7 @@ def test_a_hanging_parent_is_gone_before_the_retry_starts(project, kernel_kills,
         "srun python hog.py 500 3 || true",
     ],
 )
-def test_a_swallowed_kill_fails_the_job_and_keeps_no_output(project, swallowed):
+def test_a_swallowed_kill_fails_the_job_and_keeps_no_output(project, both_ways, swallowed):
     one_rule(project, f"echo partial > {{output}}; {swallowed}", retries=0)
 
     result = project.snakemake(ok=False)
@@ -156,7 +165,7 @@ def test_a_swallowed_kill_fails_the_job_and_keeps_no_output(project, swallowed):
     assert not project.exists("out")
 
 
-def test_a_kill_in_a_small_step_that_ends_at_once_is_not_missed(project, kernel_kills):
+def test_a_kill_in_a_small_step_that_ends_at_once_is_not_missed(project, both_ways, kernel_kills):
     step = "srun --mem=30 python hog.py 100 2>/dev/null || true; touch {output}"
     one_rule(project, step, "mem_mb=400, mpi='srun'", retries=0)
 
@@ -166,7 +175,7 @@ def test_a_kill_in_a_small_step_that_ends_at_once_is_not_missed(project, kernel_
     assert not project.exists("out")
 
 
-def test_oom_ignore_lets_a_rule_live_with_a_kill(project, kernel_kills):
+def test_oom_ignore_lets_a_rule_live_with_a_kill(project, both_ways, kernel_kills):
     one_rule(
         project, "python hog.py 500 || true; sleep 1; touch {output}", "mem_mb=400, oom_ignore=1"
     )
@@ -208,7 +217,7 @@ def test_an_oom_in_one_member_ends_the_others_and_the_group_grows(project, link)
 
 
 @pytest.mark.core
-def test_no_false_alarms(project):
+def test_no_false_alarms(project, both_ways):
     project.snakefile("""
         rule all:
             input: "cache", "code", "words"
@@ -232,7 +241,7 @@ def test_no_false_alarms(project):
     assert found == {"cache": "success", "code": "failed", "words": "failed"}
 
 
-def test_a_job_whose_companion_is_killed_is_still_judged_rightly(project):
+def test_a_job_whose_companion_is_killed_is_still_judged_rightly(project, both_ways):
     kill = 'sleep 1; pkill -KILL -f "companion $PWD/[.]snakemake"; sleep 1'
     one_rule(project, f"{kill}; python hog.py 500 3; touch {{output}}")
 

@@ -1,0 +1,312 @@
+"""The runner of a direct job: it does around a ready shell command what Snakemake would do.
+
+The submit host checks and touches the outputs once more, records their metadata and removes
+`temp()` files. All else happens here, so that a job also ends well if its controller is dead.
+"""
+
+import os
+import re
+import signal
+import stat
+import time
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from . import allocation
+from .decoding import decode
+from .leftovers import wait_for_writers
+from .outputs import note_log_tails, note_markers, remove_outputs
+from .relay import Relay
+from .spool import Ticket, add_note, is_claimed, read_notes, read_ticket, remove, say
+
+VERSION = 1  # rises only if an older runner would do harm; a new field needs a default
+TMPDIR = "/oomaware-tmpdir-5f0c1e7a"  # stands for `resources.tmpdir` until the node is known
+LONGEST_ARGUMENT = (1 << 16) - 1  # Snakemake's limit, half of the kernel's
+
+_TIMESTAMP = ".snakemake_timestamp"  # its time counts as that of a `directory()`
+
+
+class File(NamedTuple):
+    """An output or a log, with its flags."""
+
+    path: str
+    directory: bool = False
+    touch: bool = False
+    protected: bool = False
+    non_empty: bool = False
+    checksum: str = ""  # as in "sha256:9f86..."
+
+
+class DirectLaunch(NamedTuple):
+    """What the runner is told, under "direct" in its Ticket's `launch`."""
+
+    rule: str
+    command: str
+    shell: str
+    set_env: dict[str, str]
+    unset_env: list[str]
+    workdir: str  # relative paths start here
+    tmpdir: str | None  # None for the system's
+    expand_tmpdir: bool  # with the node's variables
+    inputs: list[str]
+    outputs: list[File]
+    logs: list[File]
+    folders: list[str]  # to be made, besides those of outputs and logs
+    markers: list[str]  # the files with which Snakemake marks the outputs as incomplete
+    latency_wait: float
+    mem_mb: int | None  # the memory that the command was built for, if that matters to it
+    fallback: list[str]  # starts Snakemake on the same Ticket
+    version: int = VERSION
+
+    def encode(self) -> dict[str, Any]:
+        outputs, logs = ([file._asdict() for file in each] for each in (self.outputs, self.logs))
+        return {**self._asdict(), "outputs": outputs, "logs": logs}
+
+
+class Failure(Exception):
+    """The job has failed, for the reason in its text."""
+
+
+def main(claim: str, notes: str) -> int:
+    ticket = read_ticket(claim)
+    try:
+        if ticket is None:
+            raise Failure("this attempt has been withdrawn")
+        launch = read_launch(ticket.launch.get("direct"))
+        os.chdir(launch.workdir)
+        tmpdir = _tmpdir(launch)
+        if reason := _surprise(launch, ticket, tmpdir):
+            say(f"starting Snakemake after all, since {reason}")
+            os.chdir(ticket.workdir)
+            os.execvp(launch.fallback[0], [*launch.fallback, claim, notes])
+    except (Failure, OSError) as error:
+        say(str(error))
+        return 1
+    return 0 if Runner(launch, ticket, tmpdir, claim, notes).run() else 1
+
+
+def read_launch(fields: Any) -> DirectLaunch:
+    try:
+        launch: DirectLaunch = decode(DirectLaunch, fields)
+    except ValueError as error:
+        problem = f"this job's Ticket is damaged or from another release ({error})"
+    else:
+        if launch.version <= VERSION:
+            return launch
+        problem = "this job was submitted by a newer release than the one on its node"
+    raise Failure(f"{problem}. Use the same release of oomaware on the submit host and the nodes")
+
+
+def _surprise(launch: DirectLaunch, ticket: Ticket, tmpdir: str) -> str:
+    """What the submit host could not know, and makes its command the wrong one."""
+    pulse = allocation.describe(os.environ, ticket)
+    is_less = pulse.nodes == 1 and 0 < (pulse.mem_mb or 0) < (launch.mem_mb or 0)
+    if launch.mem_mb and (is_less or pulse.request_mb != ticket.mem_mb):
+        return "SLURM gave the job other memory than it asked for"
+    if TMPDIR in launch.command and re.search(r"[^\w@%+=:,./-]", tmpdir, re.ASCII):
+        return f"its tmpdir {tmpdir!r} may need quoting"
+    if os.path.isabs(launch.shell) and not os.path.exists(launch.shell):
+        return f"this node has no {launch.shell}"
+    return ""
+
+
+def _tmpdir(launch: DirectLaunch) -> str:
+    if launch.tmpdir is not None:
+        expanded = os.path.expanduser(os.path.expandvars(launch.tmpdir))
+        return expanded if launch.expand_tmpdir else launch.tmpdir
+    # As `tempfile.gettempdir`, whose import would take a fifth of the runner's time.
+    named = filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP")))
+    folders = (*named, "/tmp", "/var/tmp", "/usr/tmp")
+    usable = (path for path in folders if os.path.isdir(path) and os.access(path, os.W_OK))
+    return os.path.abspath(next(usable, "."))
+
+
+class Runner:
+    def __init__(
+        self, launch: DirectLaunch, ticket: Ticket, tmpdir: str, claim: str, notes: str
+    ) -> None:
+        self._launch, self._ticket, self._tmpdir = launch, ticket, tmpdir
+        self._claim, self._notes = claim, notes
+        self._relay = Relay(notes, ticket)
+        self._began = False  # from then on, what is at the outputs' paths is this job's
+
+    def run(self) -> bool:
+        self._relay.start()
+        succeeded = False
+        try:
+            self._prepare()
+            self._execute()
+            self._conclude()
+            succeeded = True
+        except (Failure, OSError, ValueError) as error:
+            logs = ", ".join(log.path for log in self._launch.logs)
+            say(f"error in rule {self._launch.rule}: {error}" + f". Its log: {logs}" * bool(logs))
+            if self._began and not self._relay.terminated and is_claimed(self._claim):
+                self._clean_up()
+        self._relay.finish(succeeded=succeeded)
+        return succeeded
+
+    def _prepare(self) -> None:
+        launch = self._launch
+        self._await(launch.inputs, "input")
+        self._go_on()
+        if protected := [file.path for file in launch.outputs if _is_protected(file.path)]:
+            raise Failure(f"these outputs are write-protected: {', '.join(protected)}")
+        for marker in launch.markers:
+            with suppress(OSError):  # Snakemake too goes on without them
+                _mark(marker)
+        note_markers(self._notes, launch.markers)
+        self._began = True
+        files = [*launch.outputs, *launch.logs]
+        for file in files:
+            _remove_old(file)
+        for folder in {self._tmpdir, *launch.folders, *(os.path.dirname(f.path) for f in files)}:
+            if folder and not os.path.exists(folder):
+                os.makedirs(folder, exist_ok=True)
+
+    def _execute(self) -> None:
+        launch = self._launch
+        environ = {name: text for name, text in os.environ.items() if name not in launch.unset_env}
+        environ |= {name: self._localised(text) for name, text in launch.set_env.items()}
+        add_note(self._notes, rule_started=time.time())
+        code = _call(launch.shell, self._localised(launch.command), environ)
+        wait_for_writers(() if code else self._ticket.written, self._ticket.logs)
+        if code:
+            add_note(self._notes, rule_exit_code=code)
+            note_log_tails(self._notes, self._ticket.logs)
+            raise Failure(f"its command exited with {code}")
+
+    def _conclude(self) -> None:
+        launch = self._launch
+        self._go_on()
+        for file in launch.outputs:
+            if file.touch:
+                _create(file)
+        self._create_logs()
+        self._await([file.path for file in launch.outputs], "output")
+        for file in launch.outputs:
+            _check(file)
+        self._go_on()
+        for file in launch.outputs:
+            _touch(file)
+            if file.protected:
+                _protect(file.path)
+        for marker in launch.markers:
+            remove(marker)
+
+    def _clean_up(self) -> None:
+        """The markers stay: they are right for whatever is left."""
+        with suppress(OSError):
+            self._create_logs()
+        remove_outputs(self._ticket.outputs, self._ticket.directories)
+
+    def _create_logs(self) -> None:
+        for log in self._launch.logs:
+            _create(log)
+
+    def _await(self, paths: list[str], kind: str) -> None:
+        patience = self._launch.latency_wait
+        deadline = time.monotonic() + patience
+        while paths := [path for path in paths if not os.path.exists(path)]:
+            if time.monotonic() >= deadline:
+                raise Failure(
+                    f"missing {kind} files after {patience} seconds: {', '.join(paths)}. "
+                    "If the file system is only slow, raise --latency-wait"
+                )
+            time.sleep(0.2)
+
+    def _localised(self, text: str) -> str:
+        return text.replace(TMPDIR, self._tmpdir)
+
+    def _go_on(self) -> None:
+        """A stopped job removes and marks nothing: the files may be a later run's by now."""
+        # If the notes have gone with the claim, the spool was deleted and nobody cancelled.
+        withdrawn = not is_claimed(self._claim) and read_notes(self._notes).pid
+        if withdrawn or self._relay.terminated:
+            raise Failure("this attempt was stopped, so its outputs stay marked as incomplete")
+
+
+def _call(shell: str, command: str, environ: dict[str, str]) -> int:
+    """The command's exit code; for a signal, the code that a shell would give."""
+    if len(os.fsencode(command)) <= LONGEST_ARGUMENT:
+        return _spawn([shell, "-c", command], environ)
+    import tempfile
+
+    with tempfile.NamedTemporaryFile(dir=".snakemake", prefix="shell_tmp.") as script:
+        script.write(os.fsencode(f"{command}\n"))
+        script.flush()
+        return _spawn([shell, script.name], environ)
+
+
+def _spawn(argv: list[str], environ: dict[str, str]) -> int:
+    pid = os.posix_spawnp(argv[0], argv, environ, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ))
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    return 128 - code if code < 0 else code
+
+
+def _mark(marker: str) -> None:
+    """The submit host writes the marker too, but only once sbatch has answered."""
+    os.makedirs(os.path.dirname(marker), exist_ok=True)
+    with suppress(FileExistsError), open(marker, "x") as file:
+        file.write('{"external_jobid": null}')
+    os.utime(marker)
+
+
+def _is_protected(path: str) -> bool:
+    return os.path.exists(path) and not os.access(path, os.W_OK) and not os.path.islink(path)
+
+
+def _remove_old(file: File) -> None:
+    path = file.path
+    remove_outputs([path], [path] if file.directory else [])
+    if not os.path.exists(path) or os.path.dirname(path) == "/dev":
+        return
+    if os.path.isdir(path) and not file.directory:
+        with suppress(OSError):  # a folder with files in it is the user's
+            os.rmdir(path)
+    elif stat.S_ISFIFO(os.lstat(path).st_mode):  # it would block the command
+        os.unlink(path)
+    else:  # it could pass for the result
+        raise Failure(f"the old {path} could not be removed")
+
+
+def _create(file: File) -> None:
+    if not os.path.lexists(file.path):
+        path = os.path.join(file.path, _TIMESTAMP) if file.directory else file.path
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        open(path, "a").close()
+
+
+def _check(file: File) -> None:
+    path = file.path
+    if file.directory and not os.path.isdir(path):
+        raise Failure(f"the output {path} is marked with directory(), but is not a folder")
+    if os.path.isdir(path) and not file.directory:
+        raise Failure(f"the output {path} is a folder, but is not marked with directory()")
+    if file.non_empty and not os.path.getsize(path):
+        raise Failure(f"the output {path} is empty, which its ensure() forbids")
+    if file.checksum:
+        import hashlib
+
+        algorithm, _, expected = file.checksum.partition(":")
+        with open(path if os.path.getsize(path) else os.devnull, "rb") as content:  # not a FIFO
+            if hashlib.file_digest(content, algorithm).hexdigest() != expected:
+                raise Failure(f"the output {path} does not have the checksum in its ensure()")
+
+
+def _touch(file: File) -> None:
+    """An output that was unpacked or copied may look older than its inputs."""
+    path = file.path
+    if file.directory and not os.path.islink(path):
+        path = os.path.join(path, _TIMESTAMP)
+        _create(File(path))
+    os.utime(path, follow_symlinks=False)
+
+
+def _protect(path: str) -> None:
+    """All that a folder holds gets the folder's mode, as with Snakemake."""
+    mode = stat.S_IMODE(os.lstat(path).st_mode) & ~0o222
+    walk = os.walk(path, topdown=False)
+    inside = [os.path.join(top, name) for top, folders, files in walk for name in folders + files]
+    for each in (*inside, path):
+        os.chmod(each, mode)
