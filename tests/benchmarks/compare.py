@@ -9,7 +9,7 @@ import argparse
 import os
 import platform
 
-from tests.benchmarks import footprint, races
+from tests.benchmarks import footprint, races, short_jobs
 from tests.lab import Cluster, Site
 
 SITE = Site(slurm_conf=("MaxJobCount=50000",))
@@ -22,6 +22,11 @@ MEASURES = {
     "companion": footprint.companion,
     "loading": footprint.loading,
     "in-job-start": footprint.start_inside_a_job,
+    "direct-chain": short_jobs.in_a_row,
+    "packed": short_jobs.packed,
+    "heavy-snakefile": short_jobs.heavy_snakefile,
+    "direct-allocation": short_jobs.allocation,
+    "pack-scale": short_jobs.scale,
 }
 
 

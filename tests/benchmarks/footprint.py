@@ -88,19 +88,19 @@ def loading(cluster, repeats):
 
 def start_inside_a_job(cluster, repeats):
     """What `oomaware report` records for a job whose command does next to nothing."""
-    for rules in (1, 200):
+    for rules, flags in ((1, []), (200, []), (200, ["--oomaware-direct"])):
         with closing(Project(cluster)) as project:
             rule = (
                 'rule r{0}:\n  output: "{0}/{{n}}"\n  params: p={0}\n  shell: "touch {{output}}"\n'
             )
             project.snakefile("".join(rule.format(number) for number in range(rules)))
-            project.snakemake("-j1", *(f"0/{n}" for n in range(repeats)))
+            project.snakemake("-j1", *flags, *(f"0/{n}" for n in range(repeats)))
             attempts = json.loads(project.run("oomaware", "report", "--json").stdout)["attempts"]
             wall, cpu, peak = (
                 median(each[key] for each in attempts) for key in ("wall_s", "cpu_s", "peak_mb")
             )
             yield (
-                f"An empty job among {counted(rules, 'rule')}",
+                f"An empty {'direct ' * len(flags)}job among {counted(rules, 'rule')}",
                 f"{wall:.2f} s, {cpu:.2f} CPU-s, {peak:.0f} MB",
             )
 

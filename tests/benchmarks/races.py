@@ -27,19 +27,24 @@ GREEDY = """
         retries: 5
         shell: "echo >> runs; %s; touch {output}"
 """
-# The least that any executor with one Snakemake in each job could do.
 BARE = f"""
     for n in $(seq {LINKS}); do
-        sbatch --mem=1000 --wrap "snakemake -c1 --nolock --scheduler greedy $n.txt"
+        sbatch --mem=1000 --wrap "$0 $n.txt"
         until [ -e $n.txt ]; do sleep 0.02; done
     done
 """
 OURS, EAGER, DEFAULTS = "oomaware", "`slurm`, polling every second", "`slurm` at its defaults"
+DIRECT = "oomaware, direct"
+BARE_SBATCH, BARE_SNAKEMAKE = "a bare sbatch loop", "bare sbatch and one Snakemake each"
+# The least that any executor could do, without and with one Snakemake in each job.
+BARE_COMMANDS = {BARE_SBATCH: "touch", BARE_SNAKEMAKE: "snakemake -c1 --nolock --scheduler greedy"}
 
 
 def snakemake(project, contender, *args, poll_s=1):
-    if contender == OURS:
-        return project.snakemake(*args, timeout=1800)
+    if contender in (OURS, DIRECT):
+        return project.snakemake(
+            *args, *["--oomaware-direct"] * (contender == DIRECT), timeout=1800
+        )
     eager = [f"--slurm-init-seconds-before-status-checks={poll_s}"] * (contender != DEFAULTS)
     return project.snakemake(*eager, *args, executor="slurm", timeout=1800)
 
@@ -48,8 +53,8 @@ def chain(cluster, contender):
     with closing(Project(cluster)) as project:
         project.snakefile(CHAIN)
         began = time.monotonic()
-        if contender == "bare":
-            project.run("bash", "-ec", BARE, timeout=1800)
+        if contender in BARE_COMMANDS:
+            project.run("bash", "-ec", BARE, BARE_COMMANDS[contender], timeout=1800)
         else:
             snakemake(project, contender)
         assert project.exists(f"{LINKS}.txt")
@@ -78,7 +83,8 @@ def against_the_incumbent(cluster, repeats):
             for race, contender in turns:
                 results[race, contender].append(race(cluster, contender))
 
-    in_turn = [(chain, OURS), (chain, "bare"), (chain, EAGER), (greedy, OURS), (greedy, EAGER)]
+    in_turn = [(chain, contender) for contender in (OURS, BARE_SNAKEMAKE, EAGER)]
+    in_turn += [(greedy, contender) for contender in (OURS, EAGER)]
     with ThreadPoolExecutor() as pool:
         list(pool.map(lane, [in_turn, [(chain, DEFAULTS)], [(greedy, DEFAULTS)]]))
 
@@ -94,8 +100,8 @@ def against_the_incumbent(cluster, repeats):
             ratio = value / middle(race, OURS, unit)
             all_of_them = ", ".join(f"{result[unit]:.1f}" for result in each)
             yield f"{title}: {contender}", f"{value:.1f} {unit}, {ratio:.1f}x ({all_of_them})"
-    bare = middle(chain, "bare", "s")
-    yield f"{LINKS} jobs in a row: bare sbatch and one Snakemake each", f"{bare:.1f} s"
+    bare = middle(chain, BARE_SNAKEMAKE, "s")
+    yield f"{LINKS} jobs in a row: {BARE_SNAKEMAKE}", f"{bare:.1f} s"
     yield "Our time per job above that", f"{(middle(chain, OURS, 's') - bare) / LINKS:.2f} s"
 
 

@@ -2,9 +2,10 @@
 
     python -m tests.benchmarks.soak [--jobs N] [--seed S]
 
-A cancelled job stays failed, so Snakemake is run again until nothing is left to do. The soak
-fails unless every output is right, no job ever ran twice at once, and history accounts for every
-job that SLURM has seen.
+Half of the jobs run directly and half share packs, in all four combinations. A cancelled job stays
+failed, so Snakemake is run again until nothing is left to do. The soak fails unless every output
+is right, no job ever ran twice at once, and history accounts for every job that SLURM has seen,
+but for packs that ended before they took a job.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from contextlib import closing
 from tests.cluster import workloads
 from tests.lab import Cluster, Project, Site
 
+FLAGS = ("-j20", "--oomaware-direct", "--oomaware-pack=20")
 SNAKEFILE = """
     import json
     NEEDS = json.load(open("needs.json"))
@@ -24,7 +26,11 @@ SNAKEFILE = """
     rule work:
         output: "out/{n}"
         params: need=lambda wildcards: NEEDS[int(wildcards.n)]
-        resources: mem_mb=250, runtime=30
+        resources:
+            mem_mb=250,
+            runtime=2,
+            oom_pack=lambda wildcards: int(wildcards.n) % 2,
+            oom_direct=lambda wildcards: int(wildcards.n) // 2 % 2,
         retries: 3
         shell:
             "exec 9> locks/{wildcards.n}; flock -n 9 || echo {wildcards.n} >> twice; "
@@ -47,7 +53,7 @@ def main():
         project.snakefile(SNAKEFILE)
         workloads.install(project)
         faults = disturbed_run(project, dice, args.jobs)
-        project.snakemake("--rerun-incomplete", "-j20", timeout=3600)
+        project.snakemake("--rerun-incomplete", *FLAGS, timeout=3600)
         outcomes = audit(project, args.jobs)
     print(f"faults: {dict(faults)}\noutcomes: {dict(outcomes)}")
     print(f"{args.jobs} outputs right, in {time.monotonic() - began:.0f} s")
@@ -55,7 +61,7 @@ def main():
 
 def disturbed_run(project, dice, jobs):
     faults = Counter()
-    run = project.start("--keep-going", "-j20", "--oomaware-learn=off")
+    run = project.start("--keep-going", *FLAGS, "--oomaware-learn=off")
     while run.running:
         time.sleep(dice.uniform(2, 12))
         if not faults["restart"] and len(list(project.path.glob("out/*"))) > jobs / 3:
@@ -77,14 +83,21 @@ def audit(project, jobs):
     assert not project.exists("twice"), f"ran twice at once: {project.read('twice')}"
     attempts = workloads.attempts(project, "--all")
     last_words = [each for each in attempts if "requeue" not in each["evidence"].lower()]
-    endings = Counter(each["slurm_id"] for each in last_words)
-    seen = {job.id for job in project.settled_jobs()}
-    assert seen <= endings.keys(), f"not accounted for: {seen - endings.keys()}"
-    doubled = [each for each in last_words if endings[each["slurm_id"]] > 1]
+    recorded = {each["slurm_id"] for each in last_words}
+    seen = {job.id for job in project.settled_jobs() if job.runtime == 2}
+    assert seen <= recorded, f"not accounted for: {seen - recorded}"
+    endings = Counter(map(place, last_words))
+    doubled = [each for each in last_words if endings[place(each)] > 1]
     assert not doubled, f"more than one outcome: {doubled}"
     successes = Counter(each["wildcards"]["n"] for each in attempts if each["outcome"] == "success")
     assert sorted(successes.values()) == [1] * jobs, "a job succeeded twice, or never"
-    return Counter(each["outcome"] for each in attempts)
+    assert any(each["packed"] for each in attempts), "no job ran in a pack"
+    return Counter(each["outcome"] + " (packed)" * each["packed"] for each in attempts)
+
+
+def place(attempt):
+    """Where one attempt at most can have ended."""
+    return attempt["slurm_id"], attempt["wildcards"]["n"] if attempt["packed"] else None
 
 
 if __name__ == "__main__":
