@@ -1,7 +1,7 @@
 """What SLURM's variables say of the allocation, and the srun calls that fit it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from .spool import Pulse, Ticket
 
@@ -16,16 +16,8 @@ _READ_BY_TOOLS = re.compile(r"SLURM_(CPUS_PER_TASK|MEM_PER_\w+|GPUS|JOB_NUM_NODE
 
 def describe(environ: Mapping[str, str], ticket: Ticket) -> Pulse:
     def number(name: str) -> int:
-        value = environ.get(f"SLURM_{name}", "")
-        return int(value) if value.isdecimal() else 0
+        return _number(environ, name)
 
-    cpus = number("CPUS_ON_NODE") or 1
-    granted = (
-        number("MEM_PER_NODE")
-        or number("MEM_PER_CPU") * cpus
-        or number("MEM_PER_GPU") * number("GPUS_ON_NODE")
-        or None
-    )
     in_same_unit = number(f"MEM_PER_{ticket.mem_per.upper()}")
     return Pulse(
         slurm_id=slurm_id(environ),
@@ -34,10 +26,45 @@ def describe(environ: Mapping[str, str], ticket: Ticket) -> Pulse:
         node=environ.get("SLURMD_NODENAME", ""),
         partition=environ.get("SLURM_JOB_PARTITION", ""),
         nodes=number("JOB_NUM_NODES") or 1,
-        cpus=cpus,
-        mem_mb=granted,
+        cpus=number("CPUS_ON_NODE") or 1,
+        mem_mb=granted_mb(environ),
         request_mb=max(ticket.mem_mb, in_same_unit) if ticket.mem_mb else None,
+        revision=ticket.revision,
     )
+
+
+def granted_mb(environ: Mapping[str, str]) -> int | None:
+    """The job's memory on this node."""
+    return (
+        _number(environ, "MEM_PER_NODE")
+        or _number(environ, "MEM_PER_CPU") * (_number(environ, "CPUS_ON_NODE") or 1)
+        or _number(environ, "MEM_PER_GPU") * _number(environ, "GPUS_ON_NODE")
+        or None
+    )
+
+
+def matching_revision(
+    environ: Mapping[str, str], original: Ticket, revisions: Iterable[Ticket]
+) -> Ticket:
+    """The newest Ticket for the size that the job really got: a resize may have come too late.
+
+    A site may change the time limit by itself, so failing that, memory alone decides.
+    """
+    start, end = _number(environ, "JOB_START_TIME"), _number(environ, "JOB_END_TIME")
+    minutes = round((end - start) / 60) if start and end else None  # SLURM 23.02 and later
+    same_memory = [
+        ticket
+        for ticket in (original, *revisions)
+        if ticket.mem_mb in (None, _number(environ, f"MEM_PER_{ticket.mem_per.upper()}"))
+    ]
+    exact = [ticket for ticket in same_memory if minutes in (None, ticket.runtime)]
+    return exact[-1] if exact else next(iter(same_memory), original)
+
+
+def end_time(environ: Mapping[str, str], ticket: Ticket, started: float) -> float | None:
+    """When the allocation ends, by its Ticket or by SLURM, whichever is sooner."""
+    asked = started + 60 * ticket.runtime if ticket.runtime else 0
+    return min(filter(None, (asked, _number(environ, "JOB_END_TIME"))), default=None)
 
 
 def slurm_id(environ: Mapping[str, str]) -> str:
@@ -55,8 +82,16 @@ def as_step(
     spread = environ.get("SLURM_JOB_NUM_NODES", "1") != "1"
     if spread and "SLURM_GPUS" in environ and (gpus_here := environ.get("SLURM_GPUS_ON_NODE")):
         srun.append(f"--gpus={gpus_here}")  # or srun asks this node for the whole job's GPUs
-    wrapper = ["/usr/bin/env", "SLURM_OVERLAP=1", *restored, "/bin/sh", "-c", 'exec "$@"', "sh"]
-    return [*srun, *wrapper, *command], _without_options(environ)
+    step = ["/usr/bin/env", "SLURM_OVERLAP=1", *restored, *for_env(command)]
+    return [*srun, *step], _without_options(environ)
+
+
+def for_env(command: Sequence[str]) -> list[str]:
+    """`env` would take a program with `=` in its path for a variable. `nice -n 0` just runs it.
+
+    No shell may stand in between: dash drops the functions that bash exports, such as `module`.
+    """
+    return ["nice", "-n", "0", *command] if "=" in command[0] else list(command)
 
 
 def as_sentries(
@@ -85,3 +120,8 @@ _SRUN = ["srun", "--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
 
 def _without_options(environ: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environ.items() if not _SRUN_OPTIONS.match(name)}
+
+
+def _number(environ: Mapping[str, str], name: str) -> int:
+    value = environ.get(f"SLURM_{name}", "")
+    return int(value) if value.isdecimal() else 0

@@ -78,6 +78,32 @@ class JobCgroup:
         controls = (read_text(f"{folder}/memory.oom_control") for folder in self._folders())
         return sum(counter(text, "oom_kill") or 0 for text in controls)
 
+    def limit_hits(self) -> int:
+        """On v2, how often a limit in the job called the OOM killer. v1 also counts reclaims."""
+        if self.v2:
+            return counter(self._read("memory.events"), "oom") or 0
+        counts = (self._read(name).strip() for name in ("memory.failcnt", "memory.memsw.failcnt"))
+        return sum(int(count) for count in counts if count.isdecimal())
+
+    def smaller_step_was_full(self) -> bool:
+        """For v1: whether a step with a limit of its own, as from `srun --mem`, has reached it."""
+        job_limit = self.limit_mb()
+        for folder in self._folders():
+            limit = _size(read_text(f"{folder}/memory.limit_in_bytes"))
+            peak = _size(read_text(f"{folder}/memory.max_usage_in_bytes")) or 0.0
+            if limit and limit != job_limit and peak >= 0.9 * limit:
+                return True
+        return False
+
+    def kills_single_processes(self) -> bool:
+        """Whether the kernel enforces the limit, and without killing a whole step (OOMKillStep)."""
+        groups = (read_text(f"{folder}/memory.oom.group").strip() for folder in self._folders())
+        return self.limit_mb() is not None and "1" not in groups
+
+    def shared_mb(self) -> float:
+        """What is in /dev/shm and other tmpfs, where it outlives the process that wrote it."""
+        return (counter(self._read("memory.stat"), "shmem" if self.v2 else "total_shmem") or 0) / MB
+
     def limit_mb(self) -> float | None:
         return self._size("memory.max" if self.v2 else "memory.limit_in_bytes")
 
@@ -131,8 +157,12 @@ class JobCgroup:
         return self._files.read(f"{self._path}/{name}")
 
     def _size(self, name: str) -> float | None:
-        text = self._read(name).strip()
-        return int(text) / MB if text.isdecimal() and int(text) < _UNLIMITED else None
+        return _size(self._read(name))
+
+
+def _size(text: str) -> float | None:
+    text = text.strip()
+    return int(text) / MB if text.isdecimal() and int(text) < _UNLIMITED else None
 
 
 def job_directory(memberships: str, mounts: str, controller: str) -> str | None:

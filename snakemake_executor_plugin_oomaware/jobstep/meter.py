@@ -76,12 +76,17 @@ class ThrottleWatch:
         self._last_event = 0.0
         self.active = False  # no cache is left to drop, so taking memory means waiting
 
-    def throttled(self, now: float, high: MemoryHigh, needed_mb: float) -> bool:
+    def throttled(self, now: float, high: MemoryHigh, sample: Sample) -> bool:
+        needed_mb = sample.needed
         if high.events > self._events:
             self._events, self._last_event = high.events, now
         recent = self._events > 0 and now - self._last_event < _EVENT_GAP_S
         self.active = recent and needed_mb >= 0.97 * high.limit
-        stalled = high.stalled is None or high.stalled >= 50
+        if high.stalled is not None:
+            stalled = high.stalled >= 50
+        else:  # no pressure figures. Reading files raises events too, but leaves cache to drop.
+            no_cache = sample.cache <= min(_CACHE_NOISE_MB, 0.02 * high.limit)
+            stalled = no_cache or needed_mb >= high.limit
         if not (recent and stalled and needed_mb >= 0.9 * high.limit):
             self._since = None
             return False

@@ -37,7 +37,7 @@ def families() -> dict[int, set[int]]:
     younger = {
         pid: fields
         for pid in (cgroup.pids() if cgroup else _all())
-        if (fields := _stat(pid)) and (int(fields[_BORN]), pid) > age and _is_work(pid)
+        if (fields := _stat(pid)) and (int(fields[_BORN]), pid) > age and is_work(pid)
     }
     children = _children(younger)
     adopters = _ancestors(me) if younger else set()
@@ -122,7 +122,7 @@ def send(pid: int, number: int) -> None:
 def kill_all(find: Callable[[], set[int]], wait_s: float) -> bool:
     """Kill what `find` returns, but for this process and SLURM's own, until none is left."""
     deadline = time.monotonic() + wait_s
-    while victims := [pid for pid in find() if _is_work(pid)]:
+    while victims := [pid for pid in find() if is_work(pid)]:
         if time.monotonic() > deadline:
             return False
         for pid in victims:
@@ -131,7 +131,8 @@ def kill_all(find: Callable[[], set[int]], wait_s: float) -> bool:
     return True
 
 
-def _is_work(pid: int) -> bool:
+def is_work(pid: int) -> bool:
+    """A live process of this user's, and neither this one, its parent nor SLURM's own."""
     if pid in (os.getpid(), os.getppid()) or not alive(pid):
         return False
     status = _fields(f"/proc/{pid}/status", "Name", "Uid")

@@ -54,7 +54,7 @@ class Sentries:
 def main() -> int:
     for number in set(processes.PASSED_ON) - {signal.SIGTERM}:
         signal.signal(number, signal.SIG_IGN)  # `sbatch --signal` goes to every step
-    watch = Watch(os.environ.get("SLURMD_NODENAME", "another node"), JobCgroup.find())
+    watch = Watch(os.environ, JobCgroup.find())
     dismissed = False
     while not (dismissed or watch.evidence):
         dismissed = bool(select.select([sys.stdin], [], [], TICK_S)[0])

@@ -87,6 +87,10 @@ class Verdict(NamedTuple):
     def clean(self) -> bool:
         return self.exit_code == 0 and not self.terminated
 
+    @property
+    def job_exit_code(self) -> int:
+        return self.exit_code or int(self.terminated)
+
 
 class Notes(NamedTuple):
     """What the command has told the companion with `add_note`: each name's values, in order."""
@@ -139,10 +143,12 @@ class Spool:
 
     def claim(self, token: str, slurm_id: str) -> Ticket | None:
         """Take the Ticket for this job. A requeued job finds its own claim again."""
-        claimed = self.claim_path(token, slurm_id)
         with suppress(FileNotFoundError):
-            os.rename(self._path("tickets", token), claimed)
-        return _read(Ticket, claimed, self._warn)
+            os.rename(self._path("tickets", token), self.claim_path(token, slurm_id))
+        return self.claimed(token, slurm_id)
+
+    def claimed(self, token: str, slurm_id: str) -> Ticket | None:
+        return _read(Ticket, self.claim_path(token, slurm_id), self._warn)
 
     def release(self, token: str, slurm_id: str) -> None:
         """End the claim, so that SLURM could rerun the job only as a no-op."""

@@ -3,14 +3,23 @@
 import shlex
 from collections.abc import Sequence
 
+from ..jobstep.allocation import for_env
 from .sbatch import Submission
 
+# Where /bin/sh is dash, it drops the functions that bash exports, such as `module`. They are still
+# in its /proc entry. This prints each as a quoted word, to be given to `env`.
+_FUNCTIONS = (
+    r"""LC_ALL=C sed -zn "/^BASH_FUNC_/{s/'/'\\\\''/g;s/.*/'&' /p}" /proc/$$/environ"""
+    r" 2>/dev/null | tr -d '\000'"
+)
 # The shell stays, to pass signals on and to start a second companion if the first is killed.
 _SCRIPT = """\
 #!/bin/sh
 set -- {tokens}
 shift {task}
 set -- {companion} companion {spool} "$1" {staged_log}
+functions=$({functions})
+[ -z "$functions" ] || eval "set -- /usr/bin/env $functions"' "$@"'
 "$@" &
 companion=$!
 for signal in TERM INT HUP USR1 USR2; do
@@ -27,7 +36,8 @@ def script(submission: Submission, companion: Sequence[str], spool: str) -> str:
     return _SCRIPT.format(
         tokens=" ".join(submission.tokens),
         task=task,
-        companion=shlex.join(companion),
+        companion=shlex.join(for_env(companion)),
+        functions=_FUNCTIONS,
         spool=shlex.quote(spool),
         staged_log=f"{shlex.quote(submission.log)}.{task}" if submission.staged else "''",
     )

@@ -21,9 +21,10 @@ V1_JOB = "/slurm/uid_1000/job_7"
     [
         # Captured from SLURM 24.11.5.
         ("/system.slice/n1_slurmstepd.scope/job_1", "step_batch/user/task_0"),
-        # Read from SLURM's source (cgroup_v2.c), not captured. 26.05 names a job by its SLUID.
+        # Captured from SLURM 26.05.5, which names a job by its SLUID.
+        ("/system.slice/n1_slurmstepd.scope/sAE5MAQ3W1V200", "step_batch/user/task_0"),
+        # Read from SLURM's source (cgroup_v2.c), not captured.
         (f"{SCOPE}/job_7", "step_0/user/task_special"),
-        (f"{SCOPE}/sEKNKTV3WPV500", "step_batch/user/task_0"),
     ],
 )
 def test_v2_layouts(job, below):

@@ -58,13 +58,20 @@ def test_the_curve_stays_short_and_in_order_and_keeps_its_top(sizes, repeats):
     assert max(mb for _, mb in curve) == max(sizes)
 
 
-def first_alarm(events=lambda t: t + 1, needed=lambda t: 105, stalled=lambda t: 90):
+def first_alarm(events=lambda t: t + 1, needed=lambda t: 105, stalled=lambda t: 90, cache=0):
     watch = ThrottleWatch()
-    looks = range(0, 120, 2)
-    return next(
-        (t for t in looks if watch.throttled(t, MemoryHigh(100, events(t), stalled(t)), needed(t))),
-        None,
-    )
+    for t in range(0, 120, 2):
+        high = MemoryHigh(100, events(t), stalled(t))
+        if watch.throttled(t, high, Sample(needed(t), cache, 0, None)):
+            return t
+    return None
+
+
+@pytest.mark.parametrize(
+    ("needed", "cache", "alarm"), [(93, 7, None), (97, 3, None), (98, 1, 20), (105, 6, 20)]
+)
+def test_without_pressure_figures_the_cache_must_be_gone(needed, cache, alarm):
+    assert first_alarm(needed=lambda t: needed, stalled=lambda t: None, cache=cache) == alarm
 
 
 def test_throttling_counts_once_it_has_lasted():

@@ -1,0 +1,341 @@
+"""One attempt: start the work, watch it, end it at the first OOM, and write the Verdict."""
+
+import os
+import re
+import select
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from . import allocation, processes
+from .cgroup import JobCgroup
+from .leftovers import announce_end
+from .outputs import remove_outputs, still_ours
+from .sentry import Sentries
+from .spool import (
+    EXIT_OOM,
+    RUN_MARK,
+    Notes,
+    Pulse,
+    Spool,
+    Ticket,
+    Verdict,
+    is_claimed,
+    read_notes,
+    remove,
+    say,
+)
+from .watch import NODE_OOM, TICK_S, Watch
+
+_PULSE_S = (2.0, 30.0)  # a young job reports often, an old one seldom
+_KILL_WAIT_S = 10.0
+_SRUN_WAIT_S = 0.7
+_TIMEOUT_GRACE_S = 10.0  # from SIGTERM to SIGKILL, for a pack's member
+_TAIL_LENGTH = 1 << 16
+_NO_SRUN = "srun was not found on the node. Put it on the job's PATH, or pass --oomaware-no-srun"
+
+
+def claim(spool: Spool, token: str) -> Ticket | None:
+    """Take the Ticket, in the revision that fits this allocation. An unreadable one fails."""
+    slurm_id, problems = allocation.slurm_id(os.environ), list[str]()
+    ticket = Spool(spool.folder, problems.append).claim(token, slurm_id)
+    if ticket:
+        revised = allocation.matching_revision(os.environ, ticket, spool.revisions(token))
+        try:
+            if revised is not ticket:
+                spool.rewrite_claim(token, slurm_id, revised)
+            return revised
+        except FileNotFoundError:
+            return None  # cancelled just now
+        except OSError as error:
+            problems.append(f"Can't update its Ticket: {error}")
+    if problems:
+        say(problems[0])
+        pulse = first_pulse(Ticket([], "", {}))
+        spool.release(token, slurm_id)
+        with suppress(OSError):
+            spool.write_verdict(token, _not_started(pulse, problems[0].rstrip(".")))
+    return None
+
+
+def first_pulse(ticket: Ticket) -> Pulse:
+    now = time.time()
+    return allocation.describe(os.environ, ticket)._replace(started=now, heard=now)
+
+
+def pulse_interval(age_s: float) -> float:
+    soonest, latest = _PULSE_S
+    return min(latest, max(soonest, age_s / 4))
+
+
+class Node:
+    """The job's share of this node, for as long as the companion lives."""
+
+    def __init__(self) -> None:
+        self.cgroup = JobCgroup.find()
+        self.watch = Watch(os.environ, self.cgroup)
+        self.terminated = False  # the job has been sent SIGTERM
+        self._signals = processes.listen(signal.SIGCHLD)
+
+    def sleep(self, seconds: float) -> set[int]:
+        """Wake early for the end of a child, and for signals. Returns those meant for the rule."""
+        if not select.select([self._signals], [], [], seconds)[0]:
+            return set()
+        numbers = set(os.read(self._signals, 1024)) & set(processes.PASSED_ON)
+        self.terminated |= signal.SIGTERM in numbers
+        return numbers
+
+    def pids(self) -> set[int]:
+        return self.cgroup.pids() if self.cgroup else processes.offspring()
+
+    def cpu_seconds(self) -> float | None:
+        return self.cgroup.cpu_seconds() if self.cgroup else None
+
+
+class Supervisor:
+    """Runs the only attempt of a job."""
+
+    def __init__(self, spool: Spool, token: str, ticket: Ticket, node: Node, log: int = 2) -> None:
+        self.reported = False  # the Verdict has been written
+        self._spool, self._token, self._ticket = spool, token, ticket
+        self._node, self._watch, self._log = node, node.watch, log
+        self._pulse = first_pulse(ticket)
+        self._claim = spool.claim_path(token, self._pulse.slurm_id)
+        self._notes = spool.notes_path(token)
+        self._sentries: Sentries | None = None
+        self._exit_code: int | None = None
+        self._own_usage = Notes()  # what `wait4` says, for a command that notes nothing
+        self._took_over = False
+        self._timed_out = False
+        self._earlier_cpu_s = 0.0
+        self._spared: set[int] = set()
+
+    def run(self) -> Verdict:
+        with suppress(OSError):
+            os.write(self._log, f"{RUN_MARK} {self._pulse.node}\n".encode())
+        remove(self._notes)
+        try:
+            os.chdir(self._ticket.workdir)
+            if self._pulse.nodes > 1 and not self._ticket.ignore_oom:
+                self._sentries = Sentries(self._pulse)
+            self._pulse = self._pulse._replace(child=self._start_work())
+        except OSError as error:
+            no_srun = isinstance(error, FileNotFoundError) and error.filename == "srun"
+            reason = _NO_SRUN if no_srun else str(error)
+            say(f"could not start the job: {reason}", self._log)
+            return self._report(_not_started(self._pulse, reason), release=True)
+        return self._supervise()
+
+    def take_over(self) -> Verdict | None:
+        last = self._spool.pulse(self._token)
+        if last is None or last.restart != self._pulse.restart:
+            return None
+        say("the companion was killed; another takes over", self._log)
+        self._pulse, self._took_over = last, True
+        self._watch.meter.peak = last.peak_mb
+        self._earlier_cpu_s -= (last.cpu_s or 0.0) if self._earlier_cpu_s else 0.0
+        return self._supervise()
+
+    def _start_work(self) -> int:
+        argv = [*self._ticket.command, self._claim, self._notes]
+        if self._ticket.use_srun:
+            argv, environ = allocation.as_step(argv, os.environ, self._pulse.node)
+        else:
+            environ = allocation.for_own_steps(os.environ)
+        files: list[tuple[object, ...]] = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
+        if self._log != 2:
+            files += [(os.POSIX_SPAWN_DUP2, self._log, stream) for stream in (1, 2)]
+        defaults = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGQUIT)
+        return os.posix_spawnp(argv[0], argv, environ, file_actions=files, setsigdef=defaults)
+
+    def _supervise(self) -> Verdict:
+        next_pulse = 0.0
+        while not self._work_ended() and not self._must_abort():
+            if time.monotonic() >= next_pulse and not self._watch.throttling:
+                self._write_pulse()
+                next_pulse = time.monotonic() + pulse_interval(time.time() - self._pulse.started)
+            self._wait(TICK_S)
+            self._watch.sample()
+        self._wait(0)
+        self._watch.sample(thorough=True)
+        all_gone = self._end_work()
+        notes = read_notes(self._notes)
+        verdict = self._conclude(notes, all_gone=all_gone)
+        if verdict.oom:
+            say(f"job {self._pulse.slurm_id} ran out of memory: {verdict.oom}", self._log)
+        # After SIGTERM a later run may have begun. An aborted job may have marked them complete.
+        spoiled = still_ours(notes) if verdict.terminated else verdict.oom or verdict.timed_out
+        if spoiled and is_claimed(self._claim):
+            remove_outputs(self._ticket.outputs, self._ticket.directories)
+        return self._report(verdict, release=all_gone and not verdict.terminated)
+
+    def _must_abort(self) -> bool:
+        if self._sentries and not self._watch.evidence:
+            self._watch.evidence = self._sentries.evidence()
+        return bool(self._watch.evidence) and not self._ticket.ignore_oom
+
+    def _work_ended(self) -> bool:
+        if self._exit_code is not None:
+            return True
+        if self._took_over:
+            if not processes.alive(self._pulse.child):  # not our child, so its status is lost
+                self._exit_code = 0 if read_notes(self._notes).succeeded == (True,) else 1
+        elif (ended := os.wait4(self._pulse.child, os.WNOHANG))[0]:
+            _, status, usage = ended
+            self._exit_code = os.waitstatus_to_exitcode(status)
+            if not self._ticket.use_srun:
+                cpu_s = usage.ru_utime + usage.ru_stime
+                self._own_usage = Notes(peak_mb=(usage.ru_maxrss / 1024,), cpu_s=(cpu_s,))
+        return self._exit_code is not None
+
+    def _wait(self, seconds: float) -> None:
+        for number in self._node.sleep(seconds):
+            self._signal_work(number)
+
+    def _signal_work(self, number: int) -> None:
+        """srun answers SIGTERM by killing its step, so go round it."""
+        if not self._work_ended():
+            processes.send([*read_notes(self._notes).pid, self._pulse.child][0], number)
+
+    def _end_work(self) -> bool:
+        """Leave no process behind. srun goes last, so that SLURM records the step's true end."""
+        self._watch.lift_throttle(self._pulse.child)
+        if self._sentries:
+            self._watch.evidence = self._watch.evidence or self._sentries.dismiss()
+
+        def find() -> set[int]:
+            return self._node.pids() - self._spared
+
+        if not self._work_ended() and self._ticket.use_srun:
+            srun = {self._pulse.child, *processes.descendants(self._pulse.child, find())}
+            processes.kill_all(lambda: find() - srun, _KILL_WAIT_S)
+            deadline = time.monotonic() + _SRUN_WAIT_S
+            while not self._work_ended() and time.monotonic() < deadline:
+                self._wait(0.05)
+        if not (left := set(filter(processes.is_work, find()))):
+            return True
+        if self._work_ended() and not self._ticket.use_srun and not self._sentries:
+            announce_end(left, self._log)
+        all_gone = processes.kill_all(find, _KILL_WAIT_S)
+        self._work_ended()  # reap it
+        return all_gone
+
+    def _conclude(self, notes: Notes, *, all_gone: bool) -> Verdict:
+        watch, alone, cgroup = self._watch, self._pulse.nodes == 1, self._node.cgroup
+        for resident_mb in notes.peak_mb or self._own_usage.peak_mb:
+            watch.meter.add_process_peak(resident_mb)
+        terminated = self._node.terminated or (any(notes.terminated) and not self._timed_out)
+        evidence = "" if self._ticket.ignore_oom and self._exit_code == 0 else watch.evidence
+        succeeded = self._exit_code == 0 and not evidence and not self._timed_out
+        quiet = alone and watch.kernel_quiet and not self._took_over
+        certain = bool(evidence) or self._is_certain(succeeded=succeeded, quiet=quiet)
+        began = min(notes.rule_started, default=None)
+        return Verdict(
+            pulse=self._current(notes),
+            exit_code=0 if succeeded else EXIT_OOM if evidence else 1,
+            oom=evidence,
+            terminated=terminated,
+            conclusive=certain and alone and all_gone and not terminated,
+            kernel_quiet=quiet,
+            enforced=bool(cgroup and cgroup.limit_mb()),
+            rule_exit_codes=notes.rule_exit_code,
+            curve=() if succeeded else watch.meter.curve,
+            timed_out=self._timed_out and not evidence,
+            node_oom=evidence.startswith(NODE_OOM),
+            startup_s=None if began is None else max(0.0, began - self._pulse.started),
+            loading=notes.loading[-1:] == (True,) and not succeeded,
+            log_tail="\n".join(notes.log_tail)[-_TAIL_LENGTH:],
+        )
+
+    def _is_certain(self, *, succeeded: bool, quiet: bool) -> bool:
+        """Whether SLURM can have nothing to add to an end without an OOM."""
+        return succeeded and (quiet or self._ticket.ignore_oom)
+
+    def _current(self, notes: Notes) -> Pulse:
+        cgroup, meter = self._node.cgroup, self._watch.meter
+        limit = cgroup.limit_mb() if cgroup else None
+        if cpu_s := self._node.cpu_seconds():
+            cpu_s = max(0.0, cpu_s - self._earlier_cpu_s)
+        return self._pulse._replace(
+            mem_mb=self._pulse.mem_mb or (round(limit) if limit else None),
+            heard=time.time(),
+            used_mb=meter.used,
+            peak_mb=meter.peak,
+            cpu_s=cpu_s or max(notes.cpu_s or self._own_usage.cpu_s, default=None),
+        )
+
+    def _write_pulse(self) -> None:
+        if may_write(self._spool, self._node):
+            with suppress(OSError):
+                self._spool.write_pulse(self._token, self._current(Notes()))
+
+    def _report(self, verdict: Verdict, *, release: bool) -> Verdict:
+        if release:
+            self._spool.release(self._token, self._pulse.slurm_id)
+        try:
+            if may_write(self._spool, self._node):
+                self._spool.write_verdict(self._token, verdict)
+                self.reported = True
+        except OSError as error:
+            say(f"could not write the verdict ({error}); SLURM's record will be used", self._log)
+        return verdict
+
+
+class MemberSupervisor(Supervisor):
+    """Runs one attempt of a pack. It has a log and a time limit of its own, and others follow."""
+
+    def __init__(
+        self,
+        spool: Spool,
+        token: str,
+        ticket: Ticket,
+        node: Node,
+        log: int,
+        spared: set[int],
+        on_pulse: Callable[[], None],
+    ) -> None:
+        super().__init__(spool, token, ticket, node, log)
+        self._spared, self._on_pulse = spared, on_pulse
+        self._earlier_cpu_s = node.cpu_seconds() or 0.0
+        self._log_start = os.fstat(log).st_size
+        node.watch.start_over()
+
+    def _must_abort(self) -> bool:
+        if self._ticket.runtime:
+            overtime_s = time.time() - self._pulse.started - 60 * self._ticket.runtime
+            if overtime_s >= 0 and not self._timed_out and not self._node.terminated:
+                self._timed_out = True
+                say(f"the job has reached its time limit of {self._ticket.runtime} min", self._log)
+                self._signal_work(signal.SIGTERM)
+            if self._timed_out and overtime_s >= _TIMEOUT_GRACE_S:
+                return True
+        return super()._must_abort()
+
+    def _is_certain(self, *, succeeded: bool, quiet: bool) -> bool:
+        """A failure is certain too if the work chose its own exit code, and so was not killed."""
+        if self._killed_by_slurm() and not (succeeded and self._ticket.ignore_oom):
+            return False
+        failed = self._timed_out or 0 < (self._exit_code or 0) < 128
+        return (failed and quiet) or super()._is_certain(succeeded=succeeded, quiet=quiet)
+
+    def _killed_by_slurm(self) -> bool:
+        """OverMemoryKill leaves no trace but a line in the log of the step that it kills."""
+        with suppress(OSError):
+            start = max(self._log_start, os.fstat(self._log).st_size - _TAIL_LENGTH)
+            pattern = rf"StepId={self._pulse.raw_id}\.\w+ exceeded (virtual )?memory limit"
+            return bool(re.search(pattern.encode(), os.pread(self._log, _TAIL_LENGTH, start)))
+        return False
+
+    def _write_pulse(self) -> None:
+        super()._write_pulse()
+        self._on_pulse()
+
+
+def may_write(spool: Spool, node: Node) -> bool:
+    """A write makes a deleted spool again. Not once the job is cancelled or the run is gone."""
+    return os.path.isdir(spool.folder if node.terminated else os.path.dirname(spool.folder))
+
+
+def _not_started(pulse: Pulse, reason: str) -> Verdict:
+    return Verdict(pulse, exit_code=1, conclusive=True, kernel_quiet=True, start_error=reason)
