@@ -170,7 +170,7 @@ class WorkflowView:
         )
 
     def _not_passed_on(self, resources: Resources) -> dict[str, int | str]:
-        """A job lacks the run's `--cores` and `--resources`, and gets sizes in the wrong unit."""
+        """A job has other limits than the run, and gets overridden sizes in the wrong unit."""
         return {
             name: value
             for name, value in resources.items()
@@ -199,15 +199,19 @@ class WorkflowView:
         options = [f"--cores={request.threads}", f"--attempt={attempt}"]
         if view.backups():  # the submit host writes it; a job can't while it hides an output
             options.append("--drop-metadata")
-        if not view.group:
-            groupid = self._workflow.group_settings.local_groupid
-            return [*options, "--force-use-threads", f"--local-groupid={groupid}"]
-        # The group's size assumes that its members take turns to stay within `--resources`.
         declared = view.spec.at(attempt)
-        total = {**(declared.other_resources if declared else {}), "mem_mb": request.node_mem_mb}
-        turns = [f"{name}={total[name]}" for name in self.limits if total.get(name)]
-        resources = ["--resources", *turns] if turns else []
-        return [*options, *resources, f"--local-groupid={view.job.jobid}"]
+        needs = {**(declared.other_resources if declared else {}), "mem_mb": request.node_mem_mb}
+        limits = dict(self.limits)
+        if view.group:  # its size assumes that its members take turns to stay within these
+            limits |= {name: int(needs[name] or 0) for name in limits if needs.get(name)}
+            options.append(f"--local-groupid={view.job.jobid}")
+        else:
+            if "mem_mb" in limits:
+                limits["mem_mb"] = max(limits["mem_mb"], request.node_mem_mb or 0)
+            groupid = self._workflow.group_settings.local_groupid
+            options += ["--force-use-threads", f"--local-groupid={groupid}"]
+        resources = [f"{name}={limit}" for name, limit in limits.items()]
+        return [*options, "--resources", *resources] if resources else options
 
 
 def _quoted_argument(

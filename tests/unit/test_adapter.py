@@ -19,7 +19,7 @@ from snakemake_executor_plugin_oomaware.adapter.launch import VERSION, read_laun
 from snakemake_executor_plugin_oomaware.adapter.workflow import WorkflowView
 from snakemake_executor_plugin_oomaware.engine import session
 from snakemake_executor_plugin_oomaware.errors import UsageError
-from snakemake_executor_plugin_oomaware.jobstep.spool import Spool
+from snakemake_executor_plugin_oomaware.jobstep.spool import Spool, read_notes
 from tests.lab import wait_until
 
 SAMPLES = Path(__file__).parents[1] / "data/launch"
@@ -482,3 +482,40 @@ def test_a_cancelled_jobs_file_is_made_again_only_while_it_is_marked(play):
     run = play(CHECKPOINTS, act=pretend, if_incomplete={"middle", "old.part", "gone"})
 
     assert run.rules == ["gather", "total"]
+
+
+def test_options_that_snakemake_does_not_pass_on_reach_the_job(play):
+    snakefile = """
+        shown = [
+            workflow.execution_settings.ignore_ambiguity,
+            workflow.workflow_settings.cache is not None,
+            workflow.storage_settings.notemp,
+            not workflow.storage_settings.retrieve_storage,
+            workflow.global_resources["seats"] == 3,
+        ]
+        rule work:
+            input: lambda wildcards, groupid: groupid
+            output: protected("out")
+            shell: "echo {shown} {input} > out"
+    """
+    touch("mine")
+
+    play(
+        snakefile,
+        *("--allow-ambiguity", "--cache", "--notemp", "--not-retrieve-storage"),
+        *("--resources=seats=3", "--omit-flags=protected", "--local-groupid=mine"),
+        act=execute,
+    )
+
+    assert Path("out").read_text().split() == [*["True"] * 5, "mine"]
+    assert Path("out").stat().st_mode & 0o200
+
+
+def test_a_failed_rule_leaves_notes_of_its_start_its_exit_code_and_its_log(play):
+    play('rule work:\n log: "log"\n shell: "echo no heap > log; exit 42"', act=execute)
+
+    notes = Spool("spool").notes_path("1")
+    assert read_notes(notes, "loading") == [True, False]
+    assert len(read_notes(notes, "rule_started")) == 1
+    assert read_notes(notes, "rule_exit_code") == [42]
+    assert read_notes(notes, "log_tail") == ["no heap\n"]
