@@ -20,13 +20,14 @@ from typing import Any, NoReturn
 
 from ..errors import UsageError
 from ..jobstep import allocation, processes
+from ..jobstep.leftovers import wait_for_writers
+from ..jobstep.outputs import note_log_tails, note_markers
 from ..jobstep.relay import Relay
-from ..jobstep.spool import Ticket, add_note, read_notes, read_ticket
+from ..jobstep.spool import Ticket, add_note, is_claimed, read_notes, read_ticket, say
 from . import compat
 from .grants import scaled, with_grant
 from .launch import Launch, read_launch
 
-_LOG_TAIL_BYTES = 1 << 15
 _MEMBER_OPTIONS = ("--mode=subprocess", "--force-use-threads", "--quiet", "progress", "rules")
 
 
@@ -40,7 +41,7 @@ def main(claim: str, notes: str, member: str | None = None) -> int:
         work = Work(claim, notes, ticket, read_launch(ticket.launch))
         succeeded = work.run_all() if member is None else work.run_member(int(member))
     except UsageError as error:
-        _say(str(error))
+        say(str(error))
         return 1
     if work.has_snakefile_threads():  # such as one that feeds `from_queue`: Python would wait
         atexit._run_exitfuncs()
@@ -62,7 +63,7 @@ class Work:
 
     def run_all(self) -> bool:
         launch = self._launch
-        self._relay = Relay(self._notes)
+        self._relay = Relay(self._notes, self._ticket)
         self._relay.start()
         succeeded = False
         try:
@@ -105,16 +106,20 @@ class Work:
 
     def run(self, job: Any, call: Callable[[], None]) -> None:
         self._started.append(job)
+        note_markers(self._notes, compat.marker_files(job))
         add_note(self._notes, rule_started=time.time())
+        outputs = [path for path in job.output if not compat.is_flagged(path, "pipe", "service")]
         logs, threads = _as_written_by(job, job.log), _other_threads()
         try:
             call()
         except Exception as error:
             self._note_exit_code(error)
-            self._note_tails(logs)
+            wait_for_writers((), logs)
+            note_log_tails(self._notes, logs)
             raise
         if job.is_run:
             _join_new_threads(threads)
+        wait_for_writers(_as_written_by(job, outputs), logs)
         self._stop_if_cancelled()  # before a cut-off output can go into `--cache`
 
     def spawn(self, job: Any) -> bool:
@@ -125,7 +130,7 @@ class Work:
 
     def concluding(self, *, failed: bool) -> None:
         self._stop_if_cancelled()
-        if failed and not os.path.exists(self._claim):
+        if failed and not is_claimed(self._claim):
             self._stop()
 
     def _snakemake(
@@ -158,7 +163,7 @@ class Work:
                 backup.mark_succeeded()
             else:
                 with suppress(OSError):
-                    backup.restore(keep=any(map(processes.alive, processes.offspring())))
+                    backup.restore(keep=bool(processes.offspring()))
 
     def _note_exit_code(self, error: BaseException | None) -> None:
         """Snakemake exits with 1 whatever the rule's command exited with."""
@@ -168,23 +173,17 @@ class Work:
             code = error.returncode
             add_note(self._notes, rule_exit_code=128 - code if code < 0 else code)
 
-    def _note_tails(self, logs: list[str]) -> None:
-        """Storage may have put a log where only this node sees it."""
-        for path in filter(os.path.isfile, logs):
-            with suppress(OSError), open(path, "rb") as file:
-                file.seek(max(0, os.path.getsize(path) - _LOG_TAIL_BYTES))
-                add_note(self._notes, log_tail=file.read(_LOG_TAIL_BYTES).decode(errors="replace"))
-
     def _stop_if_cancelled(self) -> None:
         """If the notes are gone with the claim, the spool was deleted and nobody cancelled."""
-        withdrawn = not os.path.exists(self._claim) and read_notes(self._notes).pid
-        if withdrawn or read_notes(self._notes).terminated:
+        notes = read_notes(self._notes)
+        terminated = notes.terminated or (self._relay and self._relay.terminated)
+        if terminated or (notes.pid and not is_claimed(self._claim)):
             self._stop()
 
     def _stop(self) -> NoReturn:
         """End before Snakemake removes or marks a file, which may be a later run's by now."""
         with self._stopping:
-            _say("this attempt was stopped, so its outputs stay marked as incomplete")
+            say("this attempt was stopped, so its outputs stay marked as incomplete")
             if self._relay:
                 self._relay.finish(succeeded=False)
             for job in self._started:
@@ -220,11 +219,6 @@ def _join_new_threads(before: list[threading.Thread]) -> None:
 
 def _key(rule: str, wildcards: Any) -> tuple[str, frozenset[tuple[str, str]]]:
     return rule, frozenset(wildcards.items())
-
-
-def _say(message: str) -> None:
-    with suppress(OSError):
-        print(f"oomaware: {message}", file=sys.stderr)
 
 
 def _exit(code: int) -> NoReturn:

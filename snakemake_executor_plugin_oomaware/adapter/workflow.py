@@ -120,13 +120,18 @@ class WorkflowView:
         members = view.leave_out(done)
         keep_incomplete = self._workflow.execution_settings.keep_incomplete
         disposable = [] if keep_incomplete else members
+        files = local_outputs(disposable, "update", "directory")
+        logs = (str(path) for member in members for path in member.log if not path.is_storage)
         ticket = Ticket(
             command=[self.jobstep()[0], "-m", f"{_PACKAGE}.adapter.in_job"],
             workdir=str(self.start_dir),
             launch=write_launch(self._launch(view, members, attempt, request)),
             mem_mb=request.mem_mb,
             mem_per=request.mem_per,
-            outputs=self._absolute(local_outputs(disposable, "update")),
+            outputs=self._absolute(files),
+            directories=self._absolute({*local_outputs(disposable, "update")} - {*files}),
+            written=self._absolute(local_outputs(members, "pipe", "service")),
+            logs=self._absolute(logs),
         )
         if not self.direct or view.spec.launch is not LaunchKind.DIRECT:
             return ticket

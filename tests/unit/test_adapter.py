@@ -486,7 +486,7 @@ def test_a_cancelled_jobs_file_is_made_again_only_while_it_is_marked(play):
 
 def test_options_that_snakemake_does_not_pass_on_reach_the_job(play):
     snakefile = """
-        shown = [
+        shown = lambda _: [
             workflow.execution_settings.ignore_ambiguity,
             workflow.workflow_settings.cache is not None,
             workflow.storage_settings.notemp,
@@ -496,7 +496,8 @@ def test_options_that_snakemake_does_not_pass_on_reach_the_job(play):
         rule work:
             input: lambda wildcards, groupid: groupid
             output: protected("out")
-            shell: "echo {shown} {input} > out"
+            params: shown=shown
+            shell: "echo {params.shown} {input} > out"
     """
     touch("mine")
 
@@ -512,10 +513,43 @@ def test_options_that_snakemake_does_not_pass_on_reach_the_job(play):
 
 
 def test_a_failed_rule_leaves_notes_of_its_start_its_exit_code_and_its_log(play):
-    play('rule work:\n log: "log"\n shell: "echo no heap > log; exit 42"', act=execute)
+    play(
+        'rule work:\n output: "out"\n log: "log"\n shell: "echo no heap > log; exit 42"',
+        act=execute,
+    )
 
-    notes = Spool("spool").notes_path("1")
-    assert read_notes(notes, "loading") == [True, False]
-    assert len(read_notes(notes, "rule_started")) == 1
-    assert read_notes(notes, "rule_exit_code") == [42]
-    assert read_notes(notes, "log_tail") == ["no heap\n"]
+    notes = read_notes(Spool("spool").notes_path("1"))
+    assert notes.loading == (True, False)
+    assert len(notes.rule_started) == 1
+    assert (notes.rule_exit_code, notes.log_tail) == ((42,), ("no heap\n",))
+    assert [len(markers) for markers in notes.markers] == [1]
+
+
+def test_a_ticket_names_what_may_be_removed_and_what_must_be_waited_for(play, tmp_path):
+    snakefile = """
+        rule work:
+            output: "file", directory("folder"), update(directory("db"))
+            log: "log"
+            shell: "true"
+    """
+    tickets = []
+    for options in ([], ["--keep-incomplete"]):
+        play(snakefile, *options, act=lambda run, view: tickets.append(run.ticket(view)))
+
+    def names(ticket):
+        fields = (ticket.outputs, ticket.directories, ticket.written, ticket.logs)
+        return [" ".join(os.path.relpath(path, tmp_path) for path in each) for each in fields]
+
+    assert names(tickets[0]) == ["file", "folder", "db file folder", "log"]
+    assert names(tickets[1]) == ["", "", "db file folder", "log"]
+
+
+def test_an_output_is_checked_only_once_a_filter_has_finished_it(play):
+    snakefile = """
+        rule work:
+            output: ensure("out", non_empty=True)
+            shell: "echo whole > >(exec > out; sleep 1; cat)"
+    """
+
+    assert play(snakefile, act=execute).succeeded
+    assert Path("out").read_text() == "whole\n"
