@@ -5,17 +5,13 @@ from dataclasses import dataclass, field
 
 # Flags that the runner implements, or that mean nothing inside a job. Any other, also one that a
 # later Snakemake brings, needs Snakemake.
-_OUTPUT_FLAGS = frozenset(
-    ["directory", "ensure", "local", "multiext", "protected", "report", "temp", "touch"]
-)
-_INPUT_FLAGS = _OUTPUT_FLAGS | {
-    "access_pattern",
-    "ancient",
-    "before_update",
-    "checkpoint_target",
-    "from_queue",
-    "unpack",
-    "update",
+_OUTPUT_FLAGS = {
+    *("directory", "ensure", "protected", "touch"),
+    *("access_pattern", "local", "multiext", "path_modified", "report", "temp"),
+}
+_INPUT_FLAGS = {
+    *_OUTPUT_FLAGS,  # an input that is `rules.NAME.output` keeps them
+    *("ancient", "before_update", "checkpoint_target", "from_queue", "unpack", "update"),
 }
 _FLAG_NAMES = {"storage_object": "storage", "sourcecache_entry": "workflow.source_path"}
 _SHARED = frozenset(

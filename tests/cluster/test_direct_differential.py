@@ -185,6 +185,16 @@ PREAMBLE = """
     checkpoint splits:
         output: directory("parts")
         shell: "mkdir {output}; echo one > {output}/part1"
+    module library:
+        snakefile: "library.smk"
+        prefix: "r/library"
+    use rule * from library as imported_*
+"""
+LIBRARY = """
+    GLOBAL = "the module's"
+    rule work:
+        output: "out"
+        shell: "echo {GLOBAL:q} {rule} > {output}"
 """
 OLD_FILES = ("in", "it's here", "stale", "target", "folder/stale", "log", "users/own", "journal")
 
@@ -280,10 +290,15 @@ def test_a_table_of_rules(project):
     rules = SUCCEED | FAIL | {name: body for name, (_, body) in NEED_SNAKEMAKE.items()}
     for way in WAYS:
         project.write(f"{way}/Snakefile", snakefile(PREAMBLE, rules))
+        project.write(f"{way}/library.smk", LIBRARY)
         for name in OLD_FILES:
             project.write(f"{way}/old/{name}", "old\n")
         project.run("ln", "-s", "target", f"{way}/old/link")
-    targets = ["r/fields/a b$c'.a", *(name for name in rules if name != "fields")]
+    targets = [
+        "r/fields/a b$c'.a",
+        "imported_work",
+        *(name for name in rules if name not in ("fields", "makes_temp")),
+    ]
     flags = ["--forceall", "--keep-going", "--latency-wait=1", "--config", "key=v", "--nocolor"]
 
     files, attempts = run_every_way(
