@@ -1,8 +1,10 @@
 """Snakemake's entry points. Every Snakemake start imports this, so the rest is loaded on use."""
 
+import atexit
 import os
 import sys
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from snakemake_interface_common.exceptions import WorkflowError
@@ -19,6 +21,17 @@ if TYPE_CHECKING:
 
 _LOADED = time.time()  # before Snakemake looked at any file
 _STARTED_IN = os.environ.get("PWD", "")
+
+
+@atexit.register
+def _name_earlier_jobs() -> None:
+    """After a Ctrl-C that came before Snakemake had started the executor, as in a slow DAG."""
+    if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        from .engine.wording import still_running
+        from .store import runs
+
+        if jobs := runs.live_jobs(runs.state_dir(Path.cwd())):
+            print(still_running([job.slurm_id or str(job.job) for job in jobs]), file=sys.stderr)
 
 
 class Executor(RealExecutor):

@@ -167,10 +167,7 @@ class Engine:
                 self._recorder.store(self._recorder.learn(end, attempt.entry, stopped))
         others = [old for old in self.earlier.maybe_alive() if old not in ours]
         if staying := others + ([] if cancel else out):
-            self._messages.warn(
-                f"SLURM job {wording.name_attempts(staying)} may still be running. The next run in "
-                "this folder takes over what it needs, and `oomaware cancel` ends them all."
-            )
+            self._messages.warn(wording.still_running(wording.ids_of(staying)))
 
     # Giving each job an attempt.
 

@@ -86,5 +86,16 @@ def name_some(ids: list[str]) -> str:
     return ", ".join(ids[:_MOST_NAMED]) + more
 
 
+def ids_of(attempts: Iterable[Attempt]) -> list[str]:
+    return sorted({a.entry.slurm_id or a.entry.name or "?" for a in attempts})
+
+
 def name_attempts(attempts: Iterable[Attempt]) -> str:
-    return name_some(sorted({a.entry.slurm_id or a.entry.name or "?" for a in attempts}))
+    return name_some(ids_of(attempts))
+
+
+def still_running(ids: list[str]) -> str:
+    return (
+        f"SLURM job {name_some(ids)} may still be running. The next run in this folder takes over "
+        "what it needs, and `oomaware cancel` ends them all."
+    )

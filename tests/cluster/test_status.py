@@ -111,7 +111,8 @@ def test_a_job_that_would_pend_for_ever_fails_with_the_reason(project):
 
     result = project.snakemake("out/a", "--retries=2", *QUICK, ok=False)
 
-    assert "pend for ever, with the reason PartitionTimeLimit" in result.output
+    assert "pend for ever, with the reason Partition" in result.output
+    assert "(MaxTime)" in result.output
     assert [job.state for job in project.settled_jobs()] == ["CANCELLED"]
 
 

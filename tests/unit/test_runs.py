@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
@@ -173,3 +175,13 @@ def test_a_run_belongs_to_its_folder_by_any_path_and_to_no_copy(tmp_path, reach,
 
     assert len(runs.journals(runs.state_dir(second))) == ours
     assert len(runs.journals(runs.state_dir(second), copied=True)) == (not ours)
+
+
+def test_ctrl_c_before_the_executor_has_started_names_the_earlier_jobs(state):
+    folder = state.parent.parent
+    (folder / "Snakefile").write_text("import signal\nsignal.default_int_handler(2, None)\n")
+
+    command = [sys.executable, "-m", "snakemake", "--executor=oomaware", "--jobs=1"]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+    assert "SLURM job 1_1, 2 may still be running" in result.stderr
