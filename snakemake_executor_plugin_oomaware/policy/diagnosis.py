@@ -111,6 +111,8 @@ def _interruption(evidence: Evidence) -> Diagnosis | None:
 
 def _failed(evidence: Evidence) -> Diagnosis:
     verdict, status = evidence.verdict, evidence.status
+    if verdict and verdict.start_error:
+        return Diagnosis(Cause.FAILED, verdict.start_error)
     if verdict and verdict.rule_exit_codes:
         return Diagnosis(Cause.FAILED, f"its command exited with {verdict.rule_exit_codes[0]}")
     if verdict and verdict.terminated:

@@ -68,7 +68,7 @@ class Journal:
 
     def __init__(self, folder: Path, warn: Complain = lambda _: None) -> None:
         self.run_id = folder.name
-        self.spool = Spool(str(folder / "spool"))
+        self.spool = Spool(str(folder / "spool"), warn)
         self.path = folder / "spool" / "journal.jsonl"
         self._warn = warn
         self._damaged = False
