@@ -2,8 +2,11 @@
 
 import pytest
 
+from snakemake_executor_plugin_oomaware.engine.engine import Engine
+from snakemake_executor_plugin_oomaware.engine.job import JobState
 from snakemake_executor_plugin_oomaware.jobstep.spool import Spool
 from snakemake_executor_plugin_oomaware.model.attempts import SlurmStatus
+from snakemake_executor_plugin_oomaware.policy import diagnosis
 from snakemake_executor_plugin_oomaware.tracking import moves, poller
 from snakemake_executor_plugin_oomaware.tracking.adoption import Adoption
 from snakemake_executor_plugin_oomaware.tracking.tracker import Tracker
@@ -25,6 +28,11 @@ def completed(jobs, _):
     return {job: SlurmStatus(job.slurm_id or "1", "COMPLETED", exit_code=0) for job in jobs}
 
 
+def replace_anyway(engine, attempt, _):
+    if job := engine._owners.pop(attempt, None):
+        engine._move(job, JobState.READY)
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "broken"),
     [
@@ -34,8 +42,8 @@ def completed(jobs, _):
         pytest.param(moves, "ENDED", moves.ENDED | {"COMPLETING"}, id="completing means ended"),
         pytest.param(Tracker, "_give_up_pending", lambda *_: (), id="waits for a hopeless job"),
         pytest.param(Tracker, "_check_pulse", lambda *_: (), id="ignores pulses"),
-        pytest.param(Tracker, "_close", lambda *_: None, id="keeps ended attempts"),
-        pytest.param(Tracker, "withdraw", lambda *_: True, id="replaces a job that still waits"),
+        pytest.param(diagnosis, "_exited_cleanly", lambda *_: True, id="any end is a success"),
+        pytest.param(Engine, "_replace", replace_anyway, id="replaces a job that still waits"),
         pytest.param(Adoption, "making", lambda *_: [], id="ignores earlier runs"),
     ],
 )

@@ -40,7 +40,7 @@ def _run_to_the_end(world, state):
         assert world.now < _DEADLINE_S, "it does not end"
         try:
             controller.step()
-            world.pass_time(world.random.choice((0.2, 1, 3, 6)))
+            world.pass_time(world.random.choice((0.2, 1, 3, 6, 6)))
             if world.fault("kill -9", 0.005):
                 raise Killed
             if not world.fault("Ctrl-C", 0.004):

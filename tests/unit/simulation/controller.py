@@ -72,7 +72,8 @@ class Controller:
                 assert not left, f"Ctrl-C left an orphan, job {job.id}"
 
     def finish(self):
-        while self._engine.settle():
+        deadline = self._world.now + 6
+        while self._engine.settle() and self._world.now < deadline:
             self._world.pass_time(1)
             self._handle(self._engine.step())
         self._handle(self._engine.stop(cancel=False))
