@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .engine.session import Session
 
 _LOADED = time.time()  # before Snakemake looked at any file
-_STARTED_IN = os.environ.get("PWD", "")
+_STARTED_IN = os.getcwd()  # before --directory took effect
 
 
 @atexit.register
