@@ -11,7 +11,7 @@ from snakemake.io import apply_wildcards, glob_wildcards
 
 from ..model.attempts import Identity
 from ..policy import job_names
-from .job import look_at as look_at
+from .job import look_at
 
 
 class JobLookup:

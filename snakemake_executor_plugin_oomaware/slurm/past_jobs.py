@@ -22,6 +22,8 @@ _FIELDS = (
 )
 _COMMENT_OPTION = re.compile(r" --comment[= ](.*?)(?= -| \S*/|$)")
 
+_OUR_OPTIONS = (" --comment=", " --open-mode=append")  # the `slurm` executor writes neither
+
 _Row = Mapping[str, str]
 
 
@@ -58,7 +60,7 @@ def past_jobs(commands: Commands, since: str, clusters: str | None) -> list[Past
 
 
 def parse_past_jobs(text: str) -> list[PastJob]:
-    """Each job's steps follow it. Banners, and jobs that did not run to an end, are left out."""
+    """Each job's steps follow it. Left out are banners, unended jobs and this executor's own."""
     jobs: list[tuple[_Row, list[_Row]]] = []
     for line in text.split("\n"):
         cells = line.split(_SEPARATOR, len(_FIELDS) - 1)
@@ -79,6 +81,8 @@ def _past_job(row: _Row, steps: Sequence[_Row]) -> PastJob | None:
             datetime.fromisoformat(row[name]).timestamp() for name in ("Submit", "Start", "End")
         )
     except ValueError:
+        return None
+    if all(option in row["SubmitLine"] for option in _OUR_OPTIONS):
         return None
     allocated = values.tres(row["AllocTRES"])
     nodes = int(allocated.get("node") or 1)

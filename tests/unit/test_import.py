@@ -148,6 +148,7 @@ def test_past_jobs_are_told_apart_by_comment_and_folder(tmp_path, monkeypatch, c
         job("6", "rule_map_wildcards_b_2_y", "CANCELLED by 7"),
         job("7", "rule_unknown"),
         job("8", "rule_map_wildcards_b_2_y", "RUNNING").replace("2026-03-01T10:03:00", "Unknown"),
+        job("9", "rule_map").replace("--comment ", "--open-mode=append --comment="),
         job("11", "rule_map_wildcards_b_2_y"),
     ]
     monkeypatch.setattr(Commands, "run", lambda *args, **kwargs: "".join(answer))
