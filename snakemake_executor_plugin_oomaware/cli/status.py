@@ -97,7 +97,8 @@ def _print_run(run: Run, progress: Progress | None, records: Sequence[AttemptRec
     failures_text = Styled(f", {failures} failed", "red") if failures else ""
     terminal.say(f"Run {run.run_id}, {when}: ", Styled(counts, "bold"), failures_text)
     for record in failed[-_MOST_FAILURES:]:
-        terminal.say(f"  Failed: {shorten(str(record.job), 60)}: {short_cause(record)}")
+        cause = record.evidence if record.outcome is Cause.FAILED else short_cause(record)
+        terminal.say(f"  Failed: {shorten(str(record.job), 60)}: {shorten(cause, 80)}")
     if failed:
         terminal.say("  `oomaware explain --failed` lists each with its log.")
     retried = Counter(

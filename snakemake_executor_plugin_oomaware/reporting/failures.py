@@ -100,7 +100,9 @@ def _entry(failure: _Failure, most_names: int | None) -> Iterator[str]:
     for log in failure.logs:
         yield f"    {log.title}:"
         yield from (f"      | {line}" for line in log.lines)
-    yield f"    Next: {' '.join(filter(None, (record.hint, record.next_step))) or _remedy(record)}"
+    # After a plain failure, the executor's own word is only about retries or the request.
+    remedy = _remedy(record) if record.outcome is Cause.FAILED or not record.next_step else ""
+    yield f"    Next: {' '.join(filter(None, (record.hint, remedy, record.next_step)))}"
 
 
 def short_cause(record: AttemptRecord) -> str:

@@ -60,7 +60,7 @@ def slurm_log_ends(record: AttemptRecord, directory: Path, count: int) -> list[L
     text = logs.tail(str(directory / record.log)) if record.log else ""
     lines = logs.latest_run(text).splitlines()[RUN_MARK in text :]
     lines = _last(list(_without_snakemake(lines)), count)
-    return [LogEnd(f"{record.log} ends", lines)] if lines else []
+    return [LogEnd(f"{record.log.removeprefix(f'{directory}/')} ends", lines)] if lines else []
 
 
 def _without_snakemake(lines: list[str]) -> Iterator[str]:
