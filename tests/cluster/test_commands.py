@@ -1,0 +1,104 @@
+"""`explain`, `status`, `report` and `import`, on what real runs leave behind."""
+
+import json
+import re
+
+import pytest
+
+from tests.cluster.gates import QUICK, WHOLE, await_runs, gated, open_gate, outs
+from tests.cluster.workloads import attempts, install, lines
+from tests.lab import wait_until
+
+
+def test_a_run_ends_with_what_failed_and_the_commands_show_it_later(project):
+    project.snakefile("""
+        rule all:
+            input: "calls/S10.vcf", "calls/S11.vcf", "plain", "huge", "good"
+        rule call:
+            output: "calls/{sample}.vcf"
+            log: "logs/{sample}.log"
+            shell: "echo no reads for {wildcards.sample} | tr a-z A-Z > {log}; exit 3"
+        rule plain:
+            output: "plain"
+            shell: "echo disk is full | tr a-z A-Z >&2; exit 1"
+        rule huge:
+            output: "huge"
+            resources: mem_mb=900000
+            shell: "true"
+        rule good:
+            output: "good"
+            threads: 2
+            resources: runtime=5
+            shell: "touch {output}"
+    """)
+
+    run = project.snakemake("--keep-going", "--oomaware-efficiency-report", *QUICK, ok=False)
+
+    later = project.run("oomaware", "explain", "--failed").stdout
+    for summary in (run.output[run.output.index("4 jobs failed:") :], later):
+        assert "Likewise 1 more job: sample=S1" in summary
+        assert "| NO READS FOR S1" in summary and "| DISK IS FULL" in summary
+        assert "huge: not submitted" in summary and "900000" in summary
+        assert "Building DAG" not in summary
+    assert "of its CPU time" not in run.output
+    story = project.run("oomaware", "explain", "sample=S11").stdout
+    assert "| NO READS FOR S11" in story and "S10" not in story and "Building DAG" not in story
+    assert "1 of 6 jobs done, 4 failed" in project.run("oomaware", "status").stdout
+    rules = json.loads(project.run("oomaware", "report", "--json").stdout)["rules"]
+    (good,) = (rule for rule in rules if rule["rule"] == "good")
+    assert (good["max_threads"], good["max_cpus"], good["max_runtime_min"]) == (2, 2, 5)
+    assert good["cpu_hours_granted"] == pytest.approx(2 * good["max_wall_s"] / 3600)
+    assert good["max_queue_s"] is not None
+
+
+def test_after_a_logout_status_gives_the_commands_that_resume(project):
+    gated(project, "runtime=7")
+    run = project.start(*outs("a"), *QUICK)
+    await_runs(project, 1)
+
+    def status():
+        return project.run("oomaware", "status").stdout
+
+    wait_until(lambda: re.search(r"time limit: work \(name=a\), \S+ of 7 min", status()))
+    assert "0 of 1 job done" in status() and "resume" not in status()
+    run.kill()
+    run.wait()
+    said, _, commands = status().partition("To resume:")
+    assert "may still be running" in said
+
+    resumed = project.popen("bash", "-ec", commands, cwd=project.home)
+    resumed.wait_for_output("adopts")
+    assert "resume" not in status()
+    open_gate(project)
+    resumed.wait(ok=True)
+    assert lines(project, "out/a") == WHOLE and lines(project) == ["a"]
+
+
+@pytest.mark.cgroups
+def test_what_the_slurm_executor_left_sizes_our_first_run(project):
+    install(project)
+    project.snakefile("""
+        rule work:
+            output: "out/{sample}_{lane}.txt"
+            wildcard_constraints: lane="[0-9]"
+            benchmark: "benchmarks/{sample}.{lane}.tsv"
+            resources: mem_mb=config["mem"]
+            shell: "python hog.py 500 2; touch {output}"
+    """)
+    target = "out/a_b_1.txt"
+    polling = "--slurm-init-seconds-before-status-checks=2"
+    project.snakemake(target, polling, "--config", "mem=1500", executor="slurm")
+    options = ["--force", target, "--config", "mem=300"]
+
+    for source in ("benchmarks", "sacct"):
+        history = f"--oomaware-history-dir={source}-history"
+        command = ["oomaware", "import", source, "--", history, *options]
+        assert "Imported 1 record " in project.run(*command).stdout
+        (imported,) = attempts(project)
+        assert imported["wildcards"] == {"sample": "a_b", "lane": "1"}
+        assert imported["imported"] == source and 500 < imported["peak_mb"] < 800
+
+        project.snakemake(history, *QUICK, *options)
+        (ours,) = attempts(project)
+        assert ours["outcome"] == "success" and ours["mem_mb"] > 500
+        assert "Imported 0 records" in project.run(*command).stdout
