@@ -171,3 +171,90 @@ def test_a_job_runs_the_revision_for_the_size_that_it_got(project):
     job.wait()
     assert (lines(project, "ran"), job.verdict.pulse.revision) == (["500"], 1)
     assert '"mem_mb": 500' in project.read("claim")
+
+
+def test_a_job_that_is_cancelled_from_outside_removes_only_what_is_still_its_own(project):
+    note = (
+        "python -c 'import sys; from snakemake_executor_plugin_oomaware.jobstep.outputs import"
+        ' note_markers; note_markers(sys.argv[1], sys.argv[2:])\' "$2"'
+    )
+    jobs = {
+        name: BareJob(
+            project,
+            f"touch {name}.marker; {note} {name}.marker; echo half >{name}; exec sleep 600",
+            SMALL,
+            use_srun=False,
+            outputs=(f"{project.path}/{name}",),
+        )
+        for name in ("untouched", "remade", "withdrawn")
+    }
+    wait_until(lambda: all(map(project.exists, jobs)))
+    project.write("remade", "whole")
+    (project.path / "remade.marker").unlink()
+    jobs["withdrawn"].spool.release(TOKEN, jobs["withdrawn"].id)
+
+    project.run("scancel", *(job.id for job in jobs.values()))
+
+    assert {job.outcome().cause for job in jobs.values()} == {Cause.CANCELLED}
+    assert list(filter(project.exists, jobs)) == ["remade", "withdrawn"]
+
+
+def test_a_member_at_its_time_limit_is_ended_and_the_pack_goes_on(project):
+    """A limit is whole minutes, so this companion's clock runs 60 times as fast."""
+    fast = (
+        "import runpy, sys, time; real = time.time; began = real();"
+        "time.time = lambda: began + 60 * (real() - began);"
+        "sys.argv = sys.argv[4:]; runpy.run_path(sys.argv[0], run_name='__main__')"
+    )
+    fields = {"runtime": 1, "outputs": (f"{project.path}/out",)}
+    members = {"slow": ("trap '' TERM; touch out; sleep 600", fields), "next": "true"}
+    request = Request(mem_mb=300, runtime=60)
+    pack = BarePack(project, members, request, prefix=["python", "-I", "-S", "-c", fast])
+
+    assert pack.wait().state == "COMPLETED"
+    slow = pack.verdict_of("slow")
+    assert slow.timed_out and slow.conclusive and not slow.terminated and not slow.clean
+    assert pack.verdict_of("next").clean and not project.exists("out")
+
+
+def test_a_filter_that_outlives_the_shell_finishes_its_output(project):
+    project.snakefile("""
+        rule count:
+            input: "filtered"
+            output: "count"
+            group: "g"
+            shell: "wc -l < {input} > {output}"
+        rule filter:
+            output: protected("filtered")
+            group: "g"
+            shell: "seq 3 > >(exec > {output}; cat; sleep 3; echo END); setsid sleep 600 &"
+    """)
+
+    project.snakemake("--oomaware-keep-successful-logs")
+
+    assert lines(project, "count") == ["4"]
+    assert "filtered open for writing" in project.job_logs()
+    assert "left running: sleep" in project.job_logs()
+
+
+def test_a_job_that_is_slow_to_stop_leaves_a_later_runs_output_alone(project):
+    project.cluster.reconfigure(slurm_conf=("KillWait=120",))
+    project.snakefile("""
+        rule work:
+            output: "out"
+            shell:
+                "if [ ! -e started ]; then"
+                "  trap 'until [ -e go ]; do sleep 0.1; done; exit 1' TERM;"
+                "  touch started; sleep 600 & wait;"
+                "fi; echo whole > {output}"
+    """)
+    run = project.start()
+    wait_until(lambda: project.exists("started"))
+    run.interrupt()
+    run.wait(ok=None)
+
+    project.snakemake("--cores=1", "--rerun-incomplete", executor=None)
+    project.write("go", "")
+
+    project.settled_jobs()
+    assert lines(project, "out") == ["whole"]

@@ -14,12 +14,6 @@ def programs(project):
     workloads.install(project)
 
 
-@pytest.fixture
-def kernel_kills(cluster):
-    if cluster.site.enforcement != "cgroup":
-        pytest.skip("needs kills by the kernel")
-
-
 @pytest.fixture(params=["snakemake", "direct"])
 def both_ways(request, project):
     """Run the test with a Snakemake in each job, and with `--oomaware-direct`."""
@@ -134,7 +128,8 @@ def test_no_failure_is_retried_inside_an_allocation(project, set_by):
 
 @pytest.mark.core
 @pytest.mark.parametrize("flags", [[], ["--oomaware-no-srun"]])
-def test_a_hanging_parent_is_gone_before_the_retry_starts(project, both_ways, kernel_kills, flags):
+@pytest.mark.cgroups
+def test_a_hanging_parent_is_gone_before_the_retry_starts(project, both_ways, flags):
     mark = f"mark{abs(hash(project.path))}"
     count = f"pgrep -fc 'pool.py 500 {mark}$' >> survivors || true"
     one_rule(project, f"{count}; python pool.py 500 {mark}; touch {{output}}")
@@ -165,7 +160,8 @@ def test_a_swallowed_kill_fails_the_job_and_keeps_no_output(project, both_ways, 
     assert not project.exists("out")
 
 
-def test_a_kill_in_a_small_step_that_ends_at_once_is_not_missed(project, both_ways, kernel_kills):
+@pytest.mark.cgroups
+def test_a_kill_in_a_small_step_that_ends_at_once_is_not_missed(project, both_ways):
     step = "srun --mem=30 python hog.py 100 2>/dev/null || true; touch {output}"
     one_rule(project, step, "mem_mb=400, mpi='srun'", retries=0)
 
@@ -175,7 +171,8 @@ def test_a_kill_in_a_small_step_that_ends_at_once_is_not_missed(project, both_wa
     assert not project.exists("out")
 
 
-def test_oom_ignore_lets_a_rule_live_with_a_kill(project, both_ways, kernel_kills):
+@pytest.mark.cgroups
+def test_oom_ignore_lets_a_rule_live_with_a_kill(project, both_ways):
     one_rule(
         project, "python hog.py 500 || true; sleep 1; touch {output}", "mem_mb=400, oom_ignore=1"
     )
@@ -252,7 +249,8 @@ def test_a_job_whose_companion_is_killed_is_still_judged_rightly(project, both_w
 
 
 @pytest.mark.site(Site(accounting=False), fresh=True)
-def test_where_the_cgroup_cannot_be_read_slurms_evidence_stands_in(project, kernel_kills):
+@pytest.mark.cgroups
+def test_where_the_cgroup_cannot_be_read_slurms_evidence_stands_in(project):
     project.cluster.admin("chmod", "700", "/sys/fs/cgroup")
     one_rule(project, "python hog.py 500 || true; touch {output}")
 

@@ -52,8 +52,6 @@ WORKLOADS = {
 @pytest.fixture(scope="module")
 def peaks(clusters):
     cluster = clusters.shared(clusters.default_site)
-    if cluster.site.enforcement != "cgroup":
-        pytest.skip("needs a memory cgroup")
     project = Project(cluster)
     workloads.install(project)
     for name, text in {"forked": FORKED, "mapped": MAPPED, "together": TOGETHER}.items():
@@ -69,6 +67,7 @@ def peaks(clusters):
     project.close()
 
 
+@pytest.mark.cgroups
 def test_the_peak_is_the_snakemake_in_the_job_plus_what_the_command_needs(peaks):
     overhead = peaks["idle"]
     expected = {rule: overhead + mb for rule, (mb, _) in WORKLOADS.items()}

@@ -37,6 +37,7 @@ def start(project, rules, *flags):
     return run, {name: lines(project, f"{name}.id")[0] for name in rules}
 
 
+@pytest.mark.cgroups  # proctrack/linuxproc signals the shell too, which dies of it
 def test_the_warning_before_the_time_limit_reaches_the_command_once(project):
     asked = {"steps": "USR1@300", "batch": "B:USR1@300"}
     runs = []

@@ -1,12 +1,20 @@
 """The files through which the executor and a job talk."""
 
 import json
+import os
+import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
+import msgspec
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from snakemake_executor_plugin_oomaware.jobstep import companion
+from snakemake_executor_plugin_oomaware.jobstep import companion, supervisor
 from snakemake_executor_plugin_oomaware.jobstep.spool import (
+    FORMAT,
+    MAX_FILE_MB,
     Pulse,
     Spool,
     Ticket,
@@ -15,6 +23,7 @@ from snakemake_executor_plugin_oomaware.jobstep.spool import (
     read_notes,
 )
 
+DATA = Path(__file__).parents[1] / "data"
 TICKET = Ticket(["true"], "/data", {}, mem_mb=400)
 
 
@@ -48,6 +57,9 @@ def test_files_are_private_and_discarded_together(spool, tmp_path):
     spool.claim("a", "7")
     spool.write_pulse("a", Pulse("7"))
     add_note(spool.notes_path("a"), pid=1)
+    spool.add_to_pack("a", ["b"])
+    for number in (1, 2):
+        spool.revise("a", number, TICKET)
     for restart in (0, 1):
         spool.write_verdict("a", Verdict(Pulse("7", restart=restart), exit_code=restart))
 
@@ -104,3 +116,97 @@ def test_a_requeued_job_waits_while_its_earlier_run_is_alive(
     companion._wait_for_earlier_run(spool, "a")
 
     assert clock.now == seconds
+
+
+@pytest.mark.parametrize("version", [1, FORMAT])
+def test_the_files_of_every_format_are_read(version):
+    stored = Spool(str(DATA / f"spool-v{version}"), warn=pytest.fail)
+    ticket, verdict = stored.ticket("1"), stored.verdict("2", 0)
+
+    assert (ticket.mem_mb, ticket.outputs, ticket.pack) == (400, ("/data/project/out",), False)
+    assert verdict.pulse == stored.pulse("2") and verdict.pulse.peak_mb == 398.2
+    assert (verdict.rule_exit_codes, verdict.curve[-1]) == ((137,), (4.1, 398.2))
+    if version > 1:
+        assert [(each.revision, each.mem_mb) for each in stored.revisions("1")] == [(1, 800)]
+        assert stored.pack_members("3") == ["1", "2"]
+
+
+def test_a_ticket_of_a_newer_format_fails_its_job_with_the_reason(spool, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    (tmp_path / "tickets/a").write_text(json.dumps({"format": FORMAT + 1}))
+
+    assert supervisor.claim(spool, "a") is None
+    assert "a newer release of oomaware wrote it" in spool.verdict("a", 0).start_error
+
+
+def test_only_a_file_that_is_there_but_of_no_use_gives_a_warning(spool, tmp_path):
+    warnings = []
+    watched = Spool(spool.folder, warnings.append)
+    (tmp_path / "running/typed.pulse").write_text('{"slurm_id": "7", "peak_mb": "much"}')
+    (tmp_path / "running/deep.pulse").write_text("[" * 100_000)
+    os.mkfifo(tmp_path / "running/pipe.pulse")
+    with open(tmp_path / "running/huge.pulse", "w") as file:
+        file.truncate(1 << 40)
+
+    assert {watched.pulse(name) for name in ("missing", "typed", "huge", "deep", "pipe")} == {None}
+    assert len(warnings) == 4
+    assert "peak_mb" in warnings[0] and f"larger than {MAX_FILE_MB} MB" in warnings[1]
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner),
+    max_leaves=5,
+)
+READERS = {
+    "tickets/1": lambda spool: spool.ticket("1"),
+    "running/2.pulse": lambda spool: spool.pulse("2"),
+    "verdicts/2.0": lambda spool: spool.verdict("2", 0),
+}
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(name=st.sampled_from(sorted(READERS)), value=JSON, data=st.data())
+def test_any_value_in_any_field_gives_a_well_typed_result_or_a_warning(
+    tmp_path_factory, name, value, data
+):
+    warnings = []
+    spool = Spool(str(tmp_path_factory.getbasetemp() / "damaged"), warnings.append)
+    spool.create()
+    fields = json.loads((DATA / f"spool-v{FORMAT}" / name).read_text())
+    fields[data.draw(st.sampled_from(sorted(fields)))] = value
+    Path(spool.folder, name).write_text(json.dumps(fields))
+
+    message = READERS[name](spool)
+
+    assert (message is None) == bool(warnings)
+    if message:
+        assert msgspec.convert(json.loads(json.dumps(message)), type(message))
+
+
+def test_a_deleted_spool_is_made_again(spool):
+    shutil.rmtree(spool.folder)
+    spool.issue("b", TICKET)
+    assert spool.unclaimed() == {"b"}
+
+    shutil.rmtree(spool.folder)
+    spool.write_verdict("b", Verdict(Pulse("7"), 0))
+    assert spool.verdict("b", 0).clean
+
+
+def test_a_packs_list_is_read_in_pieces_and_a_torn_write_names_nobody(spool, tmp_path):
+    spool.add_to_pack("p", ["1", "2"])
+    with open(tmp_path / "running/p.members", "a") as file:
+        file.write('\n"3')
+    first, offset = spool.pack_members_after("p", 0)
+    spool.add_to_pack("p", ["4"])
+
+    assert (first, spool.pack_members_after("p", offset)[0]) == (["1", "2"], ["4"])
+
+
+def test_a_revision_never_brings_back_a_released_claim(spool):
+    spool.claim("a", "7")
+    spool.release("a", "7")
+
+    with pytest.raises(FileNotFoundError):
+        spool.rewrite_claim("a", "7", TICKET)

@@ -8,7 +8,7 @@ from snakemake_executor_plugin_oomaware import cli
 from snakemake_executor_plugin_oomaware.model.attempts import Cause
 from snakemake_executor_plugin_oomaware.model.request import Request
 from tests.cluster.workloads import lines
-from tests.lab.bare import BareJob
+from tests.lab.bare import BareJob, BarePack
 
 # touch.py MB [SECONDS]: writing one byte a page is what an emulator does fastest.
 TOUCH = """
@@ -79,6 +79,18 @@ def test_the_peak_holds_shared_memory_and_no_page_cache(project):
     assert job.verdict.pulse.cpu_s > 0
 
 
+def test_a_packs_members_have_their_own_peaks_and_the_first_kill_ends_it(project):
+    members = {"large": f"{HOG} 60 1", "small": "sleep 1", "greedy": f"{HOG} 200", "last": "true"}
+    pack = BarePack(project, members, SMALL)
+
+    pack.wait()
+
+    large, small, greedy, last = map(pack.verdict_of, members)
+    assert large.pulse.peak_mb > small.pulse.peak_mb + 40
+    assert large.pulse.cpu_s > small.pulse.cpu_s
+    assert "OOM counter" in greedy.oom and not greedy.node_oom and last is None
+
+
 def test_only_a_job_that_stays_throttled_is_out_of_memory(project):
     project.cluster.reconfigure(cgroup_conf=("AllowedRAMSpace=400",))
     events = "/sys/fs/cgroup$(sed 's/^0:://; s|/step_.*||' /proc/self/cgroup)/memory.events"
@@ -103,7 +115,10 @@ def test_oom_kill_step_may_take_the_companion_too(project):
     project.cluster.reconfigure(slurm_conf=("TaskPluginParam=OOMKillStep",))
     in_a_step = BareJob(project, f"{HOG} 200; sleep 3000", SMALL)
     beside_it = BareJob(project, f"{HOG} 200; sleep 3000", SMALL, use_srun=False)
+    pack = BarePack(project, {"greedy": f"{HOG} 200; sleep 3000"}, SMALL)
 
+    pack.wait()
+    assert "OOM counter" in pack.verdict_of("greedy").oom
     assert in_a_step.outcome().cause == Cause.OOM
     assert "OOM counter" in in_a_step.verdict.oom
     assert beside_it.outcome().cause == Cause.OOM
