@@ -22,7 +22,7 @@ _DUPLICATE_S = 1.0  # SLURM and the companion may both deliver one signal
 
 
 class Relay:
-    def __init__(self, notes: str, ticket: Ticket | None = None) -> None:
+    def __init__(self, notes: str, ticket: Ticket) -> None:
         self._notes = notes
         self._ticket = ticket
         self._tree_peak_mb = 0.0
@@ -40,7 +40,7 @@ class Relay:
         deadline = time.monotonic() + _KILL_WAIT_S
         while self.terminated and time.monotonic() < deadline and processes.offspring():
             time.sleep(0.1)
-        if self._ticket and not self.terminated:
+        if not self.terminated:
             wait_for_writers(self._ticket.written if succeeded else (), self._ticket.logs)
         end_leftovers()
         own = resource.getrusage(resource.RUSAGE_SELF)

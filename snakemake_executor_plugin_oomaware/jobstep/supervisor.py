@@ -225,7 +225,9 @@ class Supervisor:
         watch, alone, cgroup = self._watch, self._pulse.nodes == 1, self._node.cgroup
         for resident_mb in notes.peak_mb or self._own_usage.peak_mb:
             watch.meter.add_process_peak(resident_mb)
-        terminated = self._node.terminated or (any(notes.terminated) and not self._timed_out)
+        # SLURM may signal the work first, or the work alone.
+        signalled = any(notes.terminated) or self._exit_code == -signal.SIGTERM
+        terminated = self._node.terminated or (signalled and not self._timed_out)
         evidence = "" if self._ticket.ignore_oom and self._exit_code == 0 else watch.evidence
         succeeded = self._exit_code == 0 and not evidence and not self._timed_out
         quiet = alone and watch.kernel_quiet and not self._took_over
