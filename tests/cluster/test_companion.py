@@ -23,9 +23,11 @@ def programs(project):
 @pytest.fixture
 def quiet_node(cluster):
     """Hide other tests' kills: on cgroup v1, any kill on the node ends a pack to be safe."""
-    cluster.admin("sh", "-c", "cat /proc/vmstat >/vmstat && mount --bind /vmstat /proc/vmstat")
+    on_each_node = "for pid in $(pgrep -x slurmd); do nsenter -m -r -t $pid {}; done".format
+    cluster.admin("cp", "/proc/vmstat", "/vmstat")
+    cluster.admin("sh", "-ec", on_each_node("mount --bind /vmstat /proc/vmstat"))
     yield
-    cluster.admin("umount", "/proc/vmstat")
+    cluster.admin("sh", "-c", on_each_node("umount /proc/vmstat"))
 
 
 @pytest.mark.core
@@ -43,6 +45,7 @@ def test_each_member_of_a_pack_stands_alone_and_an_oom_ends_the_pack(project, qu
     job = pack.wait()
 
     large, small, broken, greedy, unstarted = map(pack.verdict_of, members)
+    assert greedy, (large, small, broken, pack.log.read_text())
     assert [(each.clean, each.conclusive) for each in (large, small, broken)] == [
         (True, True),
         (True, True),
