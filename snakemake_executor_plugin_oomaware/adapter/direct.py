@@ -28,7 +28,9 @@ class DirectLauncher:
         self._workdir = os.getcwd()
         self._builder = CommandBuilder(workflow)
         sources, shared = workflow.sourcecache, workflow.storage_settings.shared_fs_usage
-        secrets = {name: value for name, value in os.environ.items() if _SECRET_NAME.search(name)}
+        # Early releases leave the Snakefile's own `envvars:` out of `passed_on`.
+        names = {*workflow.envvars, *filter(_SECRET_NAME.search, os.environ)}
+        secrets = {name: os.environ.get(name, "") for name in names}
         self._common = JobTraits(
             shared=frozenset(usage.item_to_choice() for usage in shared),
             source_caches=(f"{sources.cache_path}/", f"{sources.runtime_cache_path}/"),

@@ -74,6 +74,7 @@ SUCCEED = {
         shell: "echo x | tee {{output}}"
     """,
     "makes_temp": """
+        input: "parts"  # while a checkpoint is to come, Snakemake 8 removes no temp file
         output: temp("@/read"), temp("@/unread"), temp(directory("@/folder")), "@/out"
         shell: "mkdir {output[2]}; echo t | tee {output[0]} {output[1]} {output[3]}"
     """,
@@ -323,7 +324,8 @@ def test_a_table_of_rules(project):
 def test_software_and_the_shells_settings(project):
     """conda, apptainer and `module` are stand-ins that show how they were called."""
     project.write(project.bin / "conda", CONDA, 0o755)
-    project.write(project.bin / "apptainer", APPTAINER, 0o755)
+    for name in ("apptainer", "singularity"):
+        project.write(project.bin / name, APPTAINER, 0o755)
     project.write(project.bin / "activate", 'export ACTIVATED="$1"')
     preamble = """
         workdir: "work"
