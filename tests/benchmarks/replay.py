@@ -28,8 +28,12 @@ from snakemake_executor_plugin_oomaware.model.job import Declared, JobSpec, Laun
 from snakemake_executor_plugin_oomaware.model.request import Request
 from snakemake_executor_plugin_oomaware.policy.placement.placer import Placer
 from snakemake_executor_plugin_oomaware.policy.sizing.learn import Learner
-from snakemake_executor_plugin_oomaware.policy.sizing.plan import Allocated, Plan, SizingOptions
-from snakemake_executor_plugin_oomaware.policy.sizing.planner import Planner
+from snakemake_executor_plugin_oomaware.policy.sizing.planner import (
+    Allocated,
+    Plan,
+    Planner,
+    SizingOptions,
+)
 from snakemake_executor_plugin_oomaware.policy.sizing.scouts import Scouts
 
 COLD_MB = 1024

@@ -110,6 +110,47 @@ def test_a_timeout_grows_runtime_and_by_cause_holds_the_other_lambda_back(projec
     assert by_rule(project, "outcome")["rising"] == ["oom", "timeout", "success"]
     assert "reached its time limit" in result.output
 
+    project.snakemake("--force", "constant.out")
+    assert lines(project, "constant")[2:] == ["2 300"]
+
+
+def test_a_cap_that_only_a_plugin_knows_is_found_and_remembered(project):
+    project.cluster.reconfigure(
+        job_submit="if (job.min_mem_per_node or 0) > 650 then return slurm.ERROR end"
+    )
+    project.snakefile("""
+        rule work:
+            output: "out/{name}"
+            resources: mem_mb=400, oom_exit_codes=3
+            shell:
+                "echo {resources.mem_mb} >> runs; "
+                "[ {resources.mem_mb} -gt 500 ] || exit 3; touch {output}"
+    """)
+
+    first, second = (project.snakemake(f"out/{name}", "--retries=1") for name in "ab")
+
+    assert lines(project) == ["400", "600"] * 2
+    assert "the site refused 800 MB" in first.output
+    assert "the site has refused 800 MB" in second.output
+
+
+def test_threads_are_the_growth_where_the_site_forbids_memory_flags(project):
+    project.cluster.reconfigure(
+        job_submit="if job.min_mem_per_node or job.min_mem_per_cpu then return slurm.ERROR end"
+    )
+    project.snakefile("""
+        rule work:
+            output: "out"
+            threads: lambda wildcards, attempt: attempt
+            resources: mem_mb=0
+            shell: "echo {threads} >> runs; python hog.py 550; touch out"
+    """)
+
+    outputs = [project.snakemake("--force", "--retries=1").output for _ in range(2)]
+
+    assert lines(project) == ["1", "2", "2"]
+    assert "refused" not in "".join(outputs)
+
 
 def test_each_of_the_users_ceilings_holds_and_a_first_request_is_kept(project):
     rules = {

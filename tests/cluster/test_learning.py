@@ -131,6 +131,7 @@ def test_the_commands_explain_a_run_and_their_advice_works(project):
     assert outcomes(project) == ["success"] * 2
 
 
+@pytest.mark.cgroups
 def test_a_run_shows_its_progress_and_status_asks_slurm_nothing(project):
     project.snakefile("""
         rule all:
@@ -178,3 +179,47 @@ def test_a_logger_plugin_hears_of_failures_and_of_the_summary(project):
 
     assert "ran out of memory at 400 MB" in project.read("heard")
     assert "work: memory, 1 time in 1 job, at up to 400 MB; none finished" in project.read("heard")
+
+
+@pytest.mark.site(ONE_CPU)
+def test_waiting_jobs_are_lowered_in_place_and_see_their_grant(project):
+    seen = "echo {resources.mem_mb} $SLURM_MEM_PER_NODE >> runs"
+    siblings(project, 5, "mem_mb=3000, runtime=600", f"{seen}; python hog.py 50 2")
+
+    project.snakemake("--oomaware-learn=fit")
+
+    grants = [line.split() for line in lines(project)]
+    assert all(told == granted for told, granted in grants)
+    assert grants[0][0] == "3000" and int(grants[-1][0]) < 1000
+    assert len({job.id.partition("_")[0] for job in project.jobs()}) == 1
+
+
+def test_a_scout_goes_first_and_the_rest_are_sized_from_it(project):
+    siblings(project, 3, "mem_mb=3000", "true")
+
+    result = project.snakemake("--oomaware-learn=fit", "--oomaware-scouts=1")
+
+    scout, *rest = (attempt["mem_mb"] for attempt in attempts(project))
+    assert scout == 3000 and len(rest) == 2 and max(rest) < 1000
+    assert "--oomaware-scouts" in result.output
+
+
+def test_a_heap_that_rises_with_the_attempt_is_learned_and_survives_an_edit(project):
+    rule = """
+        rule work:
+            output: "out"
+            resources:
+                mem_mb=lambda wildcards, attempt: attempt * 400,
+                heap=lambda wildcards, attempt: attempt * 300,
+                oom_exit_codes=3,
+            shell:
+                "echo {resources.mem_mb} {resources.heap} >> runs; "
+                "test {resources.heap} -ge 600 || exit 3; touch out%s"
+    """
+    project.snakefile(rule % "")
+    project.snakemake("--retries=1")
+    project.snakefile(rule % " # edited")
+
+    project.snakemake("--force", "--retries=0")
+
+    assert lines(project) == ["400 300", "800 600", "800 600"]

@@ -185,7 +185,7 @@ def test_fit_goes_back_to_the_written_size_within_a_few_steps():
 
 
 def test_fit_does_not_return_to_a_size_at_which_the_tool_failed():
-    failed = AttemptRecord("run", job(0), 1, Cause.FAILED, asked_mb=8000, mem_mb=1200, slurm_id="1")
+    failed = AttemptRecord("run", job(0), 1, Cause.FAILED, asked_mb=8000, mem_mb=1200, wall_s=9)
     learner = taught(passed(job(0), 8000, 1000, 8000), failed, passed(job(0), 8000, 1000, 8000))
     assert learner.about(job(0), MEMORY).first(8000, lower=True) is None
 

@@ -98,8 +98,6 @@ class Bounds:
         if record.outcome is Cause.SUCCESS:
             enough = size or (resource.padded(used) if used else 0)
             return replace(blank, measured=used, enough=enough, values_of=sizing.values_of or 1)
-        if not (record.slurm_id or record.wall_s or record.outcome is resource.cause):
-            return blank  # it was never submitted
         size = size or math.ceil(used)
         if record.outcome is resource.cause and not (record.loading and resource is MEMORY):
             doubtful = at_own_limit(record.by_tool, sizing.follows_mem, used, size)
@@ -107,7 +105,8 @@ class Bounds:
                 blank, too_little=size, failures=1, by_tool=record.by_tool, doubtful=doubtful
             )
         # A tool may fail in its own way when `fit` gave it less than its author did.
-        if resource is MEMORY and record.outcome is Cause.FAILED and sizing.lowered:
+        crashed = record.outcome is Cause.FAILED and record.wall_s is not None
+        if crashed and sizing.lowered and resource is MEMORY:
             return replace(blank, too_little=size, failures=1, by_tool=True)
         return blank if record.outcome is Cause.NODE_FAIL else replace(blank, at_least=used)
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Literal
 
-from ...model.attempts import AttemptRecord, Cause, Sizing
+from ...model.attempts import Cause, Sizing
 from ...model.job import Declared
 from ...model.request import Request
 from .ceilings import Ceiling
 from .evidence import MEMORY, TIME, Advice, Resource
+from .failures import Failure
 
 RETRYABLE = frozenset({Cause.OOM, Cause.TIMEOUT, Cause.GPU_OOM, Cause.FAILED, Cause.LOST})
 
@@ -23,33 +24,8 @@ class SizingOptions:
     mem_ceilings: tuple[Ceiling, ...] = ()
     runtime_ceilings: tuple[Ceiling, ...] = ()
 
-
-@dataclass(frozen=True, slots=True)
-class Allocated:
-    """What SLURM really granted an attempt, and what became of that."""
-
-    mem_mb: int | None = None
-    runtime: int | None = None
-    peak_mb: float | None = None
-    by_tool: bool = False
-    evidence: str = ""
-
-    @classmethod
-    def of(cls, record: AttemptRecord) -> Self:
-        return cls(record.mem_mb, record.runtime, record.peak_mb, record.by_tool, record.evidence)
-
-
-@dataclass(frozen=True, slots=True)
-class Failure:
-    """The attempt before this one."""
-
-    cause: Cause
-    request: Request
-    had: Allocated
-    repeats: int = 1  # how many in a row have ended in just this way
-
-    def size(self, resource: Resource) -> int:
-        return (self.had.mem_mb if resource is MEMORY else self.had.runtime) or 0
+    def ceilings(self, resource: Resource) -> tuple[Ceiling, ...]:
+        return self.mem_ceilings if resource is MEMORY else self.runtime_ceilings
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +41,8 @@ class Plan:
     ran_out: Mapping[Resource, int] = field(default_factory=dict)  # last, in this run
     refused: Mapping[Resource, int] = field(default_factory=dict)
     ceilings: Mapping[Resource, int] = field(default_factory=dict)
-    last: Failure | None = None
+    last: Failure | None = None  # the attempt before this one
+    resizable: bool = True  # not once the site has refused a size of ours
     interruptions: int = 0
     follows_mem: bool = True
 

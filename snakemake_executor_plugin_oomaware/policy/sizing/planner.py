@@ -4,25 +4,43 @@ Each step only states wishes, sizes other than the Snakefile's. `_settle` makes 
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ...model.attempts import AttemptRecord, Cause, Sizing
 from ...model.job import Declared, JobSpec, LaunchKind
 from ...model.request import Request
-from ..placement.placer import Placer
-from .ceilings import Ceiling, SiteCap, lowest_ceiling, size_named
-from .evidence import MEMORY, RESOURCES, TIME, Advice, Bounds, Resource, at_own_limit
-from .learn import JobEvidence, Learner
-from .plan import RETRYABLE, Allocated, Failure, Plan, SizingOptions, Stop
+from ..placement.placer import Placement, Placer
+from .ceilings import Ceiling, lowest_ceiling
+from .evidence import MEMORY, RESOURCES, TIME, Advice, Bounds, Resource
+from .failures import Allocated, Failure
+from .learn import NOTABLE, JobEvidence, Learner
+from .plan import RETRYABLE, Plan, SizingOptions, Stop
+from .site import SiteEvidence
 
 __all__ = ["RETRYABLE", "Allocated", "Ceiling", "Plan", "Planner", "SizingOptions", "Stop"]
 
 MAX_INTERRUPTIONS = 10
-NEWS_SHARE = 0.1  # waiting jobs are looked at again when a rule's results have grown by this much
 
 _Wishes = Mapping[Resource, Advice | None]
+
+
+@dataclass(slots=True)
+class _Results:
+    """One rule's in this run. They are news ever more rarely, which keeps resizing cheap."""
+
+    count: int = 0
+    when_last_news: int = 0
+    highest_mb: float = 0.0
+
+    def are_news_with(self, record: AttemptRecord) -> bool:
+        self.count += 1
+        ran_out = record.outcome in (Cause.OOM, Cause.TIMEOUT)
+        higher = (record.peak_mb or 0) > 1.02 * self.highest_mb
+        if not (ran_out or higher or self.count >= NOTABLE * self.when_last_news):
+            return False
+        self.when_last_news, self.highest_mb = self.count, max(self.highest_mb, record.peak_mb or 0)
+        return True
 
 
 class Planner:
@@ -30,33 +48,18 @@ class Planner:
         self, options: SizingOptions, learner: Learner, placer_for: Callable[[Request], Placer]
     ) -> None:
         self._options, self._learner, self._placer_for = options, learner, placer_for
-        self._caps: dict[tuple[str, Resource], SiteCap] = {}  # by rule
-        self._refused_as_small: dict[tuple[str, Resource], int] = {}
-        self._mem_cpus: dict[tuple[str, int], tuple[str, int]] = {}  # by rule and CPUs asked for
-        self._results: dict[str, int] = {}  # in this run, for each rule that it has planned
-        self._highest: dict[str, float] = {}
-        self._unreviewed: Counter[str] = Counter()
+        self._site = SiteEvidence()
+        self._results: dict[str, _Results] = {}  # for each rule that this run has planned
         self._to_resize: set[str] = set()
 
     def observe(self, record: AttemptRecord, *, typical: bool = True) -> None:
-        rule, loading = record.job.rule, self._learner.loading
+        loading = self._learner.loading
         self._learner.observe(record, typical=typical)
-        if record.sizing and record.slurm_id:
-            self._observe_site(record, record.sizing)
+        self._site.observe(record)
         if self._learner.loading != loading:
             self._to_resize.update(self._results)
-        if rule in self._results:
-            self._results[rule] += 1
-            self._unreviewed[rule] += 1
-            ran_out = record.outcome in (Cause.OOM, Cause.TIMEOUT)
-            highest = self._highest.get(rule, 0)
-            self._highest[rule] = max(highest, record.peak_mb or 0)
-            if (
-                ran_out
-                or self._highest[rule] > 1.02 * highest
-                or self._unreviewed[rule] >= NEWS_SHARE * self._results[rule]
-            ):
-                self._to_resize.add(rule)
+        if (results := self._results.get(record.job.rule)) and results.are_news_with(record):
+            self._to_resize.add(record.job.rule)
 
     def observe_running(
         self, job: JobSpec, plan: Plan, peak_mb: float | None, elapsed_s: float | None
@@ -73,8 +76,6 @@ class Planner:
     def rules_to_resize(self) -> set[str]:
         """The rules whose evidence has changed enough to call `resize` for their waiting jobs."""
         rules, self._to_resize = self._to_resize, set()
-        for rule in rules:
-            del self._unreviewed[rule]
         return set() if self._options.learn == "off" else rules
 
     def needs_scouts(self, job: JobSpec) -> bool:
@@ -97,7 +98,7 @@ class Planner:
         self, job: JobSpec, attempt: int, request: Request, reason: str, sizing: Sizing | None
     ) -> Plan:
         """The plan of an attempt that an earlier run submitted. 0.1.0 kept no `sizing`."""
-        self._results.setdefault(job.identity.rule, 0)
+        self._results.setdefault(job.identity.rule, _Results())
         values_of = _nearest(job, (sizing and sizing.values_of) or attempt, attempt)
         declared = job.at(values_of) or Declared(request)
         asked = declared.request
@@ -118,7 +119,7 @@ class Planner:
 
     def resize(self, job: JobSpec, plan: Plan) -> Plan | None:
         """Another plan for an attempt that has not started, if it is worth a call to SLURM."""
-        if plan.refused:
+        if not plan.resizable:
             return None
         if not plan.last and self._starting_values(job, plan.attempt) > plan.values_of:
             first = self.first(job, plan.attempt)
@@ -141,9 +142,11 @@ class Planner:
             if plan.interruptions >= MAX_INTERRUPTIONS:
                 return Stop(f"It has been resubmitted {MAX_INTERRUPTIONS} times for such causes.")
             return replace(plan, interruptions=plan.interruptions + 1)
-        last = _failure(plan, cause, had)
+        last = Failure.of(cause, plan.request, had, plan.last)
         ran_out = {r: last.size(r) for r in RESOURCES if r.cause == cause and last.size(r)}
-        failed = replace(plan, last=last, ran_out={**plan.ran_out, **ran_out}, refused={})
+        failed = replace(
+            plan, last=last, ran_out={**plan.ran_out, **ran_out}, refused={}, resizable=True
+        )
         if cause == Cause.TIMEOUT and TIME in plan.lowered:
             return self._settle(job, failed, {**plan.wishes, TIME: None})
         if MEMORY in plan.lowered:
@@ -151,40 +154,48 @@ class Planner:
         if not interrupted and cause not in self._options.retry_on:
             return Stop(f"It is not retried, as --oomaware-retry-on does not list {cause}.")
         if plan.attempt > job.retries:
-            return Stop(_no_retries(job, last))
+            return Stop(last.advice_without_retries(job))
         return self._retry(job, failed, last, before=plan.last)
 
     def refused(self, job: JobSpec, plan: Plan, words: str) -> Plan | Stop:
         """SLURM refused the request. A Plan if a size in it can be taken back."""
+        plan = replace(plan, resizable=False)
         if self._placer_for(plan.request).refused(plan.request):
             held = self._settle(job, plan, plan.wishes)
             if held.request != plan.request:
-                return self._if_grown(held) if plan.last else held
-        wishes: dict[Resource, Advice | None] = dict(plan.wishes)
-        refused = dict(plan.refused)
-        for resource in RESOURCES:
-            size, key = resource.of(plan.request) or 0, (job.identity.rule, resource)
-            if resource in plan.lowered:
-                self._refused_as_small[key], wishes[resource] = size, None
-            elif size > (least := self._least_to_try(job, plan, resource)):
-                cap = self._caps[key] = SiteCap(0, size)
-                named = size_named(words, least, size) if resource is MEMORY else None
-                smaller = least and (named or cap.best_above(least))
-                reason = f"the site refused {size} {resource.unit}"
-                refused[resource] = size
-                wishes[resource] = Advice(smaller or least, reason) if least else None
-        smaller_plan = self._settle(job, replace(plan, refused=refused), wishes, capped=False)
-        if smaller_plan.request == plan.request and plan.values_of > plan.attempt and not plan.last:
-            as_written = self._as_written(job, plan.attempt, plan.attempt)
-            return self._settle(job, replace(as_written, refused={MEMORY: 0}), {})
-        step = self._if_grown(smaller_plan) if refused else smaller_plan
+                return self._if_grown(held)
+        smaller = self._taken_back(job, plan, words)
+        step = self._if_grown(smaller) if smaller.refused else smaller
         if isinstance(step, Plan) and step.request != plan.request:
             return step
-        for resource in refused:  # nothing shows that size was the reason
-            self._caps.pop((job.identity.rule, resource), None)
-        if isinstance(step, Stop) and not plan.declared.request.mem_mb and MEMORY in refused:
+        for resource in smaller.refused:  # nothing shows that size was the reason
+            self._site.forget_cap(job.identity.rule, resource)
+        if plan.values_of > plan.attempt and not plan.last:
+            as_written = self._as_written(job, plan.attempt, plan.attempt)
+            return self._settle(job, replace(as_written, resizable=False), {})
+        if (
+            isinstance(step, Stop)
+            and not plan.declared.request.mem_mb
+            and MEMORY in smaller.refused
+        ):
             return Stop(f"{step.reason} If the site forbids --mem, see --oomaware-memory-as.")
-        return step if isinstance(step, Stop) else Stop(plan.doubt and f"Note that {plan.doubt}.")
+        return step if isinstance(step, Stop) else Stop("")
+
+    def _taken_back(self, job: JobSpec, plan: Plan, words: str) -> Plan:
+        """The plan with each size moved towards the Snakefile's, or else the last attempt's."""
+        rule, refused = job.identity.rule, dict(plan.refused)
+        wishes: dict[Resource, Advice | None] = dict(plan.wishes)
+        for resource in RESOURCES:
+            size, least = resource.of(plan.request) or 0, self._written(job, plan, resource) or 0
+            if plan.last and not plan.last.size(resource) < least < size:
+                least = plan.last.size(resource)
+            if resource in plan.lowered:
+                self._site.refused_as_small(rule, resource, size)
+                wishes[resource] = None
+            elif size > least:
+                refused[resource] = size
+                wishes[resource] = self._site.refused(rule, resource, size, least, words)
+        return self._settle(job, replace(plan, refused=refused), wishes)
 
     def _retry(
         self, job: JobSpec, failed: Plan, last: Failure, before: Failure | None
@@ -193,15 +204,15 @@ class Planner:
         if isinstance(error := job.declared[attempt], str):
             return Stop(f"Its resources for the next attempt can't be worked out: {error}")
         values_of = _nearest(job, failed.values_of + 1, attempt)
-        declared = self._counting_cpus(job, job.at(values_of) or failed.declared, last.request)
+        declared = self._values(job, values_of, last.request)
         plan = replace(failed, attempt=attempt, values_of=values_of, declared=declared)
         wishes = {each: self._next_size(job, failed, plan, last, each) for each in RESOURCES}
         others_change = declared.other_resources != failed.declared.other_resources
-        if _at_own_limit(job, last) and (others_change or _more_did_not_help(last, before)):
+        if last.at_own_limit(job) and (others_change or last.used_no_more_than(before)):
             asks_more = (self._written(job, plan, MEMORY) or 0) > last.size(MEMORY)
             if not (others_change or asks_more):
-                return Stop(f"It is not submitted again. {_own_limit(last)}")
-            wishes[MEMORY] = None if asks_more else _keep(last, MEMORY, "more would not help")
+                return Stop(f"It is not submitted again. {last.advice_on_own_limit()}")
+            wishes[MEMORY] = None if asks_more else last.kept(MEMORY, "more would not help")
         plan = self._settle(job, plan, wishes)
         return plan if others_change else self._if_grown(plan)
 
@@ -220,12 +231,10 @@ class Planner:
             return self._retry_advice(job, plan, resource, planned) or grown
         asked = resource.of(last.request) or 0
         if self._options.grow_by_cause and last.cause in (Cause.OOM, Cause.TIMEOUT, Cause.GPU_OOM):
-            return (
-                _keep(last, resource, "of --oomaware-grow-by-cause") if asked != written else None
-            )
+            return last.kept(resource, "of --oomaware-grow-by-cause") if asked != written else None
         was_needed = resource in failed.ran_out or resource in failed.wishes
         if was_needed and asked > written:
-            return _keep(last, resource, "it was found to need that")
+            return last.kept(resource, "it was found to need that")
         return failed.wishes.get(resource) if resource in failed.lowered else None
 
     def _grown(self, had: int, resource: Resource) -> Advice:
@@ -273,107 +282,73 @@ class Planner:
         lowers = self._lowers(job, plan.declared, resource)
         return lowers or self._learner.may_raise(job.identity, resource)
 
-    def _least_to_try(self, job: JobSpec, plan: Plan, resource: Resource) -> int:
-        """What a refused size is taken back towards: the Snakefile's, or the last attempt's."""
-        written = self._written(job, plan, resource) or 0
-        if plan.last is None:
-            return written
-        had = plan.last.size(resource)
-        return written if had < written < (resource.of(plan.request) or 0) else had
-
-    def _settle(self, job: JobSpec, plan: Plan, wishes: _Wishes, *, capped: bool = True) -> Plan:
+    def _settle(self, job: JobSpec, plan: Plan, wishes: _Wishes) -> Plan:
         """The plan with the request that these wishes come to, within the ceilings."""
-        written = _floored(job, plan.declared.request)
-        placer, last = self._placer_for(written), plan.last
-        wanted, reasons, ceilings, lowered = written, [], {}, set()
+        wanted = written = _floored(job, plan.declared.request)
+        reasons, ceilings, below, last = [], {}, set(), plan.last
         if written != plan.declared.request and not wishes.get(MEMORY):
             reasons.append("the least that a job can start in")
         if plan.values_of > plan.attempt:
             reasons.append(f"it has the values of attempt {plan.values_of}, as history advises")
         for resource in RESOURCES:
             asked = self._written(job, plan, resource) or 0
+            ceiling = lowest_ceiling(job, plan.declared, resource, self._options.ceilings(resource))
             wish = wishes.get(resource) or Advice(asked, "")
-            size, had = wish.size, last.size(resource) if last else asked
-            if plan.attempt == 1:  # no ceiling applies to a first request
-                had = max(had, asked)
-            if ceiling := lowest_ceiling(job, plan.declared, resource, self._ceilings(resource)):
-                ceilings[resource] = ceiling.amount
-                if size > had:
-                    wish = ceiling.hold(wish, had, resource.unit)
-            if capped and size > asked:
-                wish = self._under_cap(job, plan, resource, wish, max(had, asked))
-            if wish.size != asked and wish.size > 0:
-                wanted = resource.put(wanted, wish.size, at_most=wish.size >= had > 0)
-            if size < asked and (not last or resource in plan.lowered):
-                lowered.add(resource)
+            if wish.size < asked and (not last or resource in plan.lowered):
+                below.add(resource)
+            wish = self._held(job, plan, resource, wish, ceiling)
+            if wish.size not in (asked, 0):
+                wanted = resource.put(wanted, wish.size, at_most=resource not in below)
             if wish.size != asked or (last and last.cause == resource.cause):
                 reasons.append(wish.reason)
-        wanted = _floored(job, wanted)
-        grows = any((each.of(wanted) or 0) > (each.of(written) or 0) for each in RESOURCES)
-        previous = placer.place(written).request if grows else None
-        if last and (plan.attempt > 1 or grows):
-            previous = last.request
-        placed = placer.place(wanted, previous)
-        for resource in RESOURCES:
-            if 0 < (granted := resource.of(placed.request) or 0) < (resource.of(wanted) or 0):
-                ceilings[resource] = granted
+            if ceiling:
+                ceilings[resource] = ceiling.amount
+        placed = self._place(plan, written, _floored(job, wanted))
+        sizes = {resource: resource.of(placed.request) or 0 for resource in RESOURCES}
+        held = {each: size for each, size in sizes.items() if 0 < size < (each.of(wanted) or 0)}
         return replace(
             plan,
             request=placed.request,
             reason="; ".join(each.rstrip(".") for each in (*reasons, placed.note) if each),
             doubt=placed.obstacle,
             wishes={each: wish for each, wish in wishes.items() if wish},
-            lowered=frozenset(
-                r for r in lowered if (r.of(placed.request) or 0) < (r.of(written) or 0)
-            ),
-            ceilings=ceilings,
+            lowered=frozenset(each for each in below if sizes[each] < (each.of(written) or 0)),
+            ceilings=ceilings | held,
         )
 
-    def _under_cap(
-        self, job: JobSpec, plan: Plan, resource: Resource, wish: Advice, least: int
+    def _held(
+        self, job: JobSpec, plan: Plan, resource: Resource, wish: Advice, ceiling: Ceiling | None
     ) -> Advice:
-        """An old refusal stops no retry: where it leaves no room, SLURM is asked again."""
-        cap = self._caps.get((job.identity.rule, resource))
-        if cap is None or wish.size < cap.refused:
+        """No ceiling applies to a first request. An old refusal alone stops no retry."""
+        asked = self._written(job, plan, resource) or 0
+        had = plan.last.size(resource) if plan.last else 0
+        if not plan.last or plan.attempt == 1:
+            had = max(had, asked)
+        if ceiling:
+            wish = ceiling.hold(wish, had, resource.unit)
+        if wish.size <= (least := max(had, asked)):
             return wish
-        reason = f"the site has refused {cap.refused} {resource.unit}"
-        if size := cap.best_above(least):
-            return Advice(size, reason)
-        return wish if resource in plan.ran_out else Advice(least, reason)
+        capped = self._site.hold(job.identity.rule, resource, wish, least)
+        return wish if capped.size == had and resource in plan.ran_out else capped
 
-    def _observe_site(self, record: AttemptRecord, sizing: Sizing) -> None:
-        """What the site does to a request that its configuration does not show."""
-        rule = record.job.rule
-        if sizing.mb_per_cpu and sizing.asked_cpus and record.mem_mb and record.nodes == 1:
-            cpus = round(record.mem_mb / sizing.mb_per_cpu)
-            self._mem_cpus[rule, sizing.asked_cpus] = record.partition, cpus
-        for resource, accepted, refused in (
-            (MEMORY, record.mem_mb or 0, sizing.refused_mb),
-            (TIME, record.runtime or 0, sizing.refused_runtime),
-        ):
-            cap = self._caps.pop((rule, resource), None) or SiteCap(0, 0)
-            cap = SiteCap(max(accepted, cap.accepted), refused or cap.refused)
-            if cap.accepted < cap.refused:
-                self._caps[rule, resource] = cap
+    def _place(self, plan: Plan, written: Request, wanted: Request) -> Placement:
+        """The cluster's limits hold what goes beyond the last attempt, or else the Snakefile."""
+        placer = self._placer_for(written)
+        grows = any((each.of(wanted) or 0) > (each.of(written) or 0) for each in RESOURCES)
+        if plan.last and (plan.attempt > 1 or grows):
+            return placer.place(wanted, plan.last.request)
+        return placer.place(wanted, placer.place(written).request if grows else None)
 
     def _as_written(self, job: JobSpec, attempt: int, values_of: int) -> Plan:
-        self._results.setdefault(job.identity.rule, 0)
-        declared = job.at(values_of)
-        assert declared is not None
-        declared = self._counting_cpus(job, declared, None)
+        self._results.setdefault(job.identity.rule, _Results())
+        declared = self._values(job, values_of)
         return Plan(attempt, values_of, declared, declared.request, follows_mem=job.follows_mem)
 
-    def _counting_cpus(self, job: JobSpec, declared: Declared, last: Request | None) -> Declared:
-        """Memory per CPU comes with the CPUs that SLURM was seen to grant, which may be more."""
-        request = declared.request
-        if request.mem_per != "cpu" or request.mem_as == "cpus" or request.may_span_nodes:
-            return declared
-        partition, cpus = self._mem_cpus.get((job.identity.rule, request.node_cpus), ("", 0))
-        if last and last.mem_per == "cpu" and last.node_cpus == request.node_cpus:
-            partition, cpus = last.partition or "", last.mem_cpus
-        if cpus <= request.mem_cpus or (request.partition or partition) != partition:
-            return declared
-        return replace(declared, request=replace(request, granted_cpus=cpus))
+    def _values(self, job: JobSpec, values_of: int, last: Request | None = None) -> Declared:
+        declared = job.at(values_of)
+        assert declared is not None
+        request = self._site.counting_cpus(job.identity.rule, declared.request, last)
+        return declared if request is declared.request else replace(declared, request=request)
 
     def _starting_values(self, job: JobSpec, attempt: int) -> int:
         """More memory is no use to a job whose own limit or threads were what it lacked."""
@@ -392,7 +367,7 @@ class Planner:
         written = asked or self._written(job, plan, resource)
         lower = self._lowers(job, plan.declared, resource) and plan.values_of == plan.attempt
         advice = evidence.first(asked, lower=lower, default=written)
-        if advice and advice.size <= self._refused_as_small.get((job.identity.rule, resource), 0):
+        if advice and self._site.is_too_small(job.identity.rule, resource, advice.size):
             advice = None
         if resource is TIME:
             return advice
@@ -424,9 +399,6 @@ class Planner:
     def _about(self, job: JobSpec, resource: Resource) -> JobEvidence:
         return self._learner.about(job.identity, resource, job.launch)
 
-    def _ceilings(self, resource: Resource) -> tuple[Ceiling, ...]:
-        return self._options.mem_ceilings if resource is MEMORY else self._options.runtime_ceilings
-
     def _learns(self, declared: Declared, resource: Resource) -> bool:
         """Per-CPU memory says little about a node's need while SLURM may spread the tasks."""
         spread = declared.request.mem_per != "node" and declared.request.may_span_nodes
@@ -449,49 +421,3 @@ def _nearest(job: JobSpec, wanted: int, least: int) -> int:
     """The latest attempt up to `wanted` for which the Snakefile has values."""
     known = (each for each in job.declared if least < each <= wanted and job.at(each))
     return max(known, default=least)
-
-
-def _failure(plan: Plan, cause: Cause, had: Allocated) -> Failure:
-    request, before = plan.request.as_granted(had.mem_mb), plan.last
-    spread = request.mem_mb and request.may_span_nodes
-    mem_mb = request.node_mem_mb if spread else had.mem_mb or request.node_mem_mb
-    had = replace(had, mem_mb=mem_mb, runtime=had.runtime or request.runtime)
-    alike = before and (before.cause, before.had.evidence) == (cause, had.evidence)
-    return Failure(cause, request, had, before.repeats + 1 if before and alike else 1)
-
-
-def _keep(last: Failure, resource: Resource, because: str) -> Advice | None:
-    size = resource.of(last.request)
-    return Advice(size, f"it keeps its {resource.noun}, because {because}") if size else None
-
-
-def _at_own_limit(job: JobSpec, last: Failure) -> bool:
-    return at_own_limit(last.had.by_tool, job.follows_mem, last.had.peak_mb, last.size(MEMORY))
-
-
-def _more_did_not_help(last: Failure, before: Failure | None) -> bool:
-    """A tool may size itself from its cgroup, as Java does. Then its peak rises with the grant."""
-    if not (before and before.had.by_tool and before.had.peak_mb and last.had.peak_mb):
-        return False
-    grown = last.size(MEMORY) / max(before.size(MEMORY), 1)
-    return last.had.peak_mb / before.had.peak_mb < 1 + (grown - 1) / 4
-
-
-def _own_limit(last: Failure) -> str:
-    return (
-        f"The tool gave up at a peak of {last.had.peak_mb or 0:.0f} MB, far below the "
-        f"{last.size(MEMORY)} MB granted, and its command does not follow resources.mem_mb. "
-        "Raise the tool's own limit (such as -Xmx), or derive it from resources.mem_mb."
-    )
-
-
-def _no_retries(job: JobSpec, last: Failure) -> str:
-    if _at_own_limit(job, last):
-        return _own_limit(last)
-    with_more = {Cause.OOM: " with more memory", Cause.TIMEOUT: " with more time"}.get(last.cause)
-    if last.repeats > 1 and not with_more:
-        return f"It failed in the same way {last.repeats} times, so look for the cause in its log."
-    if job.retries:
-        return f"That was its last attempt; raise `retries` (now {job.retries}) to allow more."
-    how = "set `retries: 3` in the rule or, if the rule sets none, pass --retries 3"
-    return f"To have it tried again{with_more or ''}, {how}."
