@@ -19,6 +19,7 @@ from .arguments import Exit
 
 # Module names, in the order that `--help` lists them.
 COMMANDS: tuple[str, ...] = (
+    "plan",
     "submit",
     "cancel",
     "status",

@@ -1,0 +1,44 @@
+"""The jobs that a run would start, before any of them is ready."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from snakemake.common.tbdstring import TBDString
+
+
+class Upcoming:
+    def __init__(self, workflow: Any) -> None:
+        self._dag = workflow.dag
+        order = {rule.name: place for place, rule in enumerate(workflow.rules)}
+        jobs = (job for job in self._dag.needrun_jobs() if not job.rule.norun)
+        self._jobs = sorted(jobs, key=lambda job: (order[job.rule.name], job.jobid))
+        self.local_count = sum(job.is_local for job in self._jobs)
+        self.checkpoints = sorted({job.rule.name for job in self._jobs if job.is_checkpoint})
+
+    def remote(self) -> Iterator[Any]:
+        """Each job or group that would be submitted, in the Snakefile's order."""
+        jobs = (self._dag.get_job_group(job) or job for job in self._jobs if not job.is_local)
+        for job in dict.fromkeys(jobs):
+            if job.is_group():
+                job.finalize()
+            yield job
+
+    def rule_of(self, job: Any) -> str:
+        return "+".join(sorted({member.rule.name for member in _members(job)}))
+
+    def lacks_input(self, job: Any) -> bool:
+        return not all(map(os.path.exists, job.input))
+
+    def unknown_resources(self, job: Any) -> set[str]:
+        """Those that wait for an input that does not exist yet, but for disk space."""
+        return {
+            name
+            for member in _members(job)
+            for name, value in member.resources.items()
+            if isinstance(value, TBDString) and not name.startswith(("disk", "tmpdir"))
+        }
+
+
+def _members(job: Any) -> list[Any]:
+    return list(job) if job.is_group() else [job]

@@ -1,0 +1,108 @@
+"""`oomaware plan` says what a run then does, and submits nothing."""
+
+import json
+
+import pytest
+
+from tests.cluster.gates import QUICK
+
+
+def plan(project, *options, code=0):
+    result = project.run("oomaware", "plan", "--json", "--", *options, ok=None)
+    assert result.code == code, result.output
+    planned = json.loads(result.stdout)
+    return planned, {rule["rule"]: rule for rule in planned["rules"]}
+
+
+def sizes(rule):
+    return rule["jobs"], rule["min_mem_mb"], rule["max_mem_mb"]
+
+
+def test_the_plan_has_the_sizes_of_the_run_that_follows(project):
+    project.snakefile("""
+        rule all:
+            input: "joined", lambda _: checkpoints.split.get().output
+        rule sized:
+            output: "sized/{n}"
+            threads: 2
+            resources:
+                mem_mb=lambda wildcards: int(wildcards.n),
+                runtime=5,
+            shell: "touch {output}"
+        rule heavy:
+            output: "heavy"
+            resources: mem_mb=200
+            shell: "touch {output}; [ {resources.mem_mb} -gt 200 ] || (echo std::bad_alloc; false)"
+        rule first:
+            output: "first"
+            group: "pair"
+            resources: mem_mb=300
+            shell: "touch {output}"
+        rule second:
+            input: "first"
+            output: "second"
+            group: "pair"
+            resources: mem_mb=500
+            shell: "touch {output}"
+        rule join:
+            input: "sized/50", "sized/5000", "second", "heavy"
+            output: "joined"
+            resources: mem_mb=lambda wildcards, input: 300 + input.size_mb
+            shell: "touch {output}"
+        checkpoint split:
+            output: "split"
+            localrule: True
+            shell: "touch {output}"
+    """)
+    project.write("sized/5000", "")
+    options = ("--retries=1", "--set-resources", "heavy:oom_patterns=bad_alloc", *QUICK)
+
+    planned, rules = plan(project, *options)
+
+    assert project.jobs() == []
+    assert not project.exists(".snakemake/oomaware")
+    assert (planned["checkpoints"], planned["local_jobs"]) == (["split"], 1)
+    assert sizes(rules["sized"]) == (1, 200, 200)
+    assert sizes(rules["first+second"]) == (1, 500, 500)
+    assert (sizes(rules["join"]), rules["join"]["unknown"]) == ((1, None, None), ["mem_mb"])
+    assert (rules["sized"]["partitions"], rules["sized"]["cpu_hours"]) == (["small"], None)
+
+    project.snakemake("heavy", "sized/50", *options)
+    _, rules = plan(project, "heavy", "sized/50", "--force", *options)
+    assert sizes(rules["heavy"]) == (1, 400, 400)
+    assert rules["heavy"]["reasons"]
+    assert rules["sized"]["cpu_hours"] == pytest.approx(10 * rules["sized"]["gb_hours"])
+
+    project.snakemake("heavy", "--force", *options)
+    assert project.jobs()[-1].mem_mb == 400
+
+
+@pytest.mark.parametrize("enforced", ["ALL", "NO"])
+def test_what_can_never_start_is_named(project, enforced):
+    project.cluster.reconfigure(slurm_conf=(f"EnforcePartLimits={enforced}",))
+    wrong = {
+        "huge": "mem_mb=lambda wildcards: 900_000 if wildcards.n == '2' else 300",
+        "above_partition": "mem_mb=8000",
+        "long": "runtime=600",
+        "nowhere": "slurm_partition='nowhere'",
+        "unpaid": "slurm_account='nobody'",
+        "bad_value": "gres=lambda wildcards: 'a b' if wildcards.n == '2' else ''",
+    }
+    each = {**wrong, "fine": "mem_mb=8000, slurm_partition='big'"}
+    text = f"rule all:\n input: expand('{{r}}/{{n}}', r={list(each)}, n=[1, 2, 3])\n"
+    for rule, resources in each.items():
+        text += f"rule {rule}:\n output: '{rule}/{{n}}'\n resources: {resources}\n shell: ':'\n"
+    project.snakefile(text)
+
+    said = project.run("oomaware", "plan", "--", ok=False)
+    print(said.output)
+
+    assert said.code == 1
+    assert {rule for rule in each if f"Rule {rule} can't start" in said.stdout} == set(wrong)
+    assert project.jobs() == []
+
+
+def test_a_bad_setting_is_an_error(project):
+    project.snakefile("rule a:\n output: 'a'\n shell: 'touch a'")
+    said = project.run("oomaware", "plan", "--", "--oomaware-max-mem=lots", ok=False)
+    assert (said.code, "Bad --oomaware-max-mem" in said.stderr) == (2, True)
