@@ -38,7 +38,7 @@ NAMES = {
         "checkpoint_jobs cleanup get_unneeded_temp_files jobs needrun needrun_jobs "
         "postprocess_after_update replace_job update_checkpoint_dependencies update_needrun"
     ),
-    "snakemake.dag:DAG.__init__": "forcefiles",
+    "snakemake.dag:DAG.__init__": "forcefiles omitforce",
     "snakemake.exceptions": "SpawnedJobError print_exception",
     "snakemake.executors.local:Executor": "cached_or_run job_args_and_prepare spawn_job",
     "snakemake.io": "IOFile is_callable is_flagged",
@@ -59,7 +59,7 @@ NAMES = {
     "snakemake.sourcecache:SourceCache": "open runtime_cache_path",
     "snakemake.spawn_jobs": "format_cli_arg",
     "snakemake.spawn_jobs:SpawnedJobArgsFactory": "envvars general_args precommand",
-    "snakemake.workflow:JobScheduler.__init__": "_open_jobs finished_jobs",
+    "snakemake.workflow:JobScheduler.__init__": "_open_jobs failed finished_jobs running",
     "snakemake.workflow:Workflow": "config cores globals",
     "snakemake_interface_executor_plugins.registry:ExecutorPluginRegistry": "module_prefix",
     "snakemake_interface_report_plugins.registry:ReportPluginRegistry": "collect_plugins",

@@ -14,6 +14,7 @@ from ..model.attempts import Identity
 from ..model.job import FAR_ATTEMPT, Declared, JobSpec, LaunchKind, OomOptions, Resources
 from ..model.request import Request
 from ..policy.resources import read_declared, read_request
+from ..policy.sbatch_options import NO_OPTIONS, SbatchOptions
 from ..store.runs import state_dir
 from . import compat, digests, groups
 from .backups import Backup, backups_of
@@ -25,19 +26,25 @@ class JobView:
     """Made once, when Snakemake first hands the job over, and used only on Snakemake's thread."""
 
     def __init__(
-        self, job: Any, complete: Callable[[Request], Request], direct: DirectLauncher | None = None
+        self,
+        job: Any,
+        complete: Callable[[Request], Request],
+        options: SbatchOptions = NO_OPTIONS,
+        direct: DirectLauncher | None = None,
+        *,
+        will_run: bool = True,
     ) -> None:
         self.job = job
         self.members: list[Any] = list(job) if job.is_group() else [job]
         self.group: str | None = job.name if job.is_group() else None
-        self._complete = complete
+        self._complete, self._options = complete, options
         self._varies = any(compat.depends_on_attempt(member.rule) for member in self.members)
         self._shown = [member.resources for member in self.members]
         self._written = {int(job.attempt) if self._varies else 1: self._shown}
         self._backups: dict[Any, list[Backup]] = {}  # by member
         self._done: list[Any] = []
         self.spec = self._describe(direct)
-        if self.spec.updates_in_place:
+        if will_run and self.spec.updates_in_place:
             self._guard_updates()
 
     def resources(self, attempt: int) -> list[Resources]:
@@ -49,7 +56,9 @@ class JobView:
         asked = (self.spec.at(attempt) or self._declared(attempt)).request
         own = [each.request for each in self._each_declared(attempt)] if self.group else [asked]
         rows = zip(own, self._totals(attempt), strict=True)
-        return [total | grant_for(member, asked, request) for member, total in rows]
+        grants = (total | grant_for(member, asked, request) for member, total in rows)
+        written = zip(self.resources(attempt), grants, strict=True)
+        return [{**grant, **self._options.own_grant(each, grant)} for each, grant in written]
 
     def show_grant(self, attempt: int, request: Request) -> None:
         """Make what Snakemake prints of the job, its command above all, what will run."""
@@ -105,7 +114,7 @@ class JobView:
             group=self.group,
             launch=LaunchKind.DIRECT if direct and not obstacle else LaunchKind.SNAKEMAKE,
             launch_reason=obstacle,
-            follows_mem=any(_follows_mem(member) for member in members),
+            follows_mem=any(_follows_mem(member, self._options) for member in members),
             definitions=self._by_key(digests.definition),
             old_definitions=self._old_definitions,
             inputs=inputs,
@@ -152,8 +161,12 @@ class JobView:
         return _shared(self._complete(whole.request), whole.oom, others)
 
     def _each_declared(self, attempt: int) -> list[Declared]:
-        rows = zip(self.members, self.resources(attempt), self.resources(1), strict=True)
+        rows = zip(self.members, self._renamed(attempt), self._renamed(1), strict=True)
         return [read_declared(now, member.rule.name, first) for member, now, first in rows]
+
+    def _renamed(self, attempt: int) -> list[Resources]:
+        rows = zip(self.members, self.resources(attempt), strict=True)
+        return [self._options.apply(each, member.rule.name) for member, each in rows]
 
     def _as_written(self, attempt: int) -> list[Any]:
         attempt = attempt if self._varies else 1
@@ -274,18 +287,20 @@ def _backups(member: Any) -> list[Backup]:
     ]
 
 
-def _follows_mem(member: Any) -> bool:
+def _follows_mem(member: Any, options: SbatchOptions) -> bool:
     """Whether the command may depend on the memory. A rule's first job answers for all."""
-    return compat.cached(member.rule, _follows_mem, lambda: _changes_with_memory(member))
+    return compat.cached(member.rule, _follows_mem, lambda: _changes_with_memory(member, options))
 
 
-def _changes_with_memory(member: Any) -> bool:
+def _changes_with_memory(member: Any, options: SbatchOptions) -> bool:
     if not member.rule.shellcmd or "SLURM_MEM_" in member.shellcmd:
         return True
     written, commands = member.resources, set()
     try:
         for mem_mb in (1000, 64000):
-            values = with_grant(written, {"mem_mb": mem_mb, "mem_mb_per_cpu": mem_mb})
+            grant = {"mem_mb": mem_mb, "mem_mb_per_cpu": mem_mb}
+            own = options.own_grant(compat.known(written), grant)
+            values = with_grant(written, {**grant, **own})
             compat.set_resources(member, compat.with_values(written, values), changed=True)
             commands.add(member.shellcmd)
     except Exception:  # a params function that has no answer for such a size

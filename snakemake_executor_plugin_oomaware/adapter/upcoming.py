@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from snakemake.common.tbdstring import TBDString
+from . import compat
 
 
 class Upcoming:
@@ -35,8 +35,8 @@ class Upcoming:
         return {
             name
             for member in _members(job)
-            for name, value in member.resources.items()
-            if isinstance(value, TBDString) and not name.startswith(("disk", "tmpdir"))
+            for name in {*member.resources.keys()} - compat.known(member.resources).keys()
+            if not name.startswith(("disk", "tmpdir", "update_file_"))
         }
 
 

@@ -14,7 +14,7 @@ from ..model.attempts import Cause
 from ..model.request import MEMORY_FLOOR_MB, Request
 from ..policy.job_names import JobName
 from ..policy.placement.partition_choice import PartitionFile
-from ..policy.sbatch_options import SbatchOptions
+from ..policy.sbatch_options import NO_OPTIONS, SbatchOptions
 from ..policy.sizing.planner import RETRYABLE, Ceiling, SizingOptions
 from ..policy.tool_errors import parse_patterns
 from ..settings import ExecutorSettings
@@ -102,8 +102,7 @@ def load(settings: ExecutorSettings, limits: Mapping[str, int], base: Path) -> C
             read("jobname", JobName.parse) or JobName(),
             prefix=read("jobname_prefix", _prefix) or "",
         ),
-        sbatch_options=read("sbatch_options", lambda _: SbatchOptions.parse(listed))
-        or SbatchOptions(),
+        sbatch_options=read("sbatch_options", lambda _: SbatchOptions.parse(listed)) or NO_OPTIONS,
         memory_as=read("memory_as", _one_of(*get_args(MemoryForm))),
         oom_patterns=read("oom_patterns", parse_patterns) or (),
         scout_wait_s=read("scout_wait", _wait) or math.inf,

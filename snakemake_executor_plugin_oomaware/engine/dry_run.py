@@ -8,6 +8,7 @@ from ..adapter.job import JobView
 from ..adapter.upcoming import Upcoming
 from ..adapter.workflow import WorkflowView
 from ..config import options
+from ..errors import UsageError
 from ..model.request import Request
 from ..policy.sizing.planner import Stop
 from ..reporting.forecast import Forecast, PlannedJob, summarise
@@ -31,8 +32,9 @@ def forecast(workflow: Any) -> Forecast:
 
 class _DryRun:
     def __init__(self, workflow: Any) -> None:
-        self._upcoming, self._workflow = Upcoming(workflow), WorkflowView(workflow)
-        view, settings = self._workflow, workflow.executor_settings
+        settings = workflow.executor_settings
+        self._upcoming = Upcoming(workflow)
+        self._workflow = view = WorkflowView(workflow, direct=settings.direct)
         self._config = config = options.load(settings, view.limits, view.start_dir)
         self._warnings: list[str] = []
         commands = Commands(view.calls_per_second or 10.0)
@@ -42,15 +44,19 @@ class _DryRun:
             settings.history_dir or runs.state_dir(view.workdir) / "history"
         )
         self._planner = planner_for(
-            config, History(history, "", self._warnings.append), self._clusters
+            config, History(history, "", self._warnings.append), self._clusters, str(view.workdir)
         )
         self._doubts: dict[Request, str] = {}
 
     def forecast(self) -> Forecast:
-        preflight.check(self._workflow, self._config, self._clusters, self._warnings.append)
         by_rule: dict[str, list[PlannedJob]] = {}
         for planned in map(self._plan, self._upcoming.remote()):
             by_rule.setdefault(planned.rule, []).append(planned)
+        try:
+            preflight.check(self._workflow, self._config, self._clusters, self._warnings.append)
+        except UsageError:  # a bad resource is shown with its rule
+            if not any(job.problem for jobs in by_rule.values() for job in jobs):
+                raise
         rules = [summarise(rule, self._tested(jobs)) for rule, jobs in by_rule.items()]
         warnings = list(dict.fromkeys(self._warnings))
         return Forecast(rules, self._upcoming.local_count, self._upcoming.checkpoints, warnings)
@@ -58,7 +64,8 @@ class _DryRun:
     def _plan(self, job: Any) -> PlannedJob:
         rule = self._upcoming.rule_of(job)
         try:
-            spec = JobView(job, self._clusters.complete).spec
+            options, direct = self._config.sbatch_options, self._workflow.direct
+            spec = JobView(job, self._clusters.complete, options, direct, will_run=False).spec
             plan = self._planner.first(spec, spec.attempt)
         except Exception as error:  # the Snakefile's own code
             if self._upcoming.lacks_input(job):
@@ -114,6 +121,7 @@ class _DryRun:
                 self._warnings.append(f"Rule {rule} passes sbatch's test, but may pend: {doubt}.")
             return ""
         if refusal.trouble in (Trouble.PERMANENT, Trouble.UNKNOWN):
+            doubt = self._clusters.doubt(request)
             return "; ".join(filter(None, [doubt, f"sbatch says: {refusal.words}"]))
         self._warnings.append(f"Rule {rule} could not be checked: {refusal.words}.")
         return ""

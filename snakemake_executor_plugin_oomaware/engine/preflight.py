@@ -22,7 +22,8 @@ def check(
     for rule in sorted((config.array_rules or set()) - workflow.rule_names):
         warn(f"--oomaware-array-jobs names {rule}, which is not a rule of this workflow.")
     requests = {}
-    for rule, resources in workflow.sample_resources():
+    for rule, written in workflow.sample_resources():
+        resources = config.sbatch_options.apply(written, rule)
         requests[rule] = clusters.complete(read_declared(resources, rule, resources).request)
         for mistake in mistakes(resources, rule):
             warn(mistake)

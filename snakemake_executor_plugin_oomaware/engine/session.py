@@ -84,7 +84,8 @@ class Session:
             if job := self._jobs.get(theirs):
                 engine.retry(job)
             else:
-                view = JobView(theirs, self._clusters.complete, self._workflow.direct)
+                options, direct = self._config.sbatch_options, self._workflow.direct
+                view = JobView(theirs, self._clusters.complete, options, direct)
                 job = self._jobs[theirs] = engine.add(view.spec)
                 self._views[job] = view
             self._unprinted.add(job)

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
+from ..errors import UsageError
 from ..model.job import Resources
 from ..slurm import values
 from ..slurm.extra import parse_options, split_extra
@@ -61,10 +62,14 @@ class SbatchOptions:
                 raise ValueError(f"--{name} needs a value other than 0")
         return cls(templates)
 
-    def apply(self, resources: Resources) -> Resources:
-        """The resources under our names, without the user's. Raise ValueError for a bad value."""
-        if not self.templates:
-            return resources
+    def apply(self, resources: Resources, rule: str) -> Resources:
+        """The resources under our names, without the user's. Raise UsageError for a bad value."""
+        try:
+            return self._renamed(resources) if self.templates else resources
+        except ValueError as error:
+            raise UsageError(f"Rule {rule}, by --oomaware-sbatch-options: {error}.") from error
+
+    def _renamed(self, resources: Resources) -> Resources:
         used = {name for template in self.templates for name in _names(template)}
         result = {name: value for name, value in resources.items() if name not in used}
         given = dict(self._filled(resources))
@@ -103,6 +108,9 @@ class SbatchOptions:
             else:
                 option, _, value = text.partition("=")
                 yield option, value
+
+
+NO_OPTIONS = SbatchOptions()
 
 
 def _names(template: str) -> list[str]:

@@ -1,6 +1,7 @@
 """`oomaware plan` says what a run then does, and submits nothing."""
 
 import json
+from functools import partial
 
 import pytest
 
@@ -77,12 +78,23 @@ def test_the_plan_has_the_sizes_of_the_run_that_follows(project):
     assert project.jobs()[-1].mem_mb == 400
 
 
+@pytest.fixture
+def tight_qos(project):
+    """Without DenyOnLimit, sbatch accepts a job that exceeds it."""
+    change = partial(project.cluster.admin, "sacctmgr", "--immediate")
+    change("add", "qos", "tight", "MaxTRES=mem=1000")
+    change("modify", "user", "labuser", "set", "QOS+=tight")
+    yield
+    change("delete", "qos", "tight")
+
+
 @pytest.mark.parametrize("enforced", ["ALL", "NO"])
-def test_what_can_never_start_is_named(project, enforced):
+def test_what_can_never_start_is_named(project, tight_qos, enforced):
     project.cluster.reconfigure(slurm_conf=(f"EnforcePartLimits={enforced}",))
     wrong = {
         "huge": "mem_mb=lambda wildcards: 900_000 if wildcards.n == '2' else 300",
         "above_partition": "mem_mb=8000",
+        "above_qos": "mem_mb=2000, qos='tight'",
         "long": "runtime=600",
         "nowhere": "slurm_partition='nowhere'",
         "unpaid": "slurm_account='nobody'",

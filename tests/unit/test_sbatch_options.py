@@ -1,5 +1,6 @@
 import pytest
 
+from snakemake_executor_plugin_oomaware.errors import UsageError
 from snakemake_executor_plugin_oomaware.policy.sbatch_options import SbatchOptions
 
 
@@ -28,7 +29,7 @@ def options(*templates):
     ],
 )
 def test_own_names_become_ours(template, resources, ours):
-    assert options(template).apply(resources) == ours
+    assert options(template).apply(resources, "a") == ours
 
 
 @pytest.mark.parametrize(
@@ -61,3 +62,8 @@ def test_the_rule_sees_its_grant_in_its_own_units(template, written, grant, seen
 def test_what_is_refused(template, complaint):
     with pytest.raises(ValueError, match=complaint):
         options(template)
+
+
+def test_a_bad_value_names_the_rule_and_the_option():
+    with pytest.raises(UsageError, match=r"Rule align.*--mem=lotsG is not a size"):
+        options("mem={resources.x}G").apply({"x": "lots"}, "align")
