@@ -29,7 +29,7 @@ MemoryForm = Literal["node", "per-cpu", "cpus", "none"]
 @dataclass(frozen=True)
 class Config:
     settings: ExecutorSettings  # for the switches, numbers and plain values
-    rules: SizingOptions
+    sizing: SizingOptions
     timing: Timing
     fallbacks: tuple[str, ...]
     partitions: PartitionFile | None
@@ -76,7 +76,7 @@ def load(settings: ExecutorSettings, limits: Mapping[str, int], base: Path) -> C
     read("status_command", _one_of("sacct", "squeue"))
     if settings.requeue and settings.no_requeue:
         raise UsageError("Set only one of --oomaware-requeue and --oomaware-no-requeue.")
-    rules = SizingOptions(
+    sizing = SizingOptions(
         growth=settings.growth,
         grow_by_cause=settings.grow_by_cause,
         retry_on=RETRYABLE if (causes := read("retry_on", _causes)) is None else causes,
@@ -90,7 +90,7 @@ def load(settings: ExecutorSettings, limits: Mapping[str, int], base: Path) -> C
     file, listed = settings.partition_config, settings.sbatch_options
     return Config(
         settings,
-        rules,
+        sizing,
         Timing(
             poll=settings.init_seconds_before_status_checks, lost_after=settings.lost_after_seconds
         ),

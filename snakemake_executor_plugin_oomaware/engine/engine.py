@@ -41,7 +41,7 @@ _Events = Iterator[JobEvent]
 def planner_for(config: Config, history: History, clusters: ClusterCache, workdir: str) -> Planner:
     """A planner that knows what earlier runs have shown."""
     project = workdir if config.settings.history_dir else ""
-    planner = Planner(config.rules, Learner(project), clusters.placer)
+    planner = Planner(config.sizing, Learner(project), clusters.placer)
     for record, typical in history.recall():
         planner.observe(record, typical=typical)
     return planner

@@ -127,9 +127,9 @@ def test_a_rules_qos_beats_the_runs_and_no_account_beats_the_rules():
 
 
 def test_snakemakes_resources_are_ceilings_too():
-    rules = config.load(ExecutorSettings(), {"mem_mb": 9000}, Path()).rules
+    sizing = config.load(ExecutorSettings(), {"mem_mb": 9000}, Path()).sizing
 
-    assert rules.mem_ceilings == (Ceiling(9000, "--resources"),)
+    assert sizing.mem_ceilings == (Ceiling(9000, "--resources"),)
 
 
 def test_the_partition_flag_beats_the_environment(monkeypatch):
