@@ -263,6 +263,21 @@ def test_a_kill_at_the_written_memory_uses_a_retry_though_the_time_was_lowered()
     assert site.sizes(job(retries=0), needs(500)) == [400] and isinstance(site.end, Stop)
 
 
+@pytest.mark.parametrize(("longest", "limits"), [(99, [10, 20]), (10, [10, 10])])
+def test_a_timeout_with_lowered_memory_is_not_repeated_if_the_site_allows(longest, limits):
+    site, spec = fitting(), job(mem=8000, runtime=10, retries=0)
+    site.sizes(spec, needs())
+    site.objection = lambda request: "no" if request.runtime > longest else ""
+    assert site.limits(spec, needs(minutes=15)) == limits
+    assert site.ran[0].mem_mb < site.ran[1].mem_mb == 8000
+
+
+def test_a_retry_after_a_plain_failure_has_the_written_time_limit():
+    site = Site(SizingOptions(fit_runtime=True))
+    site.sizes(job(), needs())
+    assert site.limits(job(retries=1), lambda *_: {"outcome": Cause.FAILED}) == [10, 600]
+
+
 def test_waiting_jobs_go_down_and_up_again_but_not_for_little():
     site, late = fitting(), job("late", mem=8000)
     plan = site.planner.first(late, 1)
@@ -397,9 +412,9 @@ def scouting(site, count=2, wait_s=600):
 
 def test_the_largest_inputs_scout_and_a_success_releases_the_rest():
     scouts = scouting(site := Site())
-    assert (scouts.release(0), scouts.release(1), scouts.waiting()) == ([1, 3], [], {"work": 3})
+    assert (scouts.release(0), scouts.release(1), scouts.waiting()) == ([1, 3], [], ["work"])
     site.sizes(job(1), needs())
-    assert (scouts.release(2), scouts.waiting(), scouts.due_at) == ([0, 2, 4], {}, None)
+    assert (scouts.release(2), scouts.waiting()) == ([0, 2, 4], [])
 
 
 def test_a_failed_scout_is_replaced_until_no_job_is_left():
@@ -410,10 +425,20 @@ def test_a_failed_scout_is_replaced_until_no_job_is_left():
     assert released == [1, 3, 2, 4, 0]
 
 
+def test_a_scout_keeps_its_place_only_if_its_retry_comes_at_once():
+    scouts = scouting(Site(), count=1, wait_s=None)
+    assert scouts.release(0) == [1]
+    scouts.ended(1)
+    scouts.retried(1, job(1))
+    assert scouts.release(1) == []
+    scouts.ended(1)
+    assert scouts.release(2) == [3]
+
+
 def test_the_wait_for_scouts_ends_once_and_for_all():
     scouts = scouting(Site())
     scouts.release(0)
-    assert (scouts.due_at, scouts.release(599), scouts.release(600)) == (600, [], [0, 2, 4])
+    assert (scouts.release(599), scouts.release(600)) == ([], [0, 2, 4])
     scouts.add("late", job("late"), now=601)
     assert scouts.release(601) == ["late"]
 

@@ -165,7 +165,7 @@ class Planner:
             if held.request != plan.request:
                 return self._if_grown(held)
         smaller = self._taken_back(job, plan, words)
-        step = self._if_grown(smaller) if smaller.refused else smaller
+        step = self._if_grown(smaller) if smaller.refused and plan.attempt > 1 else smaller
         if isinstance(step, Plan) and step.request != plan.request:
             return step
         for resource in smaller.refused:  # nothing shows that size was the reason
@@ -235,7 +235,9 @@ class Planner:
         was_needed = resource in failed.ran_out or resource in failed.wishes
         if was_needed and asked > written:
             return last.kept(resource, "it was found to need that")
-        return failed.wishes.get(resource) if resource in failed.lowered else None
+        # After a plain failure the limit goes back: the tool may have a deadline that follows it.
+        stays_low = resource in failed.lowered and last.cause == Cause.OOM
+        return failed.wishes.get(resource) if stays_low else None
 
     def _grown(self, had: int, resource: Resource) -> Advice:
         if (growth := self._options.growth) == 1:
@@ -260,7 +262,10 @@ class Planner:
         """We chose less than the Snakefile's, so any failure may be our doing, and is free."""
         written = self._written(job, plan, MEMORY) or 0
         advice = self._retry_advice(job, plan, MEMORY, written) if last.cause == Cause.OOM else None
-        return self._settle(job, plan, {**plan.wishes, MEMORY: advice})
+        wishes = {**plan.wishes, MEMORY: advice}
+        if last.cause == Cause.TIMEOUT and last.size(TIME):
+            wishes[TIME] = self._grown(last.size(TIME), TIME)
+        return self._settle(job, plan, wishes)
 
     def _second_thought(self, job: JobSpec, plan: Plan, resource: Resource) -> Advice | None:
         """The wish to go on with. Only a job that has not failed yet is lowered."""

@@ -15,7 +15,13 @@ class _Rule(Generic[Key]):
     since: float
     held: dict[Key, JobSpec] = field(default_factory=dict)
     scouts: set[Key] = field(default_factory=set)
-    by_input: list[Key] | None = None  # the held jobs, the largest last; None until sorted
+
+    def send_scout(self) -> Key:
+        """The largest input, since what it needs is enough for the smaller ones."""
+        key = max(self.held, key=lambda key: self.held[key].identity.input_mb or 0)
+        del self.held[key]
+        self.scouts.add(key)
+        return key
 
 
 class Scouts(Generic[Key]):
@@ -38,35 +44,38 @@ class Scouts(Generic[Key]):
         rule = self._rules.setdefault(name, _Rule(now))
         if not rule.held:
             rule.since = now
-        rule.held[key], rule.by_input = job, None
+        rule.held[key] = job
 
     def ended(self, key: Key) -> None:
-        """The job is over for good. If it was a scout and failed, another takes its place."""
+        """The job is back with Snakemake. If it was a scout, another may take its place.
+
+        That holds with retries left too: under `--jobs`, a held job may get the slot of the retry.
+        """
         for rule in self._rules.values():
             rule.scouts.discard(key)
+
+    def retried(self, key: Key, job: JobSpec) -> None:
+        """A retry is never held, and counts as a scout."""
+        if rule := self._rules.get(job.identity.rule):
+            rule.scouts.add(key)
 
     def release(self, now: float) -> list[Key]:
         """The jobs that may be submitted now."""
         released, self._free = self._free, []
-        for name, rule in list(self._rules.items()):
-            if not rule.held:
-                continue
+        for name in self.waiting():
+            rule = self._rules[name]
             overdue = self._wait_s is not None and now >= rule.since + self._wait_s
             if overdue or not self._needed(next(iter(rule.held.values()))):
                 released += self._rules.pop(name).held
                 self._open.add(name)
-            else:
-                released += self._send(rule)
+                continue
+            while rule.held and len(rule.scouts) < self._count:
+                released.append(rule.send_scout())
         return released
 
-    @property
-    def due_at(self) -> float | None:
-        """When the first rule's wait is over."""
-        since = [rule.since for rule in self._rules.values() if rule.held]
-        return min(since) + self._wait_s if since and self._wait_s is not None else None
-
-    def waiting(self) -> dict[str, int]:
-        return {name: len(rule.held) for name, rule in self._rules.items() if rule.held}
+    def waiting(self) -> list[str]:
+        """The rules that have jobs held."""
+        return [name for name, rule in self._rules.items() if rule.held]
 
     def why(self, name: str) -> str:
         limit = f", for at most {self._wait_s / 60:g} min" if self._wait_s is not None else ""
@@ -75,15 +84,3 @@ class Scouts(Generic[Key]):
             f"{counted(self._count, 'job')} may start. The rest wait until one has succeeded"
             f"{limit} (--oomaware-scouts)."
         )
-
-    def _send(self, rule: _Rule[Key]) -> list[Key]:
-        """The largest inputs: no job is lowered on the word of much smaller ones."""
-        sent = []
-        while rule.held and len(rule.scouts) < self._count:
-            if rule.by_input is None:
-                sizes = {key: job.identity.input_mb or 0 for key, job in rule.held.items()}
-                rule.by_input = sorted(sizes, key=sizes.__getitem__, reverse=True)[::-1]
-            sent.append(key := rule.by_input.pop())
-            rule.scouts.add(key)
-            del rule.held[key]
-        return sent
