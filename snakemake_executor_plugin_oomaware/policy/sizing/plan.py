@@ -47,6 +47,15 @@ class Plan:
     follows_mem: bool = True
 
     @property
+    def is_retry(self) -> bool:
+        """A resubmission that used no retry is none: the Snakefile's first values still stand."""
+        return self.last is not None and self.attempt > 1
+
+    def had(self, resource: Resource) -> int:
+        """In the attempt before this one; 0 if there was none."""
+        return self.last.size(resource) if self.last else 0
+
+    @property
     def sizing(self) -> Sizing:
         asked, request = self.declared.request, self.request
         needed_later = self.values_of > self.attempt or (self.values_of > 1 and self.ran_out)

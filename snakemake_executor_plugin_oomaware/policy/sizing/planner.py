@@ -165,7 +165,7 @@ class Planner:
             if held.request != plan.request:
                 return self._if_grown(held)
         smaller = self._taken_back(job, plan, words)
-        step = self._if_grown(smaller) if smaller.refused and plan.attempt > 1 else smaller
+        step = self._if_grown(smaller) if smaller.refused and plan.is_retry else smaller
         if isinstance(step, Plan) and step.request != plan.request:
             return step
         for resource in smaller.refused:  # nothing shows that size was the reason
@@ -186,9 +186,10 @@ class Planner:
         rule, refused = job.identity.rule, dict(plan.refused)
         wishes: dict[Resource, Advice | None] = dict(plan.wishes)
         for resource in RESOURCES:
-            size, least = resource.of(plan.request) or 0, self._written(job, plan, resource) or 0
-            if plan.last and not plan.last.size(resource) < least < size:
-                least = plan.last.size(resource)
+            size, written = resource.of(plan.request) or 0, self._written(job, plan, resource) or 0
+            least = plan.had(resource)
+            if written < size or not plan.is_retry:
+                least = max(least, written)
             if resource in plan.lowered:
                 self._site.refused_as_small(rule, resource, size)
                 wishes[resource] = None
@@ -326,9 +327,7 @@ class Planner:
     ) -> Advice:
         """No ceiling applies to a first request. An old refusal alone stops no retry."""
         asked = self._written(job, plan, resource) or 0
-        had = plan.last.size(resource) if plan.last else 0
-        if not plan.last or plan.attempt == 1:
-            had = max(had, asked)
+        had = plan.had(resource) if plan.is_retry else max(plan.had(resource), asked)
         if ceiling:
             wish = ceiling.hold(wish, had, resource.unit)
         if wish.size <= (least := max(had, asked)):
