@@ -14,7 +14,7 @@ _MB_SECONDS_PER_GB_HOUR = 1000 * 3600
 
 @dataclass(frozen=True, slots=True)
 class Summary:
-    """The field names are those of `report --json`. docs/commands.md defines them."""
+    """The field names are those of `report --json`. docs/formats.md defines them."""
 
     jobs: int
     succeeded: int

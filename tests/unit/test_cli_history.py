@@ -32,7 +32,7 @@ RETRIED = attempt(
     outputs=OUTPUT,
     submitted=2,
 )
-DOCS = (Path(__file__).parents[2] / "docs" / "commands.md").read_text()
+DOCS = (Path(__file__).parents[2] / "docs" / "formats.md").read_text()
 
 
 @pytest.fixture(autouse=True)

@@ -61,6 +61,20 @@ def test_a_broken_link_is_found(tmp_path):
     assert list(broken_links(page)) == ["#code", "page.md#again-2", "gone.md"]
 
 
+def test_the_readme_leads_to_every_page():
+    linked = {ROOT / link for link in relative_links(PAGES[0].read_text())}
+
+    assert set(PAGES[1:]) <= linked
+
+
+def test_the_pages_that_the_package_names_exist():
+    sources = (ROOT / "snakemake_executor_plugin_oomaware").rglob("*.py")
+    named = {name for path in sources for name in re.findall(r"docs/\S+\.md", path.read_text())}
+
+    assert named
+    assert {ROOT / name for name in named} <= set(PAGES)
+
+
 @pytest.mark.parametrize("page", ["intro.md", "further.md"])
 def test_the_pages_that_the_plugin_catalog_inlines_have_no_relative_links(page):
     assert relative_links((ROOT / "docs" / page).read_text()) == []

@@ -8,6 +8,7 @@ from typing import get_args
 from snakemake_interface_executor_plugins.registry import ExecutorPluginRegistry
 
 import snakemake_executor_plugin_oomaware as package
+from snakemake_executor_plugin_oomaware.cli import COMMANDS
 from snakemake_executor_plugin_oomaware.policy import resources
 from snakemake_executor_plugin_oomaware.policy.mistakes import MISTAKEN
 from snakemake_executor_plugin_oomaware.slurm.extra import OWNED
@@ -25,6 +26,12 @@ def rows(heading):
 
 def names(heading):
     return {name for row in rows(heading) for name in re.findall(r"`([^`*]+)\*?`", row[0])}
+
+
+def test_every_command_is_listed():
+    table = PAGE.split("\n## Commands\n")[1].split("\n## ")[0]
+
+    assert set(re.findall(r"\[(\w+)\]\(", table)) == set(COMMANDS)
 
 
 def test_every_setting_is_listed_with_its_default():

@@ -1,4 +1,4 @@
-"""Every ended attempt, kept as JSON Lines. docs/history.md describes the format."""
+"""Every ended attempt, kept as JSON Lines. docs/formats.md describes the format."""
 
 from .files import files_by_run, read_files, read_records, run_ids
 from .forgetting import forget
