@@ -20,6 +20,7 @@ from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ..errors import UsageError
+from .launch import Launch
 
 _T = TypeVar("_T")
 
@@ -545,8 +546,8 @@ class JobHooks(Protocol):
     def spawn(self, job: Any) -> bool:
         """Run a rule in a process of its own; True if it succeeded."""
 
-    def concluding(self, *, failed: bool) -> None:
-        """Snakemake is about to check and mark a rule's outputs, or to remove them."""
+    def exit_if_stopped(self, *, failed: bool) -> None:
+        """Called before Snakemake checks and marks a rule's outputs, or removes them."""
 
 
 def skip_idle_plugins() -> None:
@@ -591,7 +592,7 @@ def install(hooks: JobHooks, *, cores: int | None, keep_updates: bool) -> None:
             raise _load("snakemake.exceptions:SpawnedJobError")
 
     async def conclude(job: Any, error: bool = False, **options: Any) -> None:
-        hooks.concluding(failed=error)
+        hooks.exit_if_stopped(failed=error)
         with _without_updates([job] if error and keep_updates else []):
             await postprocess(job, error=error, **options)
 
@@ -613,26 +614,20 @@ def marker_files(job: Any) -> list[str]:
     return [str(persistence._record_path(persistence._incomplete_path, key)) for key in keys]
 
 
-def run_snakemake(
-    argv: list[str],
-    targets: Sequence[tuple[str, dict[str, str]]],
-    wait_for: Collection[str],
-    unneeded_temp: Collection[str],
-    *,
-    asks_checkpoints: bool,
-) -> bool:
-    """Run exactly these jobs, each named by its rule and wildcards."""
+def run_snakemake(launch: Launch) -> bool:
+    """Run exactly its targets."""
     cli = _load("snakemake.cli")
     target_spec = _load("snakemake_interface_executor_plugins.utils:TargetSpec")
     try:
-        parser, args = cli.parse_args(argv)
+        parser, args = cli.parse_args(launch.argv)
         gc.freeze()
         gc.enable()
-        args.target_jobs = [target_spec(*target) for target in targets]
+        args.target_jobs = [target_spec(each.rule, each.wildcards) for each in launch.targets]
         # Before 9.6.2 this hides a checkpoint, and a rule behind it gets its output for an input.
-        if not asks_checkpoints or version() >= (9, 6, 2):
-            args.allowed_rules = {rule for rule, _ in targets}
-        args.wait_for_files, args.unneeded_temp_files = set(wait_for), set(unneeded_temp)
+        if not launch.asks_checkpoints or version() >= (9, 6, 2):
+            args.allowed_rules = {each.rule for each in launch.targets}
+        args.wait_for_files = set(launch.wait_for)
+        args.unneeded_temp_files = set(launch.unneeded_temp)
         args.scheduler = "greedy"  # there is next to nothing to choose, so start no solver
         args.max_jobs_per_timespan = None  # its timer would hold the job for another second
         return bool(cli.args_to_api(args, parser))

@@ -18,12 +18,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from msgspec.structs import replace
+
 from ..errors import UsageError
 from ..jobstep import allocation, processes
 from ..jobstep.leftovers import wait_for_writers
 from ..jobstep.outputs import note_log_tails, note_markers
 from ..jobstep.relay import Relay
-from ..jobstep.spool import Ticket, add_note, is_claimed, read_notes, read_ticket, say
+from ..jobstep.spool import Ticket, add_note, read_ticket, say
 from . import compat
 from .grants import scaled, with_grant
 from .launch import Launch, read_launch
@@ -56,30 +58,31 @@ class Work:
         self._claim, self._notes, self._ticket, self._launch = claim, notes, ticket, launch
         self._numbers = {_key(t.rule, t.wildcards): n for n, t in enumerate(launch.targets)}
         self._pulse = allocation.describe(os.environ, ticket)
-        self._relay: Relay | None = None
+        self._relay = Relay(claim, notes, ticket)
+        self._is_member = False  # if so, the parent process runs the relay
         self._snakefile_threads: list[threading.Thread] | None = None  # known once it is loaded
         self._started: list[Any] = []
         self._stopping = threading.Lock()
 
     def run_all(self) -> bool:
         launch = self._launch
-        self._relay = Relay(self._notes, self._ticket)
         self._relay.start()
         succeeded = False
         try:
             self._save_backups()
             add_note(self._notes, loading=True)
-            targets = [(target.rule, target.wildcards) for target in launch.targets]
-            succeeded = self._snakemake(launch.argv, targets, launch.wait_for, launch.unneeded_temp)
+            succeeded = self._snakemake(launch)
             self._settle_backups(succeeded)
         finally:
             self._relay.finish(succeeded=succeeded)
         return succeeded
 
     def run_member(self, number: int) -> bool:
-        target = self._launch.targets[number]
-        argv = [*self._launch.argv, *_MEMBER_OPTIONS]
-        return self._snakemake(argv, [(target.rule, target.wildcards)], [], [])
+        self._is_member, launch = True, self._launch
+        argv, targets = [*launch.argv, *_MEMBER_OPTIONS], [launch.targets[number]]
+        return self._snakemake(
+            replace(launch, argv=argv, targets=targets, wait_for=[], unneeded_temp=[])
+        )
 
     def has_snakefile_threads(self) -> bool:
         threads = _other_threads() if self._snakefile_threads is None else self._snakefile_threads
@@ -99,7 +102,7 @@ class Work:
         return with_grant(values, grant)
 
     def starting(self) -> None:
-        self._stop_if_cancelled()
+        self.exit_if_stopped()
         if self._snakefile_threads is None:
             self._snakefile_threads = _other_threads()
             add_note(self._notes, loading=False)
@@ -120,7 +123,7 @@ class Work:
         if job.is_run:
             _join_new_threads(threads)
         wait_for_writers(_as_written_by(job, outputs), logs)
-        self._stop_if_cancelled()  # before a cut-off output can go into `--cache`
+        self.exit_if_stopped()  # before a cut-off output can go into `--cache`
 
     def spawn(self, job: Any) -> bool:
         self.starting()
@@ -128,28 +131,14 @@ class Work:
         command = [sys.executable, "-m", __spec__.name, self._claim, self._notes, str(number)]
         return subprocess.call(command, cwd=self._ticket.workdir) == 0
 
-    def concluding(self, *, failed: bool) -> None:
-        self._stop_if_cancelled()
-        if failed and not is_claimed(self._claim):
-            self._stop()
-
-    def _snakemake(
-        self,
-        argv: list[str],
-        targets: list[tuple[str, dict[str, str]]],
-        wait_for: list[str],
-        unneeded_temp: list[str],
-    ) -> bool:
-        launch = self._launch
+    def _snakemake(self, launch: Launch) -> bool:
         compat.skip_idle_plugins()
         compat.install(self, cores=launch.cores, keep_updates=bool(launch.backups))
-        return compat.run_snakemake(
-            argv, targets, wait_for, unneeded_temp, asks_checkpoints=launch.asks_checkpoints
-        )
+        return compat.run_snakemake(launch)
 
     def _save_backups(self) -> None:
         for backup in self._launch.backups:
-            self._stop_if_cancelled()
+            self.exit_if_stopped()
             try:
                 backup.save()
             except OSError as error:
@@ -158,7 +147,7 @@ class Work:
     def _settle_backups(self, succeeded: bool) -> None:
         """The submit host does this too, but its Snakemake may have been killed."""
         for backup in self._launch.backups:
-            self.concluding(failed=not succeeded)
+            self.exit_if_stopped(failed=not succeeded)
             if succeeded:
                 backup.mark_succeeded()
             else:
@@ -173,18 +162,12 @@ class Work:
             code = error.returncode
             add_note(self._notes, rule_exit_code=128 - code if code < 0 else code)
 
-    def _stop_if_cancelled(self) -> None:
-        """If the notes are gone with the claim, the spool was deleted and nobody cancelled."""
-        notes = read_notes(self._notes)
-        terminated = notes.terminated or (self._relay and self._relay.terminated)
-        if terminated or (notes.pid and not is_claimed(self._claim)):
-            self._stop()
-
-    def _stop(self) -> NoReturn:
-        """End before Snakemake removes or marks a file, which may be a later run's by now."""
+    def exit_if_stopped(self, *, failed: bool = False) -> None:
+        if not self._relay.is_stopped(failed=failed):
+            return
         with self._stopping:
             say("this attempt was stopped, so its outputs stay marked as incomplete")
-            if self._relay:
+            if not self._is_member:
                 self._relay.finish(succeeded=False)
             for job in self._started:
                 _clear_shadow(job)

@@ -30,9 +30,9 @@ def main(folder: str, token: str, staged_log: str, resume: str = "") -> int:
     if staged_log:
         _move_log(staged_log, f"{ticket.log_dir}/{slurm_id}.log")
     if ticket.pack:
-        pack = Pack(spool, token, ticket, Node())
+        pack = Pack(token, ticket, Node(spool))
         return pack.take_over() if resume else pack.run()
-    supervisor = Supervisor(spool, token, ticket, Node())
+    supervisor = Supervisor(token, ticket, Node(spool))
     verdict = supervisor.take_over() if resume else supervisor.run()
     return verdict.job_exit_code if verdict else 1
 

@@ -17,7 +17,7 @@ from .decoding import decode
 from .leftovers import wait_for_writers
 from .outputs import note_log_tails, note_markers, remove_outputs
 from .relay import Relay
-from .spool import Ticket, add_note, is_claimed, read_notes, read_ticket, remove, say
+from .spool import Ticket, add_note, read_ticket, remove, say
 
 VERSION = 1  # rises only if an older runner would do harm; a new field needs a default
 TMPDIR = "/oomaware-tmpdir-5f0c1e7a"  # stands for `resources.tmpdir` until the node is known
@@ -75,7 +75,7 @@ def main(claim: str, notes: str) -> int:
         launch = read_launch(ticket.launch.get("direct"))
         os.chdir(launch.workdir)
         tmpdir = _tmpdir(launch)
-        if reason := _surprise(launch, ticket, tmpdir):
+        if reason := _misfit(launch, ticket, tmpdir):
             say(f"starting Snakemake after all, since {reason}")
             os.chdir(ticket.workdir)
             os.execvp(launch.fallback[0], [*launch.fallback, claim, notes])
@@ -97,8 +97,8 @@ def read_launch(fields: Any) -> DirectLaunch:
     raise Failure(f"{problem}. Use the same release of oomaware on the submit host and the nodes")
 
 
-def _surprise(launch: DirectLaunch, ticket: Ticket, tmpdir: str) -> str:
-    """What the submit host could not know, and makes its command the wrong one."""
+def _misfit(launch: DirectLaunch, ticket: Ticket, tmpdir: str) -> str:
+    """Why the command that the submit host built is wrong on this node; "" if it is right."""
     pulse = allocation.describe(os.environ, ticket)
     is_less = pulse.nodes == 1 and 0 < (pulse.mem_mb or 0) < (launch.mem_mb or 0)
     if launch.mem_mb and (is_less or pulse.request_mb != ticket.mem_mb):
@@ -126,8 +126,7 @@ class Runner:
         self, launch: DirectLaunch, ticket: Ticket, tmpdir: str, claim: str, notes: str
     ) -> None:
         self._launch, self._ticket, self._tmpdir = launch, ticket, tmpdir
-        self._claim, self._notes = claim, notes
-        self._relay = Relay(notes, ticket)
+        self._notes, self._relay = notes, Relay(claim, notes, ticket)
         self._began = False  # from then on, what is at the outputs' paths is this job's
 
     def run(self) -> bool:
@@ -141,7 +140,7 @@ class Runner:
         except (Failure, OSError, ValueError) as error:
             logs = ", ".join(log.path for log in self._launch.logs)
             say(f"error in rule {self._launch.rule}: {error}" + f". Its log: {logs}" * bool(logs))
-            if self._began and not self._relay.terminated and is_claimed(self._claim):
+            if self._began and not self._relay.is_stopped(failed=True):
                 self._clean_up()
         self._relay.finish(succeeded=succeeded)
         return succeeded
@@ -149,7 +148,7 @@ class Runner:
     def _prepare(self) -> None:
         launch = self._launch
         self._await(launch.inputs, "input")
-        self._go_on()
+        self._fail_if_stopped()
         if protected := [file.path for file in launch.outputs if _is_protected(file.path)]:
             raise Failure(f"these outputs are write-protected: {', '.join(protected)}")
         for marker in launch.markers:
@@ -178,7 +177,7 @@ class Runner:
 
     def _conclude(self) -> None:
         launch = self._launch
-        self._go_on()
+        self._fail_if_stopped()
         for file in launch.outputs:
             if file.touch:
                 _create(file)
@@ -186,7 +185,7 @@ class Runner:
         self._await([file.path for file in launch.outputs], "output")
         for file in launch.outputs:
             _check(file)
-        self._go_on()
+        self._fail_if_stopped()
         for file in launch.outputs:
             _touch(file)
             if file.protected:
@@ -218,11 +217,8 @@ class Runner:
     def _localised(self, text: str) -> str:
         return text.replace(TMPDIR, self._tmpdir)
 
-    def _go_on(self) -> None:
-        """A stopped job removes and marks nothing: the files may be a later run's by now."""
-        # If the notes have gone with the claim, the spool was deleted and nobody cancelled.
-        withdrawn = not is_claimed(self._claim) and read_notes(self._notes).pid
-        if withdrawn or self._relay.terminated:
+    def _fail_if_stopped(self) -> None:
+        if self._relay.is_stopped():
             raise Failure("this attempt was stopped, so its outputs stay marked as incomplete")
 
 
@@ -264,7 +260,7 @@ def _remove_old(file: File) -> None:
     if os.path.isdir(path) and not file.directory:
         with suppress(OSError):  # a folder with files in it is the user's
             os.rmdir(path)
-    elif stat.S_ISFIFO(os.lstat(path).st_mode):  # it would block the command
+    elif stat.S_IFMT(os.lstat(path).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK):
         os.unlink(path)
     else:  # it could pass for the result
         raise Failure(f"the old {path} could not be removed")

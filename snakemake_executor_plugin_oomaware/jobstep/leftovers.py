@@ -14,7 +14,6 @@ from .spool import say
 
 GRACE_S = 2.0
 LOG_WAIT_S = 20.0
-_KILL_WAIT_S = 10.0
 _MOST_NAMES = 20
 
 _daemons: set[int] = set()  # those that have had their time, so that no later rule waits again
@@ -23,22 +22,31 @@ _daemons: set[int] = set()  # those that have had their time, so that no later r
 def wait_for_writers(outputs: Iterable[str], logs: Iterable[str] = ()) -> None:
     """Call this when a rule's command has returned. It returns at once if nothing is left.
 
-    It waits while one of the job's processes has an output open for writing, for LOG_WAIT_S if
-    it has only a log, and for GRACE_S if it has neither, since it may be about to open one.
+    It waits while an output is open for writing or keeps changing, for LOG_WAIT_S if only a log
+    is open, and otherwise for GRACE_S, since a process may be about to open an output.
     """
     if not (families := processes.families()):
         return
-    logs = set(logs)
-    output_files, log_files = _Files(set(outputs) - logs), _Files(logs)
+    outputs = set(outputs)
+    files = {os.path.realpath(path): path for path in (*logs, *outputs)}
+    versions = list(map(_version, outputs))
     last_output = last_write = began = time.monotonic()
     announced: set[str] = set()
     while families:
         now = time.monotonic()
-        everyone = {pid for family in families.values() for pid in family}
-        new = {pid for root in families.keys() - _daemons for pid in families[root]}
-        if writer := output_files.writer(everyone):
+        held = {
+            path: pid
+            for root, pid, path in _writers(families, files)
+            if path in outputs or (root not in _daemons and now - last_output < LOG_WAIT_S)
+        }
+        for path in held.keys() - announced:
+            announced.add(path)
+            writer = processes.name(held[path])
+            say(f"waiting for {writer}, which still has {path} open for writing")
+        earlier, versions = versions, list(map(_version, outputs))
+        if versions != earlier or not outputs.isdisjoint(held):
             last_output = last_write = now
-        elif now - last_output < LOG_WAIT_S and (writer := log_files.writer(new)):
+        elif held:
             last_write = now
         else:
             # A child that is still ours is another rule of the group, at work.
@@ -46,49 +54,46 @@ def wait_for_writers(outputs: Iterable[str], logs: Iterable[str] = ()) -> None:
             if not orphans or now - last_write >= GRACE_S:
                 _daemons.update(orphans)
                 return
-        if writer and writer[1] not in announced:
-            pid, path = writer
-            announced.add(path)
-            say(f"waiting for {processes.name(pid)}, which still has {path} open for writing")
         time.sleep(min(1.0, 0.01 + (now - began) / 10))
         families = processes.families()
 
 
-def end_leftovers(log: int = 2) -> bool:
+def end_leftovers() -> bool:
     """Name and kill whatever this process has started. True once all of it is gone."""
     if not (left := processes.offspring()):
         return True
-    announce_end(left, log)
-    return processes.kill_all(processes.offspring, _KILL_WAIT_S)
+    announce_end(left)
+    return processes.kill_all(processes.offspring)
 
 
-def announce_end(pids: set[int], log: int) -> None:
+def announce_end(pids: set[int], log: int = 2) -> None:
     names = [processes.name(pid) for pid in sorted(pids)[:_MOST_NAMES]]
     more = f" and {len(pids) - len(names)} more" if len(pids) > len(names) else ""
     say(f"ending what the rule left running: {', '.join(names)}{more}", log)
 
 
-class _Files:
-    """Some files and folders, under whatever name a process has opened them."""
-
-    def __init__(self, paths: Iterable[str]) -> None:
-        self._paths = {os.path.realpath(path): path for path in paths}
-
-    def writer(self, pids: Iterable[int]) -> tuple[int, str] | None:
-        """A process that has one of them open for writing, and which one."""
-        inodes = {_inode(real): path for real, path in self._paths.items()}
-        for pid in pids if self._paths else ():
+def _writers(
+    families: dict[int, set[int]], files: dict[str, str]
+) -> Iterator[tuple[int, int, str]]:
+    """Family, process and path, for each open file that is one of `files` or lies in one."""
+    inodes = {_inode(real): path for real, path in files.items()}  # a container has other names
+    for root, family in families.items():
+        for pid in family:
             for name, inode in _open_for_writing(pid):
-                # In a container the name may differ, but not the inode.
-                if path := inodes.get(inode) or self._folder_of(name):
-                    return pid, path
-        return None
+                path = inodes.get(inode)
+                while not path and name != (name := os.path.dirname(name)):
+                    path = files.get(name)
+                if path:
+                    yield root, pid, path
 
-    def _folder_of(self, name: str) -> str | None:
-        while name != (name := os.path.dirname(name)):
-            if name in self._paths:
-                return self._paths[name]
-        return None
+
+def _version(path: str) -> tuple[int, int] | None:
+    """It changes when a file is written, or a folder gets an entry. Links are not followed."""
+    with suppress(OSError):
+        status = os.lstat(path)
+        if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
+            return status.st_size, status.st_mtime_ns
+    return None
 
 
 def _inode(path: str) -> tuple[int, int] | None:

@@ -76,7 +76,9 @@ def _is_own_folder(path: str) -> bool:
 def _remove_tree(path: str) -> None:
     import shutil  # only now, when the job's memory is free again
 
-    for folder, _, _ in os.walk(path):  # the job may have got as far as `protected()`
-        with suppress(OSError):
-            os.chmod(folder, os.stat(folder).st_mode | stat.S_IWUSR)
+    with suppress(OSError):
+        # The job got as far as `protected()`: none starts on an output that is read-only.
+        if not os.stat(path).st_mode & stat.S_IWUSR:
+            for folder, _, _ in os.walk(path):
+                os.chmod(folder, os.stat(folder).st_mode | stat.S_IWUSR)
     shutil.rmtree(path, ignore_errors=True)

@@ -5,31 +5,27 @@ it exits as a job of that attempt alone would, and the executor sends the rest e
 """
 
 import os
+import re
+import signal
 import time
 from collections import deque
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
-from . import allocation
-from .spool import Spool, Ticket, Verdict, is_claimed, say
-from .supervisor import MemberSupervisor, Node, claim, first_pulse, may_write, pulse_interval
+from . import allocation, processes
+from .spool import Ticket, Verdict, is_claimed, read_notes, say
+from .supervisor import Node, Supervisor, claim, first_pulse, pulse_interval
 
-LINGER_S = 3.0  # how long it waits for another member
+_LINGER_S = 3.0  # how long it waits for another member
 _POLL_S = 0.05
 _SHARED_MEMORY_NOISE_MB = 8.0
-
-
-def fits(member: Ticket, left_s: float | None) -> bool:
-    """Whether a member is expected to end in the time that the allocation has left."""
-    if left_s is None:
-        return True
-    if member.expected_s is not None:
-        return member.expected_s <= left_s
-    return member.runtime is not None and 60 * member.runtime <= left_s
+_TIMEOUT_GRACE_S = 10.0  # from SIGTERM to SIGKILL
+_LOG_TAIL_BYTES = 1 << 16
 
 
 class Pack:
-    def __init__(self, spool: Spool, token: str, ticket: Ticket, node: Node) -> None:
-        self._spool, self._token, self._node = spool, token, node
+    def __init__(self, token: str, ticket: Ticket, node: Node) -> None:
+        self._spool, self._token, self._node = node.spool, token, node
         self._pulse = first_pulse(ticket)
         self._ends = allocation.end_time(os.environ, ticket, self._pulse.started)
         self._waiting: deque[str] = deque()
@@ -48,9 +44,10 @@ class Pack:
             if not (ticket := claim(self._spool, token)):
                 continue
             first = False
-            verdict, reported = self._supervise(token, ticket, take_over=False)
-            if not (verdict and reported and verdict.conclusive) or self._node.watch.evidence:
-                return self._end_like(verdict, reported=reported)
+            with self._member(token, ticket) as member:
+                verdict = member.run()
+            if not verdict.conclusive or self._node.watch.evidence:
+                return self._end_like(verdict)
             if self._shared_mb() > shared_mb + _SHARED_MEMORY_NOISE_MB:
                 say("ending the pack: a job left files in memory, and the next would pay for them")
                 break
@@ -61,44 +58,43 @@ class Pack:
         self._pulse = self._spool.pulse(self._token) or self._pulse
         for token in self._spool.pack_members(self._token):
             if ticket := self._spool.claimed(token, self._pulse.slurm_id):
-                verdict, reported = self._supervise(token, ticket, take_over=True)
-                return self._end_like(verdict, reported=reported)
+                with self._member(token, ticket) as member:
+                    return self._end_like(member.take_over())
         return self._end(1, conclusive=False)
 
     def _next(self, *, first: bool) -> str | None:
         """The next member to claim, or None if the pack is to end. The first always fits."""
-        give_up = time.monotonic() + LINGER_S
+        give_up = time.monotonic() + _LINGER_S
         while self._may_go_on():
             if not self._waiting:
                 listed, self._listed = self._spool.pack_members_after(self._token, self._listed)
                 self._waiting.extend(listed)
             if self._waiting:
                 token = self._waiting.popleft()
-                member = self._spool.ticket(token)
-                left_s = None if first or self._ends is None else self._ends - time.time()
-                return token if member is None or fits(member, left_s) else None
+                return token if first or self._fits(self._spool.ticket(token)) else None
             if time.monotonic() >= give_up:
                 break
             self._write_pulse()
             self._node.sleep(_POLL_S)
         return None
 
+    def _fits(self, member: Ticket | None) -> bool:
+        """One that has been withdrawn takes no time."""
+        if member is None or self._ends is None:
+            return True
+        return time.time() + (member.expected_s or 0) <= self._ends
+
     def _may_go_on(self) -> bool:
         self._node.sleep(0)
         claimed = is_claimed(self._spool.claim_path(self._token, self._pulse.slurm_id))
         return claimed and not self._node.terminated
 
-    def _supervise(
-        self, token: str, ticket: Ticket, *, take_over: bool
-    ) -> tuple[Verdict | None, bool]:
-        """The member's Verdict, and whether it has reached the spool."""
+    @contextmanager
+    def _member(self, token: str, ticket: Ticket) -> Iterator[Supervisor]:
         ticket = ticket._replace(use_srun=ticket.use_srun and self._needs_steps)
         log = self._open_log(ticket)
         try:
-            supervisor = MemberSupervisor(
-                self._spool, token, ticket, self._node, log, self._spared, self._write_pulse
-            )
-            return supervisor.take_over() if take_over else supervisor.run(), supervisor.reported
+            yield _Member(token, ticket, self._node, log, self._spared, self._write_pulse)
         finally:
             os.close(log)
 
@@ -117,26 +113,70 @@ class Pack:
         return self._node.cgroup.shared_mb() if self._node.cgroup else 0.0
 
     def _write_pulse(self) -> None:
-        if (now := time.time()) >= self._next_pulse and may_write(self._spool, self._node):
+        if (now := time.time()) >= self._next_pulse:
             self._next_pulse = now + pulse_interval(now - self._pulse.started)
-            with suppress(OSError):
-                self._spool.write_pulse(self._token, self._pulse._replace(heard=now))
+            self._node.write_pulse(self._token, self._pulse._replace(heard=now))
 
-    def _end_like(self, member: Verdict | None, *, reported: bool) -> int:
+    def _end_like(self, member: Verdict | None) -> int:
         if member is None:
             return self._end(1, conclusive=False)
-        return self._end(member.job_exit_code, conclusive=member.conclusive and reported)
+        return self._end(member.job_exit_code, conclusive=member.conclusive)
 
     def _end(self, exit_code: int, *, conclusive: bool) -> int:
         """The pack's own Verdict says that it will claim nothing more, even if it is requeued."""
         self._spool.release(self._token, self._pulse.slurm_id)
-        verdict = Verdict(
-            self._pulse._replace(heard=time.time()),
-            exit_code,
-            terminated=self._node.terminated,
-            conclusive=conclusive,
-        )
-        if may_write(self._spool, self._node):
-            with suppress(OSError):
-                self._spool.write_verdict(self._token, verdict)
+        pulse = self._pulse._replace(heard=time.time())
+        verdict = Verdict(pulse, exit_code, terminated=self._node.terminated, conclusive=conclusive)
+        self._node.write_verdict(self._token, verdict)
         return exit_code
+
+
+class _Member(Supervisor):
+    """Runs one attempt of a pack. It has a log and a time limit of its own, and others follow."""
+
+    def __init__(
+        self,
+        token: str,
+        ticket: Ticket,
+        node: Node,
+        log: int,
+        spared: set[int],
+        on_pulse: Callable[[], None],
+    ) -> None:
+        super().__init__(token, ticket, node, log)
+        self._spared, self._on_pulse = spared, on_pulse
+        self._earlier_cpu_s = node.cpu_seconds() or 0.0
+        self._log_start = os.fstat(log).st_size
+        node.watch.start_over()
+
+    def _must_abort(self) -> bool:
+        if self._ticket.runtime:
+            overtime_s = time.time() - self._pulse.started - 60 * self._ticket.runtime
+            if overtime_s >= 0 and not self._timed_out and not self._node.terminated:
+                self._timed_out = True
+                say(f"the job has reached its time limit of {self._ticket.runtime} min", self._log)
+                self._signal_work(signal.SIGTERM)
+            if self._timed_out and overtime_s >= _TIMEOUT_GRACE_S:
+                for first in read_notes(self._notes).pid:  # a step does not descend from us
+                    processes.kill_all({first, *processes.descendants(first)}.copy)
+                return True
+        return super()._must_abort()
+
+    def _is_certain(self, *, succeeded: bool, quiet: bool) -> bool:
+        """A failure is certain too if the work chose its own exit code, and so was not killed."""
+        if self._killed_by_slurm() and not (succeeded and self._ticket.ignore_oom):
+            return False
+        failed = self._timed_out or 0 < (self._exit_code or 0) < 128
+        return (failed and quiet) or super()._is_certain(succeeded=succeeded, quiet=quiet)
+
+    def _killed_by_slurm(self) -> bool:
+        """OverMemoryKill leaves no trace but a line in the log of the step that it kills."""
+        with suppress(OSError):
+            start = max(self._log_start, os.fstat(self._log).st_size - _LOG_TAIL_BYTES)
+            pattern = rf"StepId={self._pulse.raw_id}\.\w+ exceeded (virtual )?memory limit"
+            return bool(re.search(pattern.encode(), os.pread(self._log, _LOG_TAIL_BYTES, start)))
+        return False
+
+    def _write_pulse(self) -> None:
+        super()._write_pulse()
+        self._on_pulse()

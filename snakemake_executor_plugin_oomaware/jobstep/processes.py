@@ -9,6 +9,7 @@ from contextlib import suppress
 from .cgroup import JobCgroup, read_text
 
 PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_KILL_WAIT_S = 10.0
 _PARENT, _GROUP, _BORN = 1, 2, 19  # fields of /proc/PID/stat, counted from after the name
 
 
@@ -119,9 +120,9 @@ def send(pid: int, number: int) -> None:
             os.kill(pid, number)
 
 
-def kill_all(find: Callable[[], set[int]], wait_s: float) -> bool:
-    """Kill what `find` returns, but for this process and SLURM's own, until none is left."""
-    deadline = time.monotonic() + wait_s
+def kill_all(find: Callable[[], set[int]]) -> bool:
+    """Kill the work among what `find` returns, until none is left. False if some would not die."""
+    deadline = time.monotonic() + _KILL_WAIT_S
     while victims := [pid for pid in find() if is_work(pid)]:
         if time.monotonic() > deadline:
             return False

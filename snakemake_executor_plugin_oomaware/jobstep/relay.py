@@ -1,7 +1,7 @@
-"""A thread in the job's first process that passes signals on and measures the rule's command.
+"""The part of a job's first process that is the same with Snakemake in it and without.
 
-SLURM signals only a step's first process, which is that Snakemake. And where there is no cgroup
-to read, only a process inside the step can find the rest of it to measure.
+SLURM signals only a step's first process, so a thread passes signals on to the rule. And where
+there is no cgroup to read, only a process inside the step can find the rest of it to measure.
 """
 
 import os
@@ -14,7 +14,7 @@ import time
 from . import processes
 from .cgroup import JobCgroup
 from .leftovers import end_leftovers, wait_for_writers
-from .spool import Ticket, add_note
+from .spool import Ticket, add_note, is_claimed, read_notes
 
 _SAMPLE_S = 1.0
 _KILL_WAIT_S = 30.0  # SLURM's default KillWait
@@ -22,25 +22,33 @@ _DUPLICATE_S = 1.0  # SLURM and the companion may both deliver one signal
 
 
 class Relay:
-    def __init__(self, notes: str, ticket: Ticket) -> None:
-        self._notes = notes
-        self._ticket = ticket
+    def __init__(self, claim: str, notes: str, ticket: Ticket) -> None:
+        self._claim, self._notes, self._ticket = claim, notes, ticket
         self._tree_peak_mb = 0.0
-        self.terminated = False  # from then on, the job may remove or mark nothing
-        self._measures = JobCgroup.find() is None
+        self._terminated = False
 
     def start(self) -> None:
         # Signals reach the pipe whichever handler is set, also once Snakemake sets its own.
         threading.Thread(target=self._relay, args=(processes.listen(),), daemon=True).start()
         add_note(self._notes, pid=os.getpid())
 
+    def is_stopped(self, *, failed: bool = False) -> bool:
+        """If so the job must remove and mark nothing: the files may be a later run's by now.
+
+        If the notes went with the claim, the spool was deleted and nobody cancelled. Then the
+        job may still succeed.
+        """
+        claimed, notes = is_claimed(self._claim), read_notes(self._notes)
+        withdrawn = not claimed and (failed or bool(notes.pid))
+        return self._terminated or any(notes.terminated) or withdrawn
+
     def finish(self, *, succeeded: bool) -> None:
         """Wait for what is still being written, end the remaining processes, and report."""
         # SIGTERM ends a rule's shell at once, while its tool may still be saving its work.
         deadline = time.monotonic() + _KILL_WAIT_S
-        while self.terminated and time.monotonic() < deadline and processes.offspring():
+        while self._terminated and time.monotonic() < deadline and processes.offspring():
             time.sleep(0.1)
-        if not self.terminated:
+        if not self._terminated:
             wait_for_writers(self._ticket.written if succeeded else (), self._ticket.logs)
         end_leftovers()
         own = resource.getrusage(resource.RUSAGE_SELF)
@@ -54,8 +62,9 @@ class Relay:
 
     def _relay(self, signals: int) -> None:
         last_seen: dict[int, float] = {}
+        pause = None if JobCgroup.find() else _SAMPLE_S
         while True:
-            if not select.select([signals], [], [], _SAMPLE_S if self._measures else None)[0]:
+            if not select.select([signals], [], [], pause)[0]:
                 tree = {os.getpid(), *processes.descendants(os.getpid())}
                 self._tree_peak_mb = max(self._tree_peak_mb, sum(map(processes.needed_mb, tree)))
                 continue
@@ -68,7 +77,7 @@ class Relay:
                         _pass_on(number)
 
     def _terminate(self) -> None:
-        self.terminated = True
+        self._terminated = True
         add_note(self._notes, terminated=True)  # the companion may not have been sent it
         everyone = processes.offspring()  # where SLURM signals all, the shell may be gone already
         if not everyone:  # the rule is a `run:` block in this process, or has yet to start

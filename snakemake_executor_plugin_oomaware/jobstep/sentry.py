@@ -62,5 +62,5 @@ def main() -> int:
     if watch.evidence and watch.cgroup:
         print(_PREFIX + watch.evidence, flush=True)
         watch.lift_throttle()
-        processes.kill_all(watch.cgroup.pids, wait_s=10)
+        processes.kill_all(watch.cgroup.pids)
     return 0

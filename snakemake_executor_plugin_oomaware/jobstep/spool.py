@@ -297,14 +297,6 @@ def write_json(path: str, fields: dict[str, Any]) -> None:
         raise
 
 
-def read_json(path: str) -> dict[str, Any]:
-    """The file's object; empty if it is missing, damaged or too large."""
-    try:
-        return _load(path)
-    except (OSError, ValueError):
-        return {}
-
-
 def remove(path: str) -> bool:
     try:
         os.unlink(path)

@@ -1,11 +1,9 @@
 """One attempt: start the work, watch it, end it at the first OOM, and write the Verdict."""
 
 import os
-import re
 import select
 import signal
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 from . import allocation, processes
@@ -29,9 +27,7 @@ from .spool import (
 from .watch import NODE_OOM, TICK_S, Watch
 
 _PULSE_S = (2.0, 30.0)  # a young job reports often, an old one seldom
-_KILL_WAIT_S = 10.0
 _SRUN_WAIT_S = 0.7
-_TIMEOUT_GRACE_S = 10.0  # from SIGTERM to SIGKILL, for a pack's member
 _TAIL_LENGTH = 1 << 16
 _NO_SRUN = "srun was not found on the node. Put it on the job's PATH, or pass --oomaware-no-srun"
 
@@ -70,9 +66,10 @@ def pulse_interval(age_s: float) -> float:
 
 
 class Node:
-    """The job's share of this node, for as long as the companion lives."""
+    """What lasts as long as the companion: the job's share of this node, and its spool."""
 
-    def __init__(self) -> None:
+    def __init__(self, spool: Spool) -> None:
+        self.spool = spool
         self.cgroup = JobCgroup.find()
         self.watch = Watch(os.environ, self.cgroup)
         self.terminated = False  # the job has been sent SIGTERM
@@ -92,23 +89,41 @@ class Node:
     def cpu_seconds(self) -> float | None:
         return self.cgroup.cpu_seconds() if self.cgroup else None
 
+    def write_pulse(self, token: str, pulse: Pulse) -> None:
+        if self._may_write():
+            with suppress(OSError):
+                self.spool.write_pulse(token, pulse)
+
+    def write_verdict(self, token: str, verdict: Verdict, log: int = 2) -> bool:
+        try:
+            if self._may_write():
+                self.spool.write_verdict(token, verdict)
+                return True
+        except OSError as error:
+            say(f"could not write the verdict ({error}); SLURM's record will be used", log)
+        return False
+
+    def _may_write(self) -> bool:
+        """A write makes a deleted spool again. Not once the job is cancelled or the run is gone."""
+        folder = self.spool.folder
+        return os.path.isdir(folder if self.terminated else os.path.dirname(folder))
+
 
 class Supervisor:
-    """Runs the only attempt of a job."""
+    """Runs one attempt."""
 
-    def __init__(self, spool: Spool, token: str, ticket: Ticket, node: Node, log: int = 2) -> None:
-        self.reported = False  # the Verdict has been written
-        self._spool, self._token, self._ticket = spool, token, ticket
+    def __init__(self, token: str, ticket: Ticket, node: Node, log: int = 2) -> None:
+        self._spool, self._token, self._ticket = node.spool, token, ticket
         self._node, self._watch, self._log = node, node.watch, log
         self._pulse = first_pulse(ticket)
-        self._claim = spool.claim_path(token, self._pulse.slurm_id)
-        self._notes = spool.notes_path(token)
+        self._claim = node.spool.claim_path(token, self._pulse.slurm_id)
+        self._notes = node.spool.notes_path(token)
         self._sentries: Sentries | None = None
         self._exit_code: int | None = None
         self._own_usage = Notes()  # what `wait4` says, for a command that notes nothing
         self._took_over = False
         self._timed_out = False
-        self._earlier_cpu_s = 0.0
+        self._earlier_cpu_s = 0.0  # what the job's cgroup had used before this attempt
         self._spared: set[int] = set()
 
     def run(self) -> Verdict:
@@ -134,7 +149,7 @@ class Supervisor:
         say("the companion was killed; another takes over", self._log)
         self._pulse, self._took_over = last, True
         self._watch.meter.peak = last.peak_mb
-        self._earlier_cpu_s -= (last.cpu_s or 0.0) if self._earlier_cpu_s else 0.0
+        self._earlier_cpu_s = max(0.0, self._earlier_cpu_s - (last.cpu_s or 0.0))
         return self._supervise()
 
     def _start_work(self) -> int:
@@ -164,7 +179,7 @@ class Supervisor:
         verdict = self._conclude(notes, all_gone=all_gone)
         if verdict.oom:
             say(f"job {self._pulse.slurm_id} ran out of memory: {verdict.oom}", self._log)
-        # After SIGTERM a later run may have begun. An aborted job may have marked them complete.
+        # The work removes its outputs after a plain failure, but not if it was killed or stopped.
         spoiled = still_ours(notes) if verdict.terminated else verdict.oom or verdict.timed_out
         if spoiled and is_claimed(self._claim):
             remove_outputs(self._ticket.outputs, self._ticket.directories)
@@ -209,7 +224,7 @@ class Supervisor:
 
         if not self._work_ended() and self._ticket.use_srun:
             srun = {self._pulse.child, *processes.descendants(self._pulse.child, find())}
-            processes.kill_all(lambda: find() - srun, _KILL_WAIT_S)
+            processes.kill_all(lambda: find() - srun)
             deadline = time.monotonic() + _SRUN_WAIT_S
             while not self._work_ended() and time.monotonic() < deadline:
                 self._wait(0.05)
@@ -217,7 +232,7 @@ class Supervisor:
             return True
         if self._work_ended() and not self._ticket.use_srun and not self._sentries:
             announce_end(left, self._log)
-        all_gone = processes.kill_all(find, _KILL_WAIT_S)
+        all_gone = processes.kill_all(find)
         self._work_ended()  # reap it
         return all_gone
 
@@ -268,75 +283,14 @@ class Supervisor:
         )
 
     def _write_pulse(self) -> None:
-        if may_write(self._spool, self._node):
-            with suppress(OSError):
-                self._spool.write_pulse(self._token, self._current(Notes()))
+        self._node.write_pulse(self._token, self._current(Notes()))
 
     def _report(self, verdict: Verdict, *, release: bool) -> Verdict:
+        """A Verdict that could not be written settles nothing."""
         if release:
             self._spool.release(self._token, self._pulse.slurm_id)
-        try:
-            if may_write(self._spool, self._node):
-                self._spool.write_verdict(self._token, verdict)
-                self.reported = True
-        except OSError as error:
-            say(f"could not write the verdict ({error}); SLURM's record will be used", self._log)
-        return verdict
-
-
-class MemberSupervisor(Supervisor):
-    """Runs one attempt of a pack. It has a log and a time limit of its own, and others follow."""
-
-    def __init__(
-        self,
-        spool: Spool,
-        token: str,
-        ticket: Ticket,
-        node: Node,
-        log: int,
-        spared: set[int],
-        on_pulse: Callable[[], None],
-    ) -> None:
-        super().__init__(spool, token, ticket, node, log)
-        self._spared, self._on_pulse = spared, on_pulse
-        self._earlier_cpu_s = node.cpu_seconds() or 0.0
-        self._log_start = os.fstat(log).st_size
-        node.watch.start_over()
-
-    def _must_abort(self) -> bool:
-        if self._ticket.runtime:
-            overtime_s = time.time() - self._pulse.started - 60 * self._ticket.runtime
-            if overtime_s >= 0 and not self._timed_out and not self._node.terminated:
-                self._timed_out = True
-                say(f"the job has reached its time limit of {self._ticket.runtime} min", self._log)
-                self._signal_work(signal.SIGTERM)
-            if self._timed_out and overtime_s >= _TIMEOUT_GRACE_S:
-                return True
-        return super()._must_abort()
-
-    def _is_certain(self, *, succeeded: bool, quiet: bool) -> bool:
-        """A failure is certain too if the work chose its own exit code, and so was not killed."""
-        if self._killed_by_slurm() and not (succeeded and self._ticket.ignore_oom):
-            return False
-        failed = self._timed_out or 0 < (self._exit_code or 0) < 128
-        return (failed and quiet) or super()._is_certain(succeeded=succeeded, quiet=quiet)
-
-    def _killed_by_slurm(self) -> bool:
-        """OverMemoryKill leaves no trace but a line in the log of the step that it kills."""
-        with suppress(OSError):
-            start = max(self._log_start, os.fstat(self._log).st_size - _TAIL_LENGTH)
-            pattern = rf"StepId={self._pulse.raw_id}\.\w+ exceeded (virtual )?memory limit"
-            return bool(re.search(pattern.encode(), os.pread(self._log, _TAIL_LENGTH, start)))
-        return False
-
-    def _write_pulse(self) -> None:
-        super()._write_pulse()
-        self._on_pulse()
-
-
-def may_write(spool: Spool, node: Node) -> bool:
-    """A write makes a deleted spool again. Not once the job is cancelled or the run is gone."""
-    return os.path.isdir(spool.folder if node.terminated else os.path.dirname(spool.folder))
+        written = self._node.write_verdict(self._token, verdict, self._log)
+        return verdict._replace(conclusive=verdict.conclusive and written)
 
 
 def _not_started(pulse: Pulse, reason: str) -> Verdict:

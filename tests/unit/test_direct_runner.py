@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import stat
 import subprocess
 import sys
 from pathlib import Path
@@ -119,6 +120,14 @@ def test_a_missing_input_fails_the_job_before_it_touches_anything():
     assert "missing input files after 0 seconds: never" in job.log
     assert Path("out").read_text() == "old"
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("kind", [stat.S_IFIFO, stat.S_IFSOCK])
+def test_an_old_pipe_or_socket_makes_way_for_the_output(kind):
+    os.mknod("out", kind | 0o600)
+
+    assert Job("echo new > out").succeeds()
+    assert Path("out").read_text() == "new\n"
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import subprocess, sys
 from jobstep import leftovers
 leftovers.GRACE_S, leftovers.LOG_WAIT_S = float(sys.argv[2]), 1.5
 subprocess.run(["bash", "-c", sys.argv[1]], check=True)
-leftovers.wait_for_writers(["out", "folder", "/dev/null"], ["log"])
+leftovers.wait_for_writers(["out", "folder", "both", "/dev/null"], ["log", "folder/log", "both"])
 assert leftovers.end_leftovers()
 """
 
@@ -52,10 +52,25 @@ def test_a_filter_that_has_yet_to_open_its_output_is_waited_for(job, tmp_path):
     assert (tmp_path / "out").read_text() == "whole\n"
 
 
-@pytest.mark.parametrize("holds", [">log", "<out", ">/dev/null"])
+@pytest.mark.parametrize("holds", [">log", ">folder/log", "<out", ">/dev/null"])
 def test_a_daemon_that_writes_no_output_is_named_and_ended(job, tmp_path, holds):
-    log = job(f"touch out; setsid sleep 600 {holds} & echo $! >pid")
+    log = job(f"mkdir folder; touch out; setsid sleep 600 {holds} & echo $! >pid")
 
     pid = int((tmp_path / "pid").read_text())
     assert f"({pid})" in log.partition("left running: ")[2]
     assert not processes.alive(pid)
+
+
+def test_a_filter_that_reopens_its_output_for_each_line_is_waited_for(job, tmp_path):
+    append = "while read n; do echo $n >>out; sleep 0.1; done"
+
+    log = job(f"seq 30 > >({append})", grace_s=2)
+
+    assert len((tmp_path / "out").read_text().split()) == 30
+    assert "left running" not in log
+
+
+def test_an_output_that_is_also_a_log_is_waited_for_as_an_output(job, tmp_path):
+    job("exec 3>both; (sleep 2.5; echo END >&3) &")
+
+    assert (tmp_path / "both").read_text() == "END\n"

@@ -28,11 +28,22 @@ def test_files_and_directories_go_and_of_a_symlink_only_the_link():
     for link in ("link", "folder_link", "made/sub/link"):
         Path(link).symlink_to(Path("data").absolute())
     Path("dangling").symlink_to("nowhere")
-    Path("made/sub").chmod(0o555)
+    for protected in ("made/sub", "made"):
+        Path(protected).chmod(0o555)
 
     remove_outputs(["file", "link", "dangling", "missing"], ["made", "folder_link/", "missing"])
 
     assert os.listdir() == ["data"]
+
+
+def test_a_folder_that_the_user_made_read_only_is_not_unlocked(monkeypatch):
+    Path("made/kept").mkdir(parents=True)
+    Path("made/kept").chmod(0o555)
+    monkeypatch.setattr("shutil.rmtree", lambda *_, **__: None)  # root could remove it anyway
+
+    remove_outputs([], ["made"])
+
+    assert Path("made/kept").stat().st_mode & 0o777 == 0o555
 
 
 def test_other_folders_and_special_files_stay():

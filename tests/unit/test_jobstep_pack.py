@@ -1,0 +1,50 @@
+"""A pack as a plain process, so without SLURM or a cgroup."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from snakemake_executor_plugin_oomaware import jobstep
+from snakemake_executor_plugin_oomaware.jobstep.spool import Spool, Ticket
+
+# A time limit is whole minutes, so this companion's clock jumps once the file `late` exists.
+COMPANION = f"""
+import os, sys, time
+sys.path.append({str(Path(jobstep.__file__).parents[1])!r})
+real = time.time
+time.time = lambda: real() + 1000 * os.path.exists("late")
+from jobstep import companion
+sys.exit(companion.main(sys.argv[1], "pack", ""))
+"""
+
+
+def test_a_member_at_its_time_limit_leaves_no_process_of_its_step(tmp_path):
+    """SLURM starts a step's processes, so they do not descend from the companion."""
+    deaf = ["sh", "-c", "trap '' TERM; echo; exec sleep 600"]
+    with subprocess.Popen(deaf, stdout=subprocess.PIPE) as step:
+        try:
+            step.stdout.readline()
+            srun = f"""echo '{{"pid": {step.pid}}}' >>$2; touch late; sleep 600"""
+            member = Ticket(["sh", "-c", srun, "sh"], str(tmp_path), {}, use_srun=False, runtime=1)
+            spool = Spool(str(tmp_path / "spool"))
+            spool.issue("pack", Ticket([], "", {}, runtime=10, pack=True))
+            spool.issue("slow", member)
+            spool.issue("next", member._replace(expected_s=60))
+            spool.add_to_pack("pack", ["slow", "next"])
+
+            subprocess.run(
+                [sys.executable, "-I", "-S", "-c", COMPANION, spool.folder],
+                cwd=tmp_path,
+                env={**os.environ, "SLURM_JOB_ID": str(tmp_path.stat().st_ino)},
+                start_new_session=True,
+                timeout=60,
+                check=False,
+            )
+
+            assert spool.verdict("slow", 0).timed_out
+            assert spool.unclaimed() == {"next"}
+            assert step.poll() == -signal.SIGKILL
+        finally:
+            step.kill()
