@@ -13,8 +13,8 @@ import pkgutil
 import queue
 import re
 import shlex
-from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Container, Coroutine, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, cached_property, partial
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -29,27 +29,32 @@ OLDEST = (8, 30)
 # What adapter/ needs beyond the plugin interface: the names that a module or class must have,
 # or that a function must use. A write to a name that Snakemake has dropped would fail silently.
 NAMES = {
-    "snakemake.cli": "parse_args args_to_api",
+    "snakemake.api:DAGApi": "execute_workflow",
+    "snakemake.cli": "OutputSettings args_to_api parse_args",
     "snakemake.cli:args_to_api": (
         "allowed_rules max_jobs_per_timespan scheduler target_jobs unneeded_temp_files"
     ),
     "snakemake.cli:parse_wait_for_files": "wait_for_files",
     "snakemake.common.tbdstring": "TBDString",
     "snakemake.dag:DAG": (
-        "checkpoint_jobs cleanup get_unneeded_temp_files jobs needrun needrun_jobs "
-        "postprocess_after_update replace_job update_checkpoint_dependencies update_needrun"
+        "checkpoint_jobs cleanup finish get_unneeded_temp_files init jobs needrun needrun_jobs "
+        "postprocess postprocess_after_update replace_job sanitize_local_storage_copies "
+        "update_checkpoint_dependencies update_needrun"
     ),
     "snakemake.dag:DAG.__init__": "forcefiles omitforce",
     "snakemake.exceptions": "SpawnedJobError print_exception",
     "snakemake.executors.local:Executor": "cached_or_run job_args_and_prepare spawn_job",
     "snakemake.io": "IOFile is_callable is_flagged",
+    "snakemake.io:_IOFile": "flags is_directory is_storage",
     "snakemake.jobs:GroupJob": "attempt postprocess toposorted",
     "snakemake.jobs:GroupJob.__init__": "global_resources",
     "snakemake.jobs:Job": (
         "attempt format_wildcards get_wait_for_files is_run is_updated non_derived_params "
         "postprocess register restart_times shadowed_path shellcmd updated"
     ),
-    "snakemake.jobs:Job.__init__": "_params _resources pipe_group shadow_dir wildcards_dict",
+    "snakemake.jobs:Job.__init__": (
+        "_params _resources pipe_group protected_output shadow_dir touch_output wildcards_dict"
+    ),
     "snakemake.logging": "logger",
     "snakemake.resources:GroupResources": "basic_layered",
     "snakemake.rules:Rule": "conda_env container_img expand_resources restart_times",
@@ -61,7 +66,7 @@ NAMES = {
     "snakemake.spawn_jobs": "format_cli_arg",
     "snakemake.spawn_jobs:SpawnedJobArgsFactory": "envvars general_args precommand",
     "snakemake.workflow:JobScheduler.__init__": "_open_jobs failed finished_jobs running",
-    "snakemake.workflow:Workflow": "config cores globals",
+    "snakemake.workflow:Workflow": "config cores execute globals onstart",
     "snakemake_interface_executor_plugins.registry:ExecutorPluginRegistry": "module_prefix",
     "snakemake_interface_report_plugins.registry:ReportPluginRegistry": "collect_plugins",
 }
@@ -140,6 +145,10 @@ def once(compute: Callable[[Any], _T]) -> Callable[[Any], _T]:
 
 def is_flagged(path: Any, *flags: str) -> bool:
     return any(_load("snakemake.io:is_flagged")(path, flag) for flag in flags)
+
+
+def members_of(job: Any) -> list[Any]:
+    return list(job) if job.is_group() else [job]
 
 
 def known(resources: Mapping[str, Any]) -> dict[str, int | str]:
@@ -398,6 +407,101 @@ def job_options(workflow: Any, common_settings: Any, quote: Callable[..., str]) 
     if flags := getattr(storage, "omit_flags", None):
         options += ["--omit-flags", *sorted(flags)]
     return options
+
+
+# Looking at a workflow without running it
+
+
+class _DagBuilt(BaseException):
+    """Ends `Workflow.execute` early."""
+
+
+@contextmanager
+def stopping_at_dag(look: Callable[[Any], None], refuse: Callable[..., None]) -> Iterator[None]:
+    """A run calls `look` with its workflow and ends, before it locks, deploys or starts anything.
+
+    Any action but a run calls `refuse`.
+    """
+    cli, api = _load("snakemake.cli"), _load("snakemake.api:DAGApi")
+    workflows, dags = _load("snakemake.workflow:Workflow"), _load("snakemake.dag:DAG")
+    execute, build, output_settings = workflows.execute, dags.init, cli.OutputSettings
+
+    async def build_and_stop(dag: Any, *args: Any, **options: Any) -> None:
+        await build(dag, *args, **options)
+        await dag.update_checkpoint_dependencies()
+        await dag.postprocess(update_needrun=False)
+        raise _DagBuilt
+
+    def look_instead(workflow: Any, *args: Any, **options: Any) -> None:
+        with suppress(_DagBuilt):
+            execute(workflow, *args, **options)
+        look(workflow)
+
+    async def keep_files(dag: Any) -> None:
+        """A run removes local copies of outputs in storage. Another run may be using them."""
+
+    def without_log_file(**settings: Any) -> Any:
+        return output_settings(**settings | {"dryrun": True})
+
+    actions = [name for name in vars(api) if name[0] != "_" and name != "execute_workflow"]
+    with ExitStack() as stack:
+        for change in (
+            (cli, "OutputSettings", without_log_file),
+            (workflows, "execute", look_instead),
+            (dags, "init", build_and_stop),
+            (dags, "sanitize_local_storage_copies", keep_files),
+            *((api, name, refuse) for name in actions),
+        ):
+            stack.enter_context(_replaced(*change))
+        yield
+
+
+# The Snakemake in a controller job
+
+
+def before_dag(prepare: Callable[[Any], None]) -> None:
+    """Call `prepare` with the DAG, once the workflow is loaded and before the DAG is built."""
+    dags = _load("snakemake.dag:DAG")
+    build = dags.init
+
+    async def prepare_and_build(dag: Any, *args: Any, **options: Any) -> None:
+        dags.init = build
+        prepare(dag)
+        await build(dag, *args, **options)
+
+    dags.init = prepare_and_build
+
+
+def mark_locks(dag: Any, mark: str) -> None:
+    """Make `mark` the first line of the run's lock files."""
+    persistence = dag.workflow.persistence
+    inputs, outputs = persistence.all_inputfiles, persistence.all_outputfiles
+    persistence.all_inputfiles = lambda: [mark, *inputs()]
+    persistence.all_outputfiles = lambda: [mark, *outputs()]
+
+
+def on_finish(dag: Any, note: Callable[[Any], None]) -> None:
+    """Call `note` with each job that has succeeded, local ones included."""
+    finish = dag.finish
+
+    async def note_and_finish(job: Any, *args: Any, **options: Any) -> Any:
+        note(job)
+        return await finish(job, *args, **options)
+
+    dag.finish = note_and_finish
+
+
+def do_not_repeat(dag: Any, jobs: Container[Any], was_made: Callable[[str], bool]) -> None:
+    """Skip `onstart`, and let no option force these jobs or files."""
+    dag.workflow.onstart(lambda log: None)
+    dag.omitforce = jobs
+    dag.forcefiles -= {file for file in dag.forcefiles if was_made(str(file))}
+
+
+def running_and_failed(dag: Any) -> tuple[set[Any], set[Any]]:
+    """From any thread. The failed jobs are those that have no retry left."""
+    scheduler = dag.workflow.scheduler
+    return (scheduler.running.copy(), scheduler.failed.copy()) if scheduler else (set(), set())
 
 
 # Direct jobs. NAMES leaves these out: without one of them, a job only takes the usual way.

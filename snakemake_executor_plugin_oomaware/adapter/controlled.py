@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from snakemake import cli
-from snakemake.dag import DAG
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 
 from ..errors import UsageError
 from ..store.chains import Chain
+from . import compat
 from .job import keys_of
 
 _NOT_FOR_A_CONTROLLER = {
@@ -28,6 +28,7 @@ _NOT_FOR_A_CONTROLLER = {
 
 def check_options(argv: Sequence[str]) -> Path:
     """Raise UsageError for options that can't work. Return the directory that they name."""
+    compat.check()
     try:
         _, args = cli.parse_args(list(argv))
     except SystemExit:
@@ -60,12 +61,13 @@ class _Continuation:
         self._finished, self._failed = chain.jobs("finished"), chain.jobs("failed")
 
     def install(self) -> None:
-        self._chain.work_in(Path.cwd())
-        self._mark_locks()
-        self._force_only_once()
+        chain, dag = self._chain, self._dag
+        chain.work_in(Path.cwd())
+        compat.mark_locks(dag, chain.lock_mark)
+        compat.on_finish(dag, lambda job: chain.add_jobs("finished", keys_of(job)))
+        if chain.progress:
+            compat.do_not_repeat(dag, self, self._was_made)
         self._keep_failures()
-        if self._chain.progress:
-            self._dag.workflow.onstart(lambda log: None)
         wanted = threading.Event()
         signal.signal(signal.SIGUSR1, lambda *_: wanted.set())
         threading.Thread(target=self._hand_over_when, args=[wanted], daemon=True).start()
@@ -81,24 +83,6 @@ class _Continuation:
                 self._chain.add_jobs("finished", [key])
         return key in self._finished
 
-    def _mark_locks(self) -> None:
-        persistence, mark = self._dag.workflow.persistence, self._chain.lock_mark
-        inputs, outputs = persistence.all_inputfiles, persistence.all_outputfiles
-        persistence.all_inputfiles = lambda: [mark, *inputs()]
-        persistence.all_outputfiles = lambda: [mark, *outputs()]
-
-    def _force_only_once(self) -> None:
-        dag, finish = self._dag, self._dag.finish
-
-        async def note_and_finish(job: Any, *args: Any, **kwargs: Any) -> Any:
-            self._chain.add_jobs("finished", _keys(job))
-            return await finish(job, *args, **kwargs)
-
-        dag.finish = note_and_finish
-        if self._chain.progress:
-            dag.omitforce = self
-            dag.forcefiles -= {file for file in dag.forcefiles if self._was_made(str(file))}
-
     def _keep_failures(self) -> None:
         """A job that has used up its retries fails again at once, without being submitted."""
         executor_class = self._dag.workflow.executor_plugin.executor
@@ -109,7 +93,7 @@ class _Continuation:
             if not counted:
                 self._chain.note_jobs_left(sum(1 for _ in self._dag.needrun_jobs()))
                 counted = True
-            failed = {job for job in jobs if not self._failed.isdisjoint(_keys(job))}
+            failed = {job for job in jobs if not self._failed.isdisjoint(keys_of(job))}
             for job in failed:
                 job.attempt = job.restart_times + 1
                 executor.report_job_error(
@@ -124,36 +108,20 @@ class _Continuation:
         noted: set[Any] = set()
         while True:
             time.sleep(0.2)
-            scheduler = self._dag.workflow.scheduler
-            if scheduler and (new := scheduler.failed.copy() - noted):
+            running, failed = compat.running_and_failed(self._dag)
+            if new := failed - noted:
                 noted |= new
                 remote = (job for job in new if not job.is_local)
-                self._chain.add_jobs("failed", (key for job in remote for key in _keys(job)))
-            if wanted.is_set() and _can_stop(scheduler):
+                self._chain.add_jobs("failed", (key for job in remote for key in keys_of(job)))
+            # With nothing running, Snakemake is between two jobs or about to end by itself.
+            if wanted.is_set() and running and not any(job.is_local for job in running):
                 os.kill(os.getpid(), signal.SIGKILL)
-
-
-def _can_stop(scheduler: Any) -> bool:
-    """With nothing running, Snakemake is between two jobs or about to end by itself."""
-    running = scheduler.running.copy() if scheduler else ()
-    return bool(running) and not any(job.is_local for job in running)
-
-
-def _keys(job: Any) -> list[str]:
-    return [key for member in (job if job.is_group() else [job]) for key in keys_of(member)]
 
 
 def main(folder: str, number: str) -> None:
     chain = Chain.open(Path(folder))
     assert chain, "the controller has just read it"
-    build = DAG.init
-
-    async def continue_and_build(dag: Any, *args: Any, **kwargs: Any) -> None:
-        DAG.init = build
-        _Continuation(chain, dag).install()
-        await build(dag, *args, **kwargs)
-
-    DAG.init = continue_and_build
+    compat.before_dag(lambda dag: _Continuation(chain, dag).install())
     resume = ["--rerun-incomplete"] if int(number) > 1 else []
     sys.argv = ["snakemake", "--executor=oomaware", *resume, *chain.order.snakemake]
     cli.main()

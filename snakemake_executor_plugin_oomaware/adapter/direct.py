@@ -113,8 +113,7 @@ class DirectLauncher:
 
 
 def _flags(paths: Iterable[Any]) -> frozenset[str]:
-    flags = (getattr(path, "flags", {}) for path in paths)
-    return frozenset(name for each in flags for name, value in each.items() if value)
+    return frozenset(name for path in paths for name, value in path.flags.items() if value)
 
 
 def _file(path: Any, job: Any) -> File:
@@ -129,7 +128,7 @@ def _file(path: Any, job: Any) -> File:
 
 
 def _ensured(path: Any) -> Mapping[str, Any]:
-    return getattr(path, "flags", {}).get("ensure") or {}
+    return path.flags.get("ensure") or {}
 
 
 def _checksum(path: Any, job: Any) -> str:

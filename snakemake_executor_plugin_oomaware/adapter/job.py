@@ -35,7 +35,7 @@ class JobView:
         will_run: bool = True,
     ) -> None:
         self.job = job
-        self.members: list[Any] = list(job) if job.is_group() else [job]
+        self.members = compat.members_of(job)
         self.group: str | None = job.name if job.is_group() else None
         self._complete, self._options = complete, options
         self._varies = any(compat.depends_on_attempt(member.rule) for member in self.members)
@@ -51,18 +51,16 @@ class JobView:
         """Each member's, as the Snakefile has them."""
         return [compat.known(each) for each in self._as_written(attempt)]
 
-    def grants(self, attempt: int, request: Request) -> list[dict[str, int | str]]:
-        """What each member is to see of the request."""
+    def grant(self, attempt: int, request: Request) -> list[dict[str, int | str]]:
+        """Each member's share of the request. From now on its command and params follow that."""
         asked = (self.spec.at(attempt) or self._declared(attempt)).request
         own = [each.request for each in self._each_declared(attempt)] if self.group else [asked]
         rows = zip(own, self._totals(attempt), strict=True)
         grants = (total | grant_for(member, asked, request) for member, total in rows)
         written = zip(self.resources(attempt), grants, strict=True)
-        return [{**grant, **self._options.own_grant(each, grant)} for each, grant in written]
-
-    def show_grant(self, attempt: int, request: Request) -> None:
-        """Make what Snakemake prints of the job, its command above all, what will run."""
-        self._show(attempt, self.grants(attempt, request))
+        shares = [{**grant, **self._options.own_grant(each, grant)} for each, grant in written]
+        self._show(attempt, shares)
+        return shares
 
     def continue_at(self, attempt: int) -> None:
         """Set Snakemake's count. The job goes on showing the grant that it had last."""
@@ -230,10 +228,17 @@ def local_outputs(members: Iterable[Any], *but: str) -> tuple[str, ...]:
     return tuple(str(path) for path in outputs if not compat.is_flagged(path, *but))
 
 
-def keys_of(member: Any) -> list[str]:
-    """What two copies of this job would fight over."""
-    name = f"{member.rule.name}:{sorted(member.wildcards_dict.items())}"
-    return [str(path) for path in member.output] or [name]
+def keys_of(job: Any) -> list[str]:
+    """What two copies of a job would both make: its outputs, or else its name and wildcards."""
+    if job.is_group():
+        return [key for member in job for key in keys_of(member)]
+    name = f"{job.rule.name}:{sorted(job.wildcards_dict.items())}"
+    return [str(path) for path in job.output] or [name]
+
+
+def rule_of(job: Any) -> str:
+    """A group goes by the names of its members' rules."""
+    return "+".join(sorted({member.rule.name for member in compat.members_of(job)}))
 
 
 def look_at(inputs: Collection[Any]) -> tuple[dict[str, float], float | None]:
@@ -258,7 +263,7 @@ def _identify(job: Any, members: Sequence[Any], input_mb: float | None) -> Ident
             values.setdefault(name, set()).add(str(value))
     order = sorted(values) if job.is_group() else job.wildcards.keys()
     return Identity(
-        rule="+".join(sorted(rules)),
+        rule=rule_of(job),
         wildcards={name: "+".join(sorted(values[name])) for name in order},
         code=digests.digest([digests.code(rules[name]) for name in sorted(rules)]),
         input_mb=input_mb,

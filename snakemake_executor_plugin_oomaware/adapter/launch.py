@@ -34,10 +34,6 @@ class Launch(msgspec.Struct, frozen=True):
     backups: list[Backup] = []
 
 
-def write_launch(launch: Launch) -> dict[str, Any]:
-    return dict(msgspec.to_builtins(launch))
-
-
 def read_launch(fields: dict[str, Any]) -> Launch:
     version = fields.get("version")
     if isinstance(version, int) and version > VERSION:

@@ -1,28 +1,21 @@
 """Load a workflow as a run would, for the commands that only look at it.
 
 Snakemake's own command line does the work, so that profiles and every option mean what they
-mean in a run. It is stopped when the DAG is built, before it locks, deploys or starts anything.
+mean in a run. It is stopped when the DAG is built.
 """
 
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from typing import Any, NoReturn, TypeVar
-from unittest.mock import patch
 
 from snakemake import cli
-from snakemake.api import DAGApi
-from snakemake.dag import DAG
-from snakemake.workflow import Workflow
 
 from ..errors import UsageError
+from . import compat
 
 _T = TypeVar("_T")
 _NOT_A_RUN = "After `--`, give the options of a run, and no other action such as --unlock."
-
-
-class _DagBuilt(BaseException):
-    """Ends `Workflow.execute` early."""
 
 
 class _Leave(BaseException):
@@ -34,36 +27,17 @@ def inspect_workflow(argv: Sequence[str], look: Callable[[Any], _T]) -> _T:
 
     Meanwhile all that is printed goes to stderr. Snakemake prints its own errors.
     """
-    execute, build, output_settings = Workflow.execute, DAG.init, cli.OutputSettings
+    compat.check()
     results: list[_T] = []
 
-    async def build_and_stop(dag: Any, *args: Any, **kwargs: Any) -> None:
-        await build(dag, *args, **kwargs)
-        await dag.update_checkpoint_dependencies()
-        await dag.postprocess(update_needrun=False)
-        raise _DagBuilt
-
-    def look_instead(workflow: Any, *args: Any, **kwargs: Any) -> None:
-        with suppress(_DagBuilt):
-            execute(workflow, *args, **kwargs)
+    def keep_result(workflow: Any) -> None:
         try:
             results.append(look(workflow))
         except (UsageError, OSError) as error:
             raise _Leave(error) from None
 
-    def without_log_file(**settings: Any) -> Any:
-        return output_settings(**settings | {"dryrun": True})
-
-    actions = {name for name in vars(DAGApi) if not name.startswith("_")}
-    refusals: dict[str, Any] = dict.fromkeys(actions - {"execute_workflow"}, _refuse)
     try:
-        with (
-            redirect_stdout(sys.stderr),
-            patch.object(cli, "OutputSettings", without_log_file),
-            patch.object(Workflow, "execute", look_instead),
-            patch.multiple(DAG, init=build_and_stop, sanitize_local_storage_copies=_keep_files),
-            patch.multiple(DAGApi, **refusals),
-        ):
+        with redirect_stdout(sys.stderr), compat.stopping_at_dag(keep_result, _refuse):
             no_error = cli.args_to_api(*_parse(argv))
     except _Leave as leave:
         raise leave.args[0] from None
@@ -86,10 +60,6 @@ def _parse(argv: Sequence[str]) -> tuple[Any, Any]:
     args.dryrun = args.touch = False
     args.nolock, args.logger = True, []
     return args, parser
-
-
-async def _keep_files(dag: Any) -> None:
-    """A run removes local copies of outputs in storage. Another run may be using them."""
 
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:

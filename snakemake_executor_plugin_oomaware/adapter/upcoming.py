@@ -24,9 +24,6 @@ class Upcoming:
                 job.finalize()
             yield job
 
-    def rule_of(self, job: Any) -> str:
-        return "+".join(sorted({member.rule.name for member in _members(job)}))
-
     def lacks_input(self, job: Any) -> bool:
         return not all(map(os.path.exists, job.input))
 
@@ -34,11 +31,7 @@ class Upcoming:
         """Those that wait for an input that does not exist yet, but for disk space."""
         return {
             name
-            for member in _members(job)
+            for member in compat.members_of(job)
             for name in {*member.resources.keys()} - compat.known(member.resources).keys()
             if not name.startswith(("disk", "tmpdir", "update_file_"))
         }
-
-
-def _members(job: Any) -> list[Any]:
-    return list(job) if job.is_group() else [job]

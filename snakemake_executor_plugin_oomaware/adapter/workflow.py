@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from snakemake_interface_common.utils import not_iterable
 from snakemake_interface_executor_plugins.settings import SharedFSUsage
 from snakemake_interface_executor_plugins.utils import format_cli_value
@@ -22,7 +23,7 @@ from ..settings import common_settings
 from . import compat
 from .direct import DirectLauncher
 from .job import JobView, keys_of, local_outputs
-from .launch import VERSION, Launch, Target, write_launch
+from .launch import VERSION, Launch, Target
 
 _PACKAGE = jobstep.__name__.rpartition(".")[0]
 _SIZE = re.compile(r"(mem|disk)(_mb|_mib)?")
@@ -83,19 +84,18 @@ class WorkflowView:
         """Have Snakemake take none of these files as done. Call it before the first job.
 
         Those of `if_incomplete` count only while Snakemake's mark is on them. Returns the files
-        that a job reads, or reads from, but that no job of this run makes.
+        that a job reads, or a local job makes, and that no submitted job will make.
         """
-        outputs = {*outputs, *self._still_incomplete(if_incomplete)}
-        if not outputs:
+        names = {*outputs, *self._still_incomplete(if_incomplete)}
+        if not names:
             return set()
-        compat.force(self._workflow, outputs)
+        compat.force(self._workflow, names)
         jobs = self._workflow.dag.jobs
-        made = {str(path) for job in jobs for path in job.output}
+        submitted = {str(path) for job in jobs if not job.is_local for path in job.output}
         inputs = {Path(os.path.abspath(path)) for job in jobs for path in job.input}
-        read = inputs | {folder for path in inputs for folder in path.parents}
-        return {
-            name for name in outputs if name not in made and Path(os.path.abspath(name)) in read
-        }
+        used = inputs | {folder for path in inputs for folder in path.parents}
+        used |= {Path(os.path.abspath(path)) for job in jobs for path in job.output}
+        return {name for name in names - submitted if Path(os.path.abspath(name)) in used}
 
     def environment(self) -> Mapping[str, str]:
         """`envvars` and the storage plugins' secrets."""
@@ -125,7 +125,7 @@ class WorkflowView:
         ticket = Ticket(
             command=[self.jobstep()[0], "-m", f"{_PACKAGE}.adapter.in_job"],
             workdir=str(self.start_dir),
-            launch=write_launch(self._launch(view, members, attempt, request)),
+            launch=msgspec.to_builtins(self._launch(view, members, attempt, request)),
             mem_mb=request.mem_mb,
             mem_per=request.mem_per,
             outputs=self._absolute(files),
@@ -135,7 +135,6 @@ class WorkflowView:
         )
         if not self.direct or view.spec.launch is not LaunchKind.DIRECT:
             return ticket
-        view.show_grant(attempt, request)
         direct = self.direct.launch(view.job, ticket.command, follows_mem=view.spec.follows_mem)
         if direct is None:
             return ticket
@@ -155,9 +154,7 @@ class WorkflowView:
         return tuple(sorted(str(self.workdir / path) for path in paths))
 
     def _launch(self, view: JobView, members: list[Any], attempt: int, request: Request) -> Launch:
-        rows = zip(
-            view.members, view.grants(attempt, request), view.resources(attempt), strict=True
-        )
+        rows = zip(view.members, view.grant(attempt, request), view.resources(attempt), strict=True)
         inputs = view.job.get_wait_for_files() if self.shares_outputs else ()
         return Launch(
             version=VERSION,

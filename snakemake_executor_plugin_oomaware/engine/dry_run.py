@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ..adapter.job import JobView
+from ..adapter.job import JobView, rule_of
 from ..adapter.upcoming import Upcoming
 from ..adapter.workflow import WorkflowView
 from ..config import options
@@ -62,7 +62,7 @@ class _DryRun:
         return Forecast(rules, self._upcoming.local_count, self._upcoming.checkpoints, warnings)
 
     def _plan(self, job: Any) -> PlannedJob:
-        rule = self._upcoming.rule_of(job)
+        rule = rule_of(job)
         try:
             options, direct = self._config.sbatch_options, self._workflow.direct
             spec = JobView(job, self._clusters.complete, options, direct, will_run=False).spec

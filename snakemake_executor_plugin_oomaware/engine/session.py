@@ -199,7 +199,6 @@ class Session:
 
     def _ticket(self, job: ActiveJob, plan: Plan) -> Ticket:
         view = self._views[job]
-        view.show_grant(plan.values_of, plan.request)
         return self._workflow.ticket(view, plan.values_of, plan.request, job.done)
 
     def _restore_updates(self) -> None:

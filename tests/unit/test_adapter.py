@@ -1,5 +1,6 @@
 """The adapter against the installed Snakemake. Jobs run as plain processes, without SLURM."""
 
+import ast
 import inspect
 import json
 import os
@@ -124,6 +125,21 @@ def test_a_name_that_snakemake_has_dropped_is_refused_in_one_line(monkeypatch, p
 
     with pytest.raises(UsageError, match=f"^Snakemake .* has no `{name}` in [^\n]*$"):
         WorkflowView(None)
+
+
+def test_only_compat_reaches_into_snakemake():
+    package, found = Path(compat.__file__).parents[1], set()
+    for path in set(package.rglob("*.py")) - {Path(compat.__file__)}:
+        for node in ast.walk(ast.parse(path.read_text())):
+            match node:
+                case ast.ImportFrom(module=str(name)) | ast.alias(name=name):
+                    found |= {name} if name.startswith(("snakemake.", "unittest")) else set()
+                case ast.Attribute(value=owner, attr=name) if path.parent.name == "adapter":
+                    is_private = name.startswith("_") and not name.endswith("__")
+                    found |= {name} if is_private and ast.unparse(owner) != "self" else set()
+
+    pythons_own = {"_asdict", "_exit", "_replace", "_run_exitfuncs"}
+    assert found - pythons_own == {"snakemake.cli", "snakemake.io"}
 
 
 def test_an_old_snakemake_is_refused_in_one_line(monkeypatch):
@@ -468,6 +484,15 @@ def test_a_file_that_an_earlier_job_may_be_writing_is_made_again(play, unfinishe
     assert run.unmade == {unfinished} & {"raw"}
     assert Path("new.part").exists() == (unfinished == "second")
     assert run.workflow.progress() == (len(rules), len(rules))
+
+
+def test_a_local_job_waits_for_an_earlier_job_that_is_writing_its_output(play):
+    rule = 'rule {0}:\n output: "{0}.txt"\n shell: "touch {{output}}"\n'.format
+    snakefile = "localrules: here\n" + rule("here") + rule("there")
+
+    run = play(snakefile, "here", "there", act=pretend, redo={"here.txt", "there.txt"})
+
+    assert run.unmade == {"here.txt"}
 
 
 def test_a_cancelled_jobs_file_is_made_again_only_while_it_is_marked(play):
