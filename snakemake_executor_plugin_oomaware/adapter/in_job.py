@@ -23,7 +23,7 @@ from msgspec.structs import replace
 from ..errors import UsageError
 from ..jobstep import allocation, processes
 from ..jobstep.leftovers import wait_for_writers
-from ..jobstep.outputs import note_log_tails, note_markers
+from ..jobstep.outputs import note_markers
 from ..jobstep.relay import Relay
 from ..jobstep.spool import Ticket, add_note, read_ticket, say
 from . import compat
@@ -116,9 +116,7 @@ class Work:
         try:
             call()
         except Exception as error:
-            self._note_exit_code(error)
-            wait_for_writers((), logs)
-            note_log_tails(self._notes, logs)
+            self._relay.note_failure(_exit_code(error), logs)
             raise
         if job.is_run:
             _join_new_threads(threads)
@@ -154,14 +152,6 @@ class Work:
                 with suppress(OSError):
                     backup.restore(keep=bool(processes.offspring()))
 
-    def _note_exit_code(self, error: BaseException | None) -> None:
-        """Snakemake exits with 1 whatever the rule's command exited with."""
-        while error and not isinstance(error, subprocess.CalledProcessError):
-            error = error.__context__
-        if isinstance(error, subprocess.CalledProcessError):
-            code = error.returncode
-            add_note(self._notes, rule_exit_code=128 - code if code < 0 else code)
-
     def exit_if_stopped(self, *, failed: bool = False) -> None:
         if not self._relay.is_stopped(failed=failed):
             return
@@ -172,6 +162,15 @@ class Work:
             for job in self._started:
                 _clear_shadow(job)
             _exit(128 + signal.SIGTERM)
+
+
+def _exit_code(error: BaseException | None) -> int | None:
+    """That of the rule's command, as a shell would give it. Snakemake itself exits with 1."""
+    while error:
+        if isinstance(error, subprocess.CalledProcessError):
+            return 128 - error.returncode if error.returncode < 0 else error.returncode
+        error = error.__context__
+    return None
 
 
 def _clear_shadow(job: Any) -> None:

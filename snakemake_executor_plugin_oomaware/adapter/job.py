@@ -10,6 +10,7 @@ from typing import Any
 from snakemake_interface_executor_plugins.settings import SharedFSUsage
 
 from ..errors import UsageError
+from ..jobstep.outputs import is_protected
 from ..model.attempts import Identity
 from ..model.job import FAR_ATTEMPT, Declared, JobSpec, LaunchKind, OomOptions, Resources
 from ..model.request import Request
@@ -37,6 +38,12 @@ class JobView:
         self.job = job
         self.members = compat.members_of(job)
         self.group: str | None = job.name if job.is_group() else None
+        # The job would refuse them too, but then Snakemake removes the failed job's outputs.
+        if will_run and (protected := protected_outputs(job)):
+            raise UsageError(
+                f"Rule {rule_of(job)} would replace write-protected files: {', '.join(protected)}. "
+                "Remove them, or make them writable."
+            )
         self._complete, self._options = complete, options
         self._varies = any(compat.depends_on_attempt(member.rule) for member in self.members)
         self._shown = [member.resources for member in self.members]
@@ -226,6 +233,16 @@ def local_outputs(members: Iterable[Any], *but: str) -> tuple[str, ...]:
     """The outputs that are not in storage and have none of these flags."""
     outputs = (path for member in members for path in member.output if not path.is_storage)
     return tuple(str(path) for path in outputs if not compat.is_flagged(path, *but))
+
+
+def protected_outputs(job: Any) -> list[str]:
+    """Not those marked as incomplete: `cp` makes a read-only copy before it fills it."""
+    workflow, paths = job.dag.workflow, local_outputs(compat.members_of(job), "nodelocal")
+    return [
+        path
+        for path in filter(is_protected, paths)
+        if not compat.is_incomplete(workflow, [compat.as_file(workflow, path)])
+    ]
 
 
 def keys_of(job: Any) -> list[str]:

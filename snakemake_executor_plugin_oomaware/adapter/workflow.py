@@ -22,7 +22,7 @@ from ..model.request import Request
 from ..settings import common_settings
 from . import compat
 from .direct import DirectLauncher
-from .job import JobView, keys_of, local_outputs
+from .job import JobView, keys_of, local_outputs, protected_outputs
 from .launch import VERSION, Launch, Target
 
 _PACKAGE = jobstep.__name__.rpartition(".")[0]
@@ -87,6 +87,10 @@ class WorkflowView:
         that a job reads, or a local job makes, and that no submitted job will make.
         """
         names = {*outputs, *self._still_incomplete(if_incomplete)}
+        for job in self._workflow.dag.jobs if names else ():
+            # Such a member of a group is done, and Snakemake would refuse to run it again.
+            if not names.isdisjoint(job.output) and protected_outputs(job):
+                names.difference_update(job.output)
         if not names:
             return set()
         compat.force(self._workflow, names)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from . import allocation
 from .decoding import decode
 from .leftovers import wait_for_writers
-from .outputs import note_log_tails, note_markers, remove_outputs
+from .outputs import is_protected, note_markers, remove_outputs
 from .relay import Relay
 from .spool import Ticket, add_note, read_ticket, remove, say
 
@@ -149,7 +149,7 @@ class Runner:
         launch = self._launch
         self._await(launch.inputs, "input")
         self._fail_if_stopped()
-        if protected := [file.path for file in launch.outputs if _is_protected(file.path)]:
+        if protected := [file.path for file in launch.outputs if is_protected(file.path)]:
             raise Failure(f"these outputs are write-protected: {', '.join(protected)}")
         for marker in launch.markers:
             with suppress(OSError):  # Snakemake too goes on without them
@@ -169,11 +169,10 @@ class Runner:
         environ |= {name: self._localised(text) for name, text in launch.set_env.items()}
         add_note(self._notes, rule_started=time.time())
         code = _call(launch.shell, self._localised(launch.command), environ)
-        wait_for_writers(() if code else self._ticket.written, self._ticket.logs)
         if code:
-            add_note(self._notes, rule_exit_code=code)
-            note_log_tails(self._notes, self._ticket.logs)
+            self._relay.note_failure(code, self._ticket.logs)
             raise Failure(f"its command exited with {code}")
+        wait_for_writers(self._ticket.written, self._ticket.logs)
 
     def _conclude(self) -> None:
         launch = self._launch
@@ -246,10 +245,6 @@ def _mark(marker: str) -> None:
     with suppress(FileExistsError), open(marker, "x") as file:
         file.write('{"external_jobid": null}')
     os.utime(marker)
-
-
-def _is_protected(path: str) -> bool:
-    return os.path.exists(path) and not os.access(path, os.W_OK) and not os.path.islink(path)
 
 
 def _remove_old(file: File) -> None:

@@ -7,8 +7,6 @@ from contextlib import suppress
 
 from .spool import Notes, add_note, remove
 
-_LOG_TAIL_BYTES = 1 << 15
-
 
 def remove_outputs(files: Iterable[str], directories: Iterable[str] = ()) -> None:
     """A folder goes only if it is among `directories`. Of a symlink, only the link goes."""
@@ -20,17 +18,14 @@ def remove_outputs(files: Iterable[str], directories: Iterable[str] = ()) -> Non
             _remove_tree(path)
 
 
+def is_protected(path: str) -> bool:
+    """As Snakemake judges it. No job may replace such an output."""
+    return os.path.exists(path) and not os.access(path, os.W_OK) and not os.path.islink(path)
+
+
 def note_markers(notes: str, markers: Iterable[str]) -> None:
     """Note the state of Snakemake's incomplete markers, once this job has written them."""
     add_note(notes, markers={os.path.abspath(path): _changed(path) for path in markers})
-
-
-def note_log_tails(notes: str, logs: Iterable[str]) -> None:
-    """Note the ends of a failed rule's logs, which may lie where only this node sees them."""
-    for path in filter(os.path.isfile, logs):
-        with suppress(OSError), open(path, "rb") as file:
-            file.seek(max(0, os.path.getsize(path) - _LOG_TAIL_BYTES))
-            add_note(notes, log_tail=file.read(_LOG_TAIL_BYTES).decode(errors="replace"))
 
 
 def still_ours(notes: Notes) -> bool:

@@ -10,12 +10,15 @@ import select
 import signal
 import threading
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 
 from . import processes
 from .cgroup import JobCgroup
 from .leftovers import end_leftovers, wait_for_writers
 from .spool import Ticket, add_note, is_claimed, read_notes
 
+_LOG_TAIL_BYTES = 1 << 15
 _SAMPLE_S = 1.0
 _KILL_WAIT_S = 30.0  # SLURM's default KillWait
 _DUPLICATE_S = 1.0  # SLURM and the companion may both deliver one signal
@@ -41,6 +44,16 @@ class Relay:
         claimed, notes = is_claimed(self._claim), read_notes(self._notes)
         withdrawn = not claimed and (failed or bool(notes.pid))
         return self._terminated or any(notes.terminated) or withdrawn
+
+    def note_failure(self, exit_code: int | None, logs: Sequence[str]) -> None:
+        """With the ends of the rule's logs, which may lie where only this node sees them."""
+        if exit_code:
+            add_note(self._notes, rule_exit_code=exit_code)
+        wait_for_writers((), logs)
+        for path in filter(os.path.isfile, logs):
+            with suppress(OSError), open(path, "rb") as file:
+                file.seek(max(0, os.path.getsize(path) - _LOG_TAIL_BYTES))
+                add_note(self._notes, log_tail=file.read(_LOG_TAIL_BYTES).decode(errors="replace"))
 
     def finish(self, *, succeeded: bool) -> None:
         """Wait for what is still being written, end the remaining processes, and report."""
