@@ -192,12 +192,12 @@ def test_growth_stops_at_the_partitions_limit_and_names_one_that_fits(project):
 
 
 @pytest.mark.site(LENIENT)
-def test_a_first_request_that_could_never_start_is_an_error(project):
+def test_a_first_request_that_could_never_start_is_submitted_once_and_cancelled(project):
     needs(project, 1, "mem_mb=500, runtime='2h'")
 
-    result = project.snakemake(ok=False)
+    result = project.snakemake(QUICK, ok=False)
 
-    assert project.jobs() == []
+    assert [(job.runtime, job.state) for job in project.settled_jobs()] == [(120, "CANCELLED")]
     assert "MaxTime" in result.output
 
 

@@ -59,8 +59,11 @@ def test_pending_siblings_are_raised_before_they_fail(project, in_place):
 
     kills = outcomes(project).count("oom")
     assert kills <= 3  # two show the need, and a third has started by then
-    assert {project.read(f"out/{i}") for i in range(6)} == {"800\n"}
-    spared = [a for a in attempts(project) if a["attempt"] == 1 and a["outcome"] == "success"]
+    passed = [a for a in attempts(project) if a["outcome"] == "success"]
+    for attempt in passed:  # those that still wait after a success come down towards its peak
+        assert 500 < attempt["mem_mb"] <= 800
+        assert lines(project, f"out/{attempt['wildcards']['i']}") == [str(attempt["mem_mb"])]
+    spared = [a for a in passed if a["attempt"] == 1]
     first_array = project.jobs()[0].id.partition("_")[0]
     assert {a["slurm_id"].partition("_")[0] == first_array for a in spared} == {in_place}
 
