@@ -10,8 +10,9 @@ from typing import Any
 from snakemake.io import apply_wildcards, glob_wildcards
 
 from ..model.attempts import Identity
+from ..model.job import JobSpec
 from ..policy import job_names
-from .job import look_at
+from .job import JobView, look_at
 
 
 class JobLookup:
@@ -53,6 +54,14 @@ class JobLookup:
         names = list(self._rules[rule].wildcard_names)
         name = names[0] if len(names) == 1 else "wildcards"
         return Identity(rule, {name: values} if values else {})
+
+    def spec(self, rule: str) -> JobSpec | None:
+        """One of the rule's jobs. None if the DAG has none, or its params need a missing input."""
+        try:
+            job = next(job for job in self._jobs if job.rule.name == rule)
+            return JobView(job, lambda request: request, will_run=False).spec
+        except Exception:  # also from the Snakefile's own code
+            return None
 
     @cached_property
     def _by_comment(self) -> dict[str, list[Any]]:

@@ -102,8 +102,9 @@ def _import(args: argparse.Namespace, workflow: Any) -> tuple[int, list[AttemptR
         runs.end(state, runs.begin(state, run_id, folder))
         Journal(runs.run_dir(state, run_id)).remove_if_done()
         writer = history.History(folder, run_id, partial(_cannot_write, folder))
+        spec = cache(lookup.spec)
         for record in new:
-            writer.append(record)
+            writer.append(imports.with_rule(record, spec(record.job.rule)))
     return len(found), new, folder
 
 

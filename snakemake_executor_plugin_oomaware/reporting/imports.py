@@ -1,9 +1,10 @@
 """Measurements from before this executor was used, as records for its history."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
-from ..model.attempts import AttemptRecord, Cause, Identity
-from ..model.job import LaunchKind
+from ..model.attempts import AttemptRecord, Cause, Identity, Sizing
+from ..model.job import JobSpec, LaunchKind
 from ..slurm.past_jobs import PastJob
 from ..slurm.values import State
 from ..store.benchmarks import Benchmark
@@ -68,6 +69,16 @@ def from_sacct(past: PastJob, job: Identity, run_id: str, project: str) -> Attem
         node=past.node,
         partition=past.partition,
     )
+
+
+def with_rule(record: AttemptRecord, job: JobSpec | None) -> AttemptRecord:
+    """With what `suggest` must know of the rule, as any `job` of it shows."""
+    if job is None or (declared := job.at(job.attempt)) is None:
+        return replace(record, sizing=Sizing())
+    request = declared.request
+    sizing = Sizing(follows_mem=job.follows_mem, mem_per=request.mem_per)
+    cpus = record.cpus if record.slurm_id or record.threads else request.node_cpus
+    return replace(record, sizing=sizing, cpus=cpus)
 
 
 def not_yet_known(

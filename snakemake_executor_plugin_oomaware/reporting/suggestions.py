@@ -113,6 +113,9 @@ class _Rule:
         if self._sizing.mem_per == "gpu":
             result.notes.append("Its memory is asked for per GPU, in slurm_extra.")
             return
+        if self._sizing.follows_mem and not any(record.mem_mb for record in self._attempts):
+            result.notes.append("Its command may follow mem_mb, and no record says what it had.")
+            return
         least, why_not_less = self._least_mb()
         sizes = [max(size_for(bounds, MEMORY), least) for bounds in jobs]
         cpus = [self._cpus(attempts[-1], result.threads) for attempts in self._jobs]
@@ -125,11 +128,14 @@ class _Rule:
             result.notes.append(f"It may need more than {ceiling} MB, the ceiling that a run met.")
         spent, expected = self._gb_hours(line, cpus)
         cheaper = expected < (1 - _LEAST_SAVING) * spent
-        per_cpu = self._sizing.mem_per == "cpu"
-        if not (cheaper or any(map(_was_missized, self._attempts)) or (per_cpu and result.threads)):
+        # The Snakefile may work out its memory from the threads, so new threads need a size too.
+        if not (cheaper or result.threads or any(map(_was_missized, self._attempts))):
             result.notes.append("Its memory stays.")
             return
-        result.resources["mem_mb_per_cpu" if per_cpu else "mem_mb"] = _formula(line, jobs)
+        name = "mem_mb_per_cpu" if self._sizing.mem_per == "cpu" else "mem_mb"
+        result.resources[name] = _formula(line, jobs)
+        if cheaper and self._latest.sizing is None:
+            result.notes.append("If its command follows mem_mb, as with -Xmx, less may not do.")
         result.notes += _caveats(line, jobs, sizes)
         if spent:
             result.spent_gb_hours, result.expected_gb_hours = spent, expected

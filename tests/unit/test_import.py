@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import yaml
 
 from snakemake_executor_plugin_oomaware.cli import main
 from snakemake_executor_plugin_oomaware.slurm.commands import CommandError, Commands
@@ -108,6 +109,26 @@ def test_benchmarks_are_imported_once_into_the_history_that_a_run_would_use(caps
     assert main(["report", "--all", "--json"]) == 0
     attempts = json.loads(capsys.readouterr().out)["attempts"]
     assert [each["imported"] for each in attempts] == ["benchmarks"] * 4
+
+
+def test_suggest_knows_the_form_of_an_imported_rule_and_whether_it_follows_its_memory(capsys):
+    rules = {
+        "plain": ("mem_mb=8000", "true"),
+        "per_cpu": ("mem_mb_per_cpu=2000", "true"),
+        "java": ("mem_mb=8000", "java -Xmx{resources.mem_mb}m"),
+    }
+    snakefile = f"rule all:\n  input: {list(rules)}\n"
+    for name, (memory, command) in rules.items():
+        snakefile += f"rule {name}:\n  output: '{name}'\n  benchmark: '{name}.tsv'\n  threads: 2\n"
+        snakefile += f"  resources: {memory}\n  shell: '{command}'\n"
+        write(f"{name}.tsv", tsv((2, 400, 1)))
+    write("Snakefile", snakefile)
+    assert main(["import", "benchmarks", "--", "--cores", "2"]) == 0
+    capsys.readouterr()
+    assert main(["suggest"]) == 0
+    assert yaml.safe_load(capsys.readouterr().out) == {
+        "set-resources": {"plain": {"mem_mb": 500}, "per_cpu": {"mem_mb_per_cpu": 250}}
+    }
 
 
 def test_the_benchmark_of_our_own_job_adds_nothing(tmp_path):

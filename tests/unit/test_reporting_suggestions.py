@@ -66,6 +66,8 @@ def test_a_generous_request_is_lowered_to_the_peak_and_a_margin():
     records = attempt(peak_mb=300), attempt(sample="b", peak_mb=400)
     assert resources(*records) == {"mem_mb": 450}
     assert "0.90 GB-hours instead of 2.0, a saving of 55%" in block(*records)
+    assert "If its command follows mem_mb" in block(*records)
+    assert "follows" not in block(attempt(peak_mb=300, sizing=Sizing(follows_mem=False)))
 
 
 def test_nothing_goes_below_the_floor():
@@ -139,10 +141,10 @@ def test_memory_per_cpu_stays_in_that_form():
     assert resources(attempt(peak_mb=350, cpus=4, sizing=sizing)) == {"mem_mb_per_cpu": 100}
 
 
-def test_idle_threads_and_a_generous_runtime_are_cut():
+def test_idle_threads_and_a_generous_runtime_are_cut_and_the_memory_is_pinned():
     idle = attempt(peak_mb=990, threads=16, cpus=16, cpu_s=2 * 3600, runtime=1440)
     assert yaml.safe_load(block(idle)) == {
-        "set-resources": {"align": {"runtime": 180}},
+        "set-resources": {"align": {"mem_mb": 1000, "runtime": 180}},
         "set-threads": {"align": 3},
     }
     assert not yaml.safe_load(block(attempt(peak_mb=990, threads=4, cpu_s=3 * 3600, runtime=240)))
