@@ -162,7 +162,7 @@ def test_each_of_the_users_ceilings_holds_and_a_first_request_is_kept(project):
     project.snakefile(
         "".join(
             f"rule {name}:\n  output: '{name}'\n  resources: {resources}, oom_exit_codes=42\n"
-            f"  shell: 'exit 42'\n"
+            f"  shell: 'echo {{resources.mem_mb}}; exit 42'\n"
             for name, resources in rules.items()
         )
     )
