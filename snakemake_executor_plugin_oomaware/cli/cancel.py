@@ -26,9 +26,11 @@ def run(args: argparse.Namespace) -> int:
 
     if not args.directory.is_dir():
         raise UsageError(f"{args.directory} is not a directory.")
-    had_controller, jobs = cancel(args.directory.absolute(), terminal.note)
-    if not had_controller and not jobs:
+    done = cancel(args.directory.absolute(), terminal.note)
+    if not (done.controller or done.snakemakes or done.jobs):
         terminal.note(f"Nothing to cancel in {args.directory.absolute()}.")
         return Exit.NO
-    terminal.say(f"Cancelled {'the controller and ' * had_controller}{counted(len(jobs), 'job')}.")
+    terminal.say(f"Cancelled {'the controller and ' * done.controller}{counted(done.jobs, 'job')}.")
+    if done.snakemakes:
+        terminal.say("Snakemake submits no more, and ends when its local rules have.")
     return Exit.OK

@@ -12,7 +12,7 @@ from ..reporting.failures import final_failures, full_summary
 from ..reporting.imports import is_import
 from ..reporting.job_logs import rule_log_ends, slurm_log_ends
 from ..reporting.jobs import Job, jobs_of, was_refused
-from ..reporting.text import duration, ending_name, escape_controls, figure, megabytes
+from ..reporting.text import duration, ending_name, escape_controls, figure, megabytes, run_names
 from ..slurm.values import split_id
 from ..units import counted
 from . import project, terminal
@@ -57,12 +57,13 @@ def run(args: argparse.Namespace) -> int:
     if args.limit < 1 or args.lines < 1:
         raise UsageError("--limit and --lines must be at least 1.")
     here = project.Project.of(args)
-    run_ids = [here.find_run(args.run_id)] if args.run_id else here.run_ids()
-    if not run_ids:
+    groups = [[here.find_run(args.run_id)]] if args.run_id else here.run_groups()
+    if not groups:
         return here.say_no_history()
     if args.failed:
-        return _print_failures(here, run_ids, args.job, args.lines)
-    each_run = (jobs_of(here.records([run_id])) for run_id in reversed(run_ids))
+        latest = next((ids for ids in reversed(groups) if not is_import(ids[0])), groups[-1])
+        return _print_failures(here, latest, args.job, args.lines)
+    each_run = (jobs_of(here.records(run_ids)) for run_ids in reversed(groups))
     jobs = next(filter(None, (_select(its, args.job, here.directory) for its in each_run)), [])
     if not jobs:
         return _say_not_found(here, args.job)
@@ -80,15 +81,14 @@ def run(args: argparse.Namespace) -> int:
 def _print_failures(
     here: project.Project, run_ids: Sequence[str], wanted: str | None, lines: int
 ) -> Exit:
-    run_id = next((r for r in reversed(run_ids) if not is_import(r)), run_ids[-1])
-    failed = final_failures(here.records([run_id]))
+    failed, where = final_failures(here.records(run_ids)), run_names(run_ids)
     if wanted is not None:
         jobs = _select([Job((record,)) for record in failed], wanted, here.directory)
         failed = [job.attempts[0] for job in jobs]
     if not failed:
-        terminal.note(f"No {'such ' if wanted else ''}job has failed for good in run {run_id}.")
+        terminal.note(f"No {'such ' if wanted else ''}job has failed for good in {where}.")
         return Exit.NO
-    print(f"In run {escape_controls(run_id)}, {full_summary(failed, here.directory, lines)}")
+    print(f"In {escape_controls(where)}, {full_summary(failed, here.directory, lines)}")
     return Exit.OK
 
 

@@ -3,12 +3,13 @@
 import argparse
 from collections.abc import Iterable
 from functools import cache, cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Self
 
 from ..errors import UsageError
 from ..model.attempts import AttemptRecord, LiveJob
-from ..store import history, runs
+from ..store import chains, history, runs
 from ..store.runs import Progress, Run
 from . import terminal
 from .arguments import Exit
@@ -75,6 +76,12 @@ class Project:
             return ours
         return list(self._files)
 
+    def run_groups(self) -> list[list[str]]:
+        """`run_ids`, with those of one `oomaware submit` together: each controller has a run."""
+        found, submitted = self.runs(), chains.started_in(self.directory)
+        chain_of = {run.run_id: chain.job_name for chain in submitted for run in chain.own(found)}
+        return [list(ids) for _, ids in groupby(self.run_ids(), lambda r: chain_of.get(r, r))]
+
     def find_run(self, wanted: str) -> str:
         """Any run in the history, by its id or by a part that no other id has."""
         recorded = list(self._files)
@@ -92,8 +99,7 @@ class Project:
 
     def latest_records(self) -> list[AttemptRecord]:
         """Those of the latest run that has any."""
-        each_run = (self.records([run_id]) for run_id in reversed(self.run_ids()))
-        return next(filter(None, each_run), [])
+        return next(filter(None, map(self.records, reversed(self.run_groups()))), [])
 
     def remembered(self) -> list[AttemptRecord]:
         """This project's records, without those that `oomaware forget` has set aside."""

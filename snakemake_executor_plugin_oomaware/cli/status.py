@@ -6,6 +6,7 @@ import shutil
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NoReturn
 
 from ..model.attempts import AttemptRecord, Cause, LiveJob
@@ -64,26 +65,54 @@ def _watch(args: argparse.Namespace) -> NoReturn:
 
 
 def _show(here: project.Project, limit: int | None) -> Exit:
-    latest = next((run for run in reversed(here.runs()) if not is_import(run.run_id)), None)
-    jobs = here.live_jobs()
-    submitted = chains.unfinished(here.directory)
-    if not (latest or jobs or submitted):
+    found = [run for run in here.runs() if not is_import(run.run_id)]
+    latest, jobs = found[-1] if found else None, here.live_jobs()
+    chain = _last_submitted(here, latest)
+    if not (latest or jobs or chain):
         terminal.note(f"No history of a run in {here.state}. {project.HOW_TO_START}")
         return Exit.NO
-    progress = here.progress(latest) if latest else None
+    progress = None
     if latest:
-        _print_run(latest, progress, here.records([latest.run_id]))
+        together = chain.own(found) if chain and chain.own([latest]) else [latest]
+        progress = _in_all([here.progress(run) for run in together])
+        _print_run(latest, progress, here.records(run.run_id for run in together))
     if jobs:
         _print_jobs(jobs, progress.reasons if progress else {}, limit)
     elif latest and runs.is_over(latest):
         terminal.say("No live jobs; see `oomaware report`.")
     else:
         terminal.say("No live jobs at the moment.")
-    if submitted:
-        _print_controller(submitted[-1], at_work=bool(latest and not runs.is_over(latest)))
-    elif latest and not runs.is_copied(latest, here.state):
+    if chain:
+        at_work = latest and not runs.is_over(latest) and not _silent_s(progress)
+        _print_controller(chain, here, at_work=bool(at_work))
+    if latest and (not chain or chain.has_ended) and not runs.is_copied(latest, here.state):
         _print_how_to_resume(latest, progress, jobs)
     return Exit.OK
+
+
+def _last_submitted(here: project.Project, latest: Run | None) -> chains.Chain | None:
+    """None once it has ended and Snakemake has been run by hand since."""
+    chain = next(reversed(chains.started_in(here.directory)), None)
+    if chain and chain.has_ended and latest and latest.started > chain.began:
+        return chain if chain.own([latest]) else None
+    return chain
+
+
+def _in_all(each: Sequence[Progress | None]) -> Progress | None:
+    """Each controller's Snakemake counts only the jobs that its predecessors have left."""
+    if (last := each[-1]) is None:
+        return None
+    done, total = 0, 0
+    for progress in filter(None, each):
+        total = max(total, done + progress.total)
+        done = total - (progress.total - progress.done)
+    return replace(last, done=done, total=total)
+
+
+def _silent_s(progress: Progress | None) -> float:
+    """0 unless it is long enough to suggest that Snakemake has died."""
+    silent_s = time.time() - progress.written if progress else 0
+    return silent_s if silent_s > _RUN_SILENT_AFTER_S else 0
 
 
 def _print_run(run: Run, progress: Progress | None, records: Sequence[AttemptRecord]) -> None:
@@ -131,10 +160,14 @@ def _print_nearest(limit: str, job: LiveJob, amounts: str) -> None:
     terminal.say(f"  Nearest to its {limit} limit: {shorten(str(job.job), 60)}, {amounts}")
 
 
-def _print_controller(chain: chains.Chain, *, at_work: bool) -> None:
+def _print_controller(chain: chains.Chain, here: project.Project, *, at_work: bool) -> None:
     terminal.say()
     terminal.say(f"Submitted with `oomaware submit`. Its log: {chain.log}")
-    if not at_work:
+    if chain.has_ended:
+        terminal.say(f"Its last controller has ended. {chain.why_ended}")
+    elif chain.workdir.resolve() != here.directory.resolve():
+        terminal.say(f"For its jobs: oomaware status -d {shlex.quote(str(chain.workdir))}")
+    elif not at_work:
         terminal.say(
             f"Its controller is queued or starting. If `squeue --name {chain.job_name}` shows "
             "none, run `oomaware submit` again."
@@ -142,10 +175,9 @@ def _print_controller(chain: chains.Chain, *, at_work: bool) -> None:
 
 
 def _print_how_to_resume(run: Run, progress: Progress | None, jobs: Sequence[LiveJob]) -> None:
-    silent_s = time.time() - progress.written if progress else 0
     if runs.is_over(run) and (jobs or not run.ended):
         trouble, condition = "Snakemake is no longer running.", "To resume"
-    elif not run.ended and silent_s > _RUN_SILENT_AFTER_S:
+    elif not run.ended and (silent_s := _silent_s(progress)):
         trouble = f"Snakemake (process {run.pid} on {run.host}) is silent for {duration(silent_s)}."
         condition = "If it has died, resume"
     else:

@@ -5,8 +5,8 @@ import os
 from collections.abc import Sequence
 
 from ..errors import UsageError
-from ..slurm.extra import parse_options
-from ..store.chains import Order
+from ..slurm.extra import parse_options, which_of
+from ..store.chains import CARRIED, Order
 from ..units import parse_minutes
 from . import terminal
 from .arguments import Exit, Subparsers, add_command
@@ -59,10 +59,10 @@ def run(args: argparse.Namespace) -> int:
     from ..engine.unattended import submit
 
     sbatch = _sbatch_options(args.sbatch_options, args.time)
-    directory, tmpdir = str(check_options(args.snakemake)), os.environ.get("TMPDIR")
-    started = submit(
-        Order(tuple(args.snakemake), sbatch, os.getcwd(), directory, args.mail, tmpdir)
-    )
+    directory = str(check_options(args.snakemake))
+    carried = {name: os.environ[name] for name in CARRIED if name in os.environ}
+    order = Order(tuple(args.snakemake), sbatch, os.getcwd(), directory, args.mail, carried)
+    started = submit(order, terminal.warn)
     if not isinstance(started, tuple):
         terminal.note(f"SLURM does not take the controller job: {started.words}.")
         return Exit.NO
@@ -76,8 +76,8 @@ def run(args: argparse.Namespace) -> int:
 def _sbatch_options(words: Sequence[str], time: str | None) -> tuple[str, ...]:
     try:
         for flag, _, _ in parse_options(words):
-            if why := _OWNED.get(flag):
-                raise UsageError(f"The controller can't have {flag}: {why}.")
+            if owned := which_of(_OWNED, flag):
+                raise UsageError(f"The controller can't have {owned}: {_OWNED[owned]}.")
     except ValueError as error:
         raise UsageError(f"{error}. Snakemake's options go after `--`.") from None
     try:

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from ..model.attempts import Cause, SlurmStatus
+from ..reporting.failures import closing_summary, final_failures
 from ..slurm import controllers
 from ..slurm.client import Slurm
 from ..slurm.commands import CommandError, Commands
@@ -26,8 +27,8 @@ from ..slurm.extra import take
 from ..slurm.messages import parse_messages
 from ..slurm.sbatch import Accepted, Refusal
 from ..slurm.values import ENDED, State
-from ..store import runs
-from ..store.chains import Chain, Controller
+from ..store import history, runs
+from ..store.chains import CARRIED, Chain, Controller
 
 MAX_IDLE = 3  # controllers in a row without progress
 _PACKAGE = __package__.rpartition(".")[0]
@@ -40,11 +41,9 @@ _JOBS_LEFT = "Jobs that are still out go on: submit again to adopt them, or run 
 
 def queue(chain: Chain, number: int, options: Sequence[str]) -> Accepted | Refusal:
     """Submit the chain's controller with this number."""
-    command = [*_PYTHON, "-m", f"{_PACKAGE}.engine.controller", str(chain.folder)]
-    options = [*options, f"--chdir={chain.order.cwd}"]
-    return controllers.submit(
-        Commands(), [*command, str(number)], options, chain.job_name, str(chain.log)
-    )
+    command = [*_PYTHON, "-m", f"{_PACKAGE}.engine.controller", str(chain.folder), str(number)]
+    slurm = Slurm(Commands(), chain.order.cwd)
+    return controllers.submit(slurm, command, options, chain.job_name, str(chain.log))
 
 
 def idle_after(predecessor: Controller, progress: str, *, jobs_are_moving: bool) -> int:
@@ -58,7 +57,7 @@ class ControllerJob:
     def __init__(self, chain: Chain, number: int) -> None:
         self._chain, self._number = chain, number
         self._record = Controller(os.environ["SLURM_JOB_ID"], socket.gethostname())
-        self._slurm = Slurm(Commands(), chain.order.cwd, ())
+        self._slurm = Slurm(Commands(), chain.order.cwd)
         self._successor: Accepted | None = None
         self._hand_over_at = math.inf
         self._terminated = False
@@ -139,9 +138,8 @@ class ControllerJob:
 
     def _run_snakemake(self) -> int | None:
         """Its exit code; None if it was killed for a hand-over."""
-        environment = {name: value for name, value in os.environ.items() if name != "TMPDIR"}
-        if self._chain.order.tmpdir:
-            environment["TMPDIR"] = self._chain.order.tmpdir
+        environment = {name: value for name, value in os.environ.items() if name not in CARRIED}
+        environment |= self._chain.order.carried
         command = [*_PYTHON, "-m", f"{_PACKAGE}.adapter.controlled", str(self._chain.folder)]
         process = subprocess.Popen(
             [*command, str(self._number)], env=environment, start_new_session=True
@@ -175,9 +173,10 @@ class ControllerJob:
 
     def _queue_successor(self) -> bool:
         if not self._successor:
-            options = take(take(self._chain.order.sbatch, "--dependency")[1], "--begin")[1]
+            options = self._chain.order.sbatch
+            for of_the_first in ("--dependency", "--begin", "--hold"):
+                options = take(options, of_the_first)[1]
             after = f"--dependency=afterany:{self._record.slurm_id}"
-            options = tuple(word for word in options if word not in ("--hold", "-H"))
             reply = queue(self._chain, self._number + 1, [*options, after])
             if isinstance(reply, Accepted):
                 self._successor = reply
@@ -199,7 +198,18 @@ class ControllerJob:
         if self._successor:
             with suppress(CommandError):  # then it starts, finds the chain ended, and exits
                 self._slurm.cancel([self._successor.slurm_id], None)
+        self._list_failures()
         return code
+
+    def _list_failures(self) -> None:
+        """A Snakemake ends with a list of only those that it saw itself."""
+        state = runs.state_dir(self._chain.workdir)
+        files = history.files_by_run(runs.history_dir(state))
+        own = self._chain.own(runs.runs(state))
+        paths = (path for run in own for path in files.get(run.run_id, ()))
+        failed = final_failures(history.read_files(paths))
+        if failed and self._number > 1:
+            print(f"Under all controllers, {closing_summary(failed, self._chain.workdir)}")
 
     def _note(self, **facts: Any) -> None:
         self._record = replace(self._record, **facts)

@@ -7,15 +7,18 @@ import socket
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import UsageError
+from ..model.request import Request
+from ..policy.placement import pending
 from ..slurm.client import Slurm
 from ..slurm.commands import CommandError, Commands
 from ..slurm.sbatch import Accepted, Refusal, Trouble
 from ..slurm.status import lasting_reason
-from ..slurm.values import ENDED
+from ..slurm.survey import survey
+from ..slurm.values import ENDED, State
 from ..store import chains, runs
 from ..store.chains import Chain, Order
 from ..tracking.adoption import cancel_runs
@@ -23,33 +26,40 @@ from .controller import queue
 
 _Warn = Callable[[str], None]
 _DEFAULT_MEMORY = "--mem=2000"
+_LOOKS_S = (0, 1, 3)  # a job has no pending reason until the scheduler has seen it
 _PATIENCE_S = 90.0  # SLURM gives a job 30 s to end, by default
 
 
-def submit(order: Order) -> tuple[Chain, str] | Refusal:
+@dataclass
+class Cancelled:
+    controller: bool
+    snakemakes: int = 0  # started by hand
+    jobs: int = 0
+
+
+def submit(order: Order, warn: _Warn) -> tuple[Chain, str] | Refusal:
     """The new chain, and the id of its first controller."""
-    slurm = Slurm(Commands(), order.directory, ())
+    slurm = Slurm(Commands(), order.directory)
     _refuse_a_second(Path(order.directory), slurm)
     if not any(word.startswith("--mem") for word in order.sbatch):
-        started = _start(replace(order, sbatch=(*order.sbatch, _DEFAULT_MEMORY)), slurm)
-        if not isinstance(started, Refusal):
+        started = _start(replace(order, sbatch=(*order.sbatch, _DEFAULT_MEMORY)), slurm, warn)
+        if not (isinstance(started, Refusal) and started.may_be_the_request):
             return started
-    return _start(order, slurm)  # some sites refuse every flag for memory
+    return _start(order, slurm, warn)  # some sites refuse every flag for memory
 
 
-def cancel(directory: Path, warn: _Warn) -> tuple[bool, list[str]]:
-    """Whether there was a chain, and the ids of the other jobs that were cancelled."""
-    slurm = Slurm(Commands(), str(directory), ())
+def cancel(directory: Path, warn: _Warn) -> Cancelled:
+    slurm = Slurm(Commands(), str(directory))
     live = chains.unfinished(directory)
-    cancelled = []
+    cancelled = Cancelled(controller=bool(live))
     try:
         _end_controllers(live, slurm, warn)
         for workdir in {directory.resolve(), *(chain.workdir.resolve() for chain in live)}:
-            _stop_snakemakes(workdir, warn)
-            cancelled += cancel_runs(runs.state_dir(workdir), slurm)
+            cancelled.snakemakes += _stop_snakemakes(workdir, warn)
+            cancelled.jobs += len(cancel_runs(runs.state_dir(workdir), slurm))
     except CommandError as error:
         raise UsageError(f"{error}. Jobs may still be out: run `oomaware cancel` again.") from None
-    return bool(live), cancelled
+    return cancelled
 
 
 def _refuse_a_second(directory: Path, slurm: Slurm) -> None:
@@ -69,27 +79,33 @@ def _refuse_a_second(directory: Path, slurm: Slurm) -> None:
         chain.end("Its controllers were gone.")
 
 
-def _start(order: Order, slurm: Slurm) -> tuple[Chain, str] | Refusal:
+def _start(order: Order, slurm: Slurm, warn: _Warn) -> tuple[Chain, str] | Refusal:
     chain = Chain.create(order)
     reply = queue(chain, 1, order.sbatch)
     if isinstance(reply, Accepted) or reply.trouble == Trouble.UNCERTAIN:
         with suppress(CommandError):
-            reply = _look_up(chain, slurm) or reply
+            reply = _look_up(chain, slurm, warn) or reply
     if isinstance(reply, Accepted):
         return chain, reply.slurm_id
     shutil.rmtree(chain.folder)  # a job that was accepted after all can't run without it
     return reply
 
 
-def _look_up(chain: Chain, slurm: Slurm) -> Accepted | Refusal | None:
+def _look_up(chain: Chain, slurm: Slurm, warn: _Warn) -> Accepted | Refusal | None:
     """What the queue says of the first controller. SLURM accepts some that can never start."""
-    jobs = [job for job in slurm.queue(None) if job.name == chain.job_name]
-    if not jobs:
-        return None
-    first = min(jobs, key=lambda job: int(job.slurm_id))
-    if lasting_reason(first) and "," not in first.partition:
-        slurm.cancel([first.slurm_id], None)
-        return Refusal(Trouble.PERMANENT, f"it would pend for ever, for {first.reason}")
+    for pause in _LOOKS_S:
+        time.sleep(pause)
+        jobs = [job for job in slurm.queue(None) if job.name == chain.job_name]
+        if not jobs:
+            return None
+        first = min(jobs, key=lambda job: int(job.slurm_id))
+        if first.reason or first.state != State.PENDING:
+            break
+    if lasting_reason(first):
+        if why := pending.objection(survey(slurm.commands), Request(), first):
+            slurm.cancel([first.slurm_id], None)
+            return Refusal(Trouble.PERMANENT, f"it would pend for ever ({first.reason}): {why}")
+        warn(f"The controller pends for {first.reason}, which waiting may not clear.")
     return Accepted(first.slurm_id)
 
 
@@ -111,18 +127,20 @@ def _end_controllers(live: Collection[Chain], slurm: Slurm, warn: _Warn) -> None
         chain.end("It was cancelled.")
 
 
-def _stop_snakemakes(workdir: Path, warn: _Warn) -> None:
+def _stop_snakemakes(workdir: Path, warn: _Warn) -> int:
     """Those started by hand. After SIGTERM, Snakemake submits no more and ends with its jobs."""
-    state = runs.state_dir(workdir)
-    out = {journal.run_id for journal in runs.journals(state) if journal.open_entries()}
+    state, stopped = runs.state_dir(workdir), 0
+    with_jobs = {journal.run_id for journal in runs.journals(state) if journal.open_entries()}
     for run in runs.runs(state):
-        if run.run_id not in out or runs.is_over(run):
+        if runs.is_over(run):
             continue
-        if run.host != socket.gethostname():
-            warn(f"If Snakemake still runs on {run.host} (pid {run.pid}), stop it there.")
-        elif _is_snakemake_in(workdir, run.pid):
+        if run.host == socket.gethostname() and _is_snakemake_in(workdir, run.pid):
             with suppress(ProcessLookupError):
                 os.kill(run.pid, signal.SIGTERM)
+                stopped += 1
+        elif run.host != socket.gethostname() and run.run_id in with_jobs:
+            warn(f"If Snakemake still runs on {run.host} (pid {run.pid}), stop it there.")
+    return stopped
 
 
 def _is_snakemake_in(workdir: Path, pid: int) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..model.attempts import AttemptRecord, Cause
 from ..units import counted
 from .job_logs import LogEnd, rule_log_ends, slurm_log_ends
-from .jobs import in_order, jobs_of, was_refused
+from .jobs import in_order, job_key, was_refused
 from .text import ending_name, escape_controls
 
 _CLOSING_ENTRIES = 10
@@ -26,14 +26,13 @@ class _Failure:
 
 
 def final_failures(records: Iterable[AttemptRecord]) -> list[AttemptRecord]:
-    """Of one run's records, the last of each job that was given up.
+    """Of the records of one run, or of one chain of controllers, the last of each job given up.
 
     0.1.0 did not mark those, so there it is each job that neither succeeded nor was cancelled.
     """
-    records = list(records)
-    if any(record.gave_up or record.sizing or record.imported for record in records):
-        return [record for record in records if record.gave_up]
-    lasts = (job.attempts[-1] for job in jobs_of(records))
+    lasts = {job_key(record): record for record in records}.values()
+    if any(last.gave_up or last.sizing or last.imported for last in lasts):
+        return [last for last in lasts if last.gave_up]
     return [last for last in lasts if last.outcome not in (Cause.SUCCESS, Cause.CANCELLED)]
 
 

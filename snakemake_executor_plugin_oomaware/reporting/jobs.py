@@ -44,12 +44,16 @@ def by_rule(records: Iterable[AttemptRecord]) -> dict[str, list[AttemptRecord]]:
     return dict(rules)
 
 
+def job_key(record: AttemptRecord) -> object:
+    return record.job.rule, frozenset(record.job.wildcards.items())
+
+
 def jobs_of(records: Iterable[AttemptRecord]) -> list[Job]:
     """Attempts with the same rule and wildcards are one job; after a success it is a new one."""
     jobs: list[list[AttemptRecord]] = []
     unfinished: dict[object, list[AttemptRecord]] = {}
     for record in in_order(records):
-        key = (record.job.rule, frozenset(record.job.wildcards.items()))
+        key = job_key(record)
         if key not in unfinished:
             jobs.append(unfinished.setdefault(key, []))
         unfinished[key].append(record)

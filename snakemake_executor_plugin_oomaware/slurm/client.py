@@ -14,7 +14,7 @@ from .script import script
 from .status import SACCT_FORMAT, SQUEUE_FORMAT, parse_sacct, parse_squeue
 from .values import split_id
 
-SBATCH_TIMEOUT_S = 150.0  # sbatch retries a busy controller for 120 s by itself
+_SBATCH_TIMEOUT_S = 150.0  # sbatch retries a busy controller for 120 s by itself
 _IDS_PER_CALL = 2000
 _CLOCKS_DIFFER_S = 86400
 _NOTHING_TO_DO = re.compile(
@@ -27,7 +27,7 @@ _COMPLAINT = re.compile(r"^(scancel|scontrol|slurm_\w+|\d+_[\d,-]+)\b.*: |for jo
 class Slurm:
     commands: Commands
     workdir: str
-    companion: Sequence[str]
+    companion: Sequence[str] = ()
     job_environment: Mapping[str, str] = field(default_factory=dict)
     common_arguments: Sequence[str] = ()
     local_cluster: str = ""
@@ -84,11 +84,15 @@ class Slurm:
             self._change(["scontrol", *on(cluster), "update", jobs, *settings])
 
     def _sbatch(self, submission: Submission, text: str, *flags: str) -> str | Refusal:
-        arguments = [*flags, *self.common_arguments, *sbatch.arguments(submission, self.workdir)]
+        own = sbatch.arguments(submission, self.workdir)
+        return self.run_sbatch([*flags, *self.common_arguments, *own], text)
+
+    def run_sbatch(self, arguments: Sequence[str], text: str) -> str | Refusal:
+        """What sbatch prints when it is given this script, or why it did not take it."""
         env = {**without_enclosing_job(os.environ), **self.job_environment}
         try:
             return self.commands.run(
-                ["sbatch", *arguments], stdin=text, env=env, timeout=SBATCH_TIMEOUT_S
+                ["sbatch", *arguments], stdin=text, env=env, timeout=_SBATCH_TIMEOUT_S
             )
         except CommandError as error:
             if error.timed_out:

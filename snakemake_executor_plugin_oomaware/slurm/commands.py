@@ -87,7 +87,7 @@ class Commands:
                     start_new_session=True,  # Ctrl-C must not kill sbatch before it names its job
                 )
         except OSError as error:
-            raise CommandError(argv[0], error.strerror or str(error)) from error
+            raise CommandError(argv[0], f"{argv[0]}: {error.strerror or error}") from error
         try:
             stdout, stderr = self._communicate(process, argv[0], timeout)
         finally:

@@ -1,37 +1,30 @@
 """What `oomaware submit` asks of SLURM for its controller jobs."""
 
-import os
 import re
 import shlex
 from collections.abc import Sequence
 
 from ..model.attempts import SlurmStatus
 from . import sbatch
-from .client import SBATCH_TIMEOUT_S
-from .commands import CommandError, Commands, without_enclosing_job
-from .sbatch import Accepted, Refusal, Trouble
+from .client import Slurm
+from .commands import Commands
+from .sbatch import Accepted, Refusal
+from .status import is_held
 from .values import ENDED, State
 
 _WAITS_ITS_TURN = re.compile(r"|Priority|Resources|Licenses|\w*(Grp|MaxJobs|PerUser|PerAcc)\w*")
 
 
 def submit(
-    commands: Commands, command: Sequence[str], options: Sequence[str], name: str, log: str
+    slurm: Slurm, command: Sequence[str], options: Sequence[str], name: str, log: str
 ) -> Accepted | Refusal:
     output = log.replace("\\", "\\\\") if "\\" in log else log.replace("%", "%%")
     own = [f"--job-name={name}", f"--output={output}", "--open-mode=append", "--export=ALL"]
-    try:
-        reply = commands.run(
-            ["sbatch", "--parsable", "--no-requeue", *own, *options],
-            stdin=f"#!/bin/sh\nexec {shlex.join(command)}\n",
-            env=without_enclosing_job(os.environ),
-            timeout=SBATCH_TIMEOUT_S,
-        )
-    except CommandError as error:
-        if error.timed_out:
-            return Refusal(Trouble.UNCERTAIN, str(error))
-        return sbatch.classify(error.message)
-    return sbatch.parse_reply(reply)
+    said = slurm.run_sbatch(
+        ["--parsable", "--no-requeue", *own, f"--chdir={slurm.workdir}", *options],
+        f"#!/bin/sh\nexec {shlex.join(command)}\n",
+    )
+    return sbatch.parse_reply(said) if isinstance(said, str) else said
 
 
 def mail_at_end(commands: Commands, slurm_id: str, address: str) -> None:
@@ -44,4 +37,4 @@ def is_moving(status: SlurmStatus) -> bool:
     """Whether a job runs, or will when its turn comes."""
     if status.state == State.PENDING:
         return bool(_WAITS_ITS_TURN.fullmatch(status.reason))
-    return status.state not in ENDED and "HOLD" not in status.state
+    return status.state not in ENDED and not is_held(status)

@@ -1,11 +1,11 @@
-"""The resource `slurm_extra`: split as a shell would, but never given to one."""
+"""sbatch options that the user wrote, as in `slurm_extra`. They are never given to a shell."""
 
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 OWNED = {
-    "--job-name": "jobs are found by name; use --oomaware-jobname-prefix",
+    "--job-name": "jobs are found by name; use --oomaware-jobname",
     "--output": "use --oomaware-logdir",
     "--error": "use --oomaware-logdir",
     "--open-mode": "a requeued job must keep its log",
@@ -20,27 +20,13 @@ OWNED = {
     "--quiet": "sbatch must name the job",
     "--test-only": "sbatch must submit the job",
 }
-_LONG = {
-    "-J": "--job-name",
-    "-o": "--output",
-    "-e": "--error",
-    "-t": "--time",
-    "-a": "--array",
-    "-p": "--partition",
-    "-W": "--wait",
-    "-Q": "--quiet",
-    "-M": "--clusters",
-    "-q": "--qos",
-    "-A": "--account",
-    "-C": "--constraint",
-    "-x": "--exclude",
-    "-c": "--cpus-per-task",
-    "-n": "--ntasks",
-    "-N": "--nodes",
-    "-G": "--gpus",
-    "-D": "--chdir",
-    "--cluster": "--clusters",
-}
+_SHORT = (
+    "a:array A:account b:begin B:extra-node-info c:cpus-per-task C:constraint d:dependency D:chdir "
+    "e:error F:nodefile G:gpus H:hold i:input J:job-name k:no-kill L:licenses m:distribution "
+    "M:clusters n:ntasks N:nodes o:output O:overcommit p:partition q:qos Q:quiet s:oversubscribe "
+    "S:core-spec t:time v:verbose w:nodelist W:wait x:exclude"
+)
+_LONG = {f"-{each[0]}": f"--{each[2:]}" for each in _SHORT.split()} | {"--cluster": "--clusters"}
 _VALUE_IS_OPTIONAL = {"--nice", "--exclusive", "--propagate", "--no-kill", "--oom-kill-step"}
 
 
@@ -52,7 +38,7 @@ def split_extra(text: str) -> tuple[str, ...]:
     for flag, value, spelled in parse_options(words):
         if flag in _VALUE_IS_OPTIONAL and len(spelled) > 1:
             raise ValueError(f"sbatch would take {value!r} for a script; write '{flag}={value}'")
-        owned = flag if flag in OWNED else _abbreviated(flag)
+        owned = which_of(OWNED, flag)
         if owned and (owned, value) != ("--open-mode", "append"):
             raise ValueError(f"it can't set {owned}: {OWNED[owned]}")
     return tuple(words)
@@ -98,6 +84,6 @@ def parse_options(words: Sequence[str]) -> Iterator[tuple[str, str, list[str]]]:
         yield _LONG.get(flag, flag), value, spelled
 
 
-def _abbreviated(flag: str) -> str | None:
-    """sbatch accepts any unambiguous start of a long option."""
-    return next((owned for owned in OWNED if len(flag) > 3 and owned.startswith(flag)), None)
+def which_of(options: Collection[str], flag: str) -> str | None:
+    """The one that the flag means. sbatch accepts any unambiguous start of a long option."""
+    return next((each for each in sorted(options) if len(flag) > 3 and each.startswith(flag)), None)

@@ -42,6 +42,11 @@ class Refusal:
     trouble: Trouble
     words: str
 
+    @property
+    def may_be_the_request(self) -> bool:
+        """Rather than the moment: only then could another request help."""
+        return self.trouble in (Trouble.PERMANENT, Trouble.UNKNOWN)
+
 
 _OWN_LINE = re.compile(r"sbatch: (error|fatal):|(sbatch: )?allocation failure:")
 _LAST_WORD = re.compile(r"submission failed|allocation failure")  # the latter with --test-only
@@ -53,7 +58,7 @@ _TROUBLES = {
     r"|Resource temporarily unavailable|Unable to create job record|MaxJobCount limit"
     r"|Requested nodes are busy|Required partition not available|Connection refused"
     r"|Communication connection failure|problem talking to the database"
-    r"|System submissions disabled",
+    r"|System submissions disabled|Required node not available",
     Trouble.BAD_ARRAY: r"Invalid job array specification",
     Trouble.PERMANENT: r"Invalid (partition name|account or account|node name|time specified)"
     r"|Invalid (qos|feature|license|wckey|generic resource \(gres\)|--[\w-]+) specification"

@@ -5,9 +5,9 @@ Each chain has a folder, which the commands, the controllers and their Snakemake
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -17,6 +17,8 @@ from ..jobstep.spool import owner_only, write_json
 from . import runs
 
 _T = TypeVar("_T")
+# A controller job does not get these as the user has them, but its Snakemake must.
+CARRIED = ("TMPDIR", "SBATCH_CLUSTERS", "SLURM_CLUSTERS")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +30,7 @@ class Order:
     cwd: str
     directory: str  # Snakemake's, before any `workdir:`
     mail: str | None = None  # "": to SLURM's default address
-    tmpdir: str | None = None  # the user's, as a site may give each job its own
+    carried: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +93,10 @@ class Chain:
         return (self.folder / "ended.json").exists()
 
     @property
+    def why_ended(self) -> str:
+        return self._noted("ended")
+
+    @property
     def must_stop(self) -> bool:
         return self.has_ended or (self.folder / "stop").exists()
 
@@ -149,12 +155,16 @@ class Chain:
             with suppress(OSError), lock.open("rb") as file:
                 if file.readline().strip() == self.lock_mark.encode():
                     lock.unlink()
+        state = runs.state_dir(self.workdir)
+        for run in self.own(runs.runs(state)):
+            if run.ended is None:
+                runs.end(state, run)
+
+    def own(self, candidates: Iterable[runs.Run]) -> list[runs.Run]:
+        """Those that are its Snakemakes' runs: one for each controller that had a job."""
         found = (_read(path, Controller) for path in self.folder.glob("[0-9]*.json"))
         ours = {(controller.host, controller.pid) for controller in found if controller}
-        state = runs.state_dir(self.workdir)
-        for run in runs.runs(state):
-            if run.ended is None and (run.host, run.pid) in ours:
-                runs.end(state, run)
+        return [run for run in candidates if (run.host, run.pid) in ours]
 
     def _write(self, name: str, value: object) -> None:
         write_json(str(self.folder / f"{name}.json"), msgspec.to_builtins(value))
@@ -167,14 +177,18 @@ class Chain:
 
 
 def unfinished(directory: Path) -> list[Chain]:
-    """The user's chains in the directory that have not ended. A copy of a directory has none."""
+    """The user's own."""
+    found = (chain for chain in started_in(directory) if not chain.has_ended)
+    return [chain for chain in found if chain.folder.stat().st_uid == os.getuid()]
+
+
+def started_in(directory: Path) -> list[Chain]:
+    """Oldest first. A copy of a directory has none."""
     found = (Chain.open(folder) for folder in sorted(_root(directory).glob("*")))
     return [
         chain
         for chain in found
         if chain
-        and chain.folder.stat().st_uid == os.getuid()
-        and not chain.has_ended
         and (_is_same(directory, chain.order.directory) or _is_same(directory, chain.workdir))
     ]
 

@@ -108,6 +108,8 @@ def test_a_hand_over_waits_for_a_local_rule_and_a_failure_is_not_run_again(proje
 
     run.await_end()
     assert "Snakemake exited with code 1" in run.log
+    assert "Under all controllers, 1 job failed" in run.log
+    assert "1 job failed" in project.run("oomaware", "explain", "--failed").stdout
     assert sorted(lines(project)) == ["bad", "here", "long"]
     assert lines(project, "here") == lines(project, "out/long") == WHOLE
 

@@ -3,13 +3,18 @@
 import os
 import shutil
 import socket
+from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
 from snakemake_executor_plugin_oomaware import cli
+from snakemake_executor_plugin_oomaware.engine import unattended
 from snakemake_executor_plugin_oomaware.engine.controller import idle_after
 from snakemake_executor_plugin_oomaware.model.attempts import SlurmStatus
+from snakemake_executor_plugin_oomaware.model.cluster import Cluster, Partition
 from snakemake_executor_plugin_oomaware.slurm.controllers import is_moving
+from snakemake_executor_plugin_oomaware.slurm.sbatch import Accepted
 from snakemake_executor_plugin_oomaware.store import chains, runs
 from snakemake_executor_plugin_oomaware.store.chains import Chain, Controller, Order
 
@@ -90,6 +95,7 @@ def test_which_jobs_are_moving(state, reason, moving):
         ("--time soon -- -j1", "Bad --time 'soon'"),
         ("--mail-type=END -- -j1", "use --mail"),
         ("-J name -- -j1", "found by name"),
+        ("--job=name -- -j1", "can't have --job-name"),
         ("all", "options go after `--`"),
         ("--profile cluster", "options go after `--`"),
         ("--", "--jobs 100"),
@@ -105,3 +111,23 @@ def test_what_submit_refuses(tmp_path, monkeypatch, capsys, words, complaint):
     assert cli.main(["submit", *words.split()]) == 2
     assert complaint in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("reason", "cancelled"), [("PartitionTimeLimit", 1), ("InvalidAccount", 0)]
+)
+def test_a_controller_is_cancelled_only_on_two_witnesses(chain, monkeypatch, reason, cancelled):
+    site = Cluster(partitions={"short": Partition("short", max_runtime=60)})
+    monkeypatch.setattr(unattended, "survey", lambda commands: site)
+    monkeypatch.setattr(unattended.Chain, "create", lambda order: chain)
+    monkeypatch.setattr(unattended.chains, "unfinished", lambda directory: [])
+    slurm, warnings = Mock(), []
+    facts = {"partition": "short", "runtime": 120, "name": chain.job_name}
+    slurm.queue.return_value = [SlurmStatus("7", "PENDING", reason, **facts)]
+    monkeypatch.setattr(unattended, "Slurm", lambda *_: slurm)
+    monkeypatch.setattr(unattended, "queue", lambda *_: Accepted("7"))
+
+    started = unattended.submit(replace(chain.order, sbatch=("--mem=1G",)), warnings.append)
+
+    assert (slurm.cancel.call_count, len(warnings)) == (cancelled, 1 - cancelled)
+    assert "at most 60 minutes" in started.words if cancelled else started == (chain, "7")

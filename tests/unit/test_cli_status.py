@@ -1,6 +1,7 @@
 """`oomaware status`, on the files that a run and its jobs write."""
 
 import json
+import os
 import re
 import socket
 import time
@@ -14,7 +15,7 @@ from snakemake_executor_plugin_oomaware.model.request import Request
 from snakemake_executor_plugin_oomaware.store import chains, runs
 from snakemake_executor_plugin_oomaware.store.history import History
 from snakemake_executor_plugin_oomaware.store.journal import JournalEntry
-from tests.unit.made_up_history import attempt
+from tests.unit.made_up_history import attempt, store
 
 COMMAND = ("/env/bin/snakemake", "--config", "a=b c", "--", "out")
 
@@ -143,3 +144,32 @@ def test_explain_sends_a_live_job_to_status(live, capsys):
     live.submit("align", 1000)
     assert main(["explain", "7"]) == 1
     assert "oomaware status" in capsys.readouterr().err
+
+
+def test_a_controller_that_failed_before_any_job_is_shown(tmp_path, capsys):
+    chain = chains.Chain.create(chains.Order((), (), str(tmp_path), str(tmp_path)))
+    chain.end("Snakemake exited with code 1.")
+    assert main(["status", "-d", str(tmp_path)]) == 0
+    out = capsys.readouterr().out
+    assert "exited with code 1" in out and str(chain.log) in out
+
+
+def test_the_runs_of_one_submit_count_as_one(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    state = runs.state_dir(tmp_path)
+    chain = chains.Chain.create(chains.Order((), (), str(tmp_path), str(tmp_path)))
+    chain.record(1, chains.Controller("7", socket.gethostname(), os.getpid()))
+    failed = {"outcome": Cause.OOM, "gave_up": True}
+    first = [attempt(sample=name, run_id="r1", **failed) for name in ("bad", "mended")]
+    store(tmp_path, [*first, attempt(sample="mended", run_id="r2")])
+    runs.write_progress(state, "r1", runs.Progress(4, 10))
+    runs.write_progress(state, "r2", runs.Progress(2, 5))  # one job ended between the two
+
+    said = []
+    for command in (["status"], ["explain", "--failed"], ["report"]):
+        assert main(command) == 0
+        said.append(capsys.readouterr().out)
+
+    assert "7 of 10 jobs done, 1 failed" in said[0]
+    assert "1 job failed" in said[1] and "sample=bad" in said[1]
+    assert "2 jobs, 3 attempts" in said[2]

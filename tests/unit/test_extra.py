@@ -38,7 +38,7 @@ def test_any_quoted_value_arrives_unchanged(value):
         ("--nice=5 --mem-per-cpu 1G", "mem_mb_per_cpu"),
         ("-t5", "runtime"),
         ("--part=big", "slurm_partition"),
-        ("'-J name'", "--oomaware-jobname-prefix"),
+        ("'-J name'", "use --oomaware-jobname"),
         ("--open-mode=truncate", "keep its log"),
         ("--nice 5", "'--nice=5'"),
         ("nice=5", "'--nice=5'"),
