@@ -50,6 +50,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UsageError, OSError) as error:
         terminal.note(f"oomaware: error: {error}")
         return Exit.USAGE
+    except ModuleNotFoundError as error:
+        if str(error.name).partition(".")[0] != "snakemake":
+            raise
+        terminal.note("oomaware: error: this command needs Snakemake in the same environment.")
+        return Exit.USAGE
     return int(code)
 
 
@@ -68,8 +73,10 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     args, unknown = parser.parse_known_args(argv[:end])
     if "sbatch_options" in args:
         args.sbatch_options = unknown
-    elif unknown or not args.snakemake_options:
+    elif not args.snakemake_options:
         return parser.parse_args(argv)
+    elif unknown:
+        raise UsageError(f"Unknown here: {' '.join(unknown)}. Snakemake's options go after `--`.")
     args.snakemake = argv[end + 1 :]
     return args
 

@@ -9,19 +9,20 @@ from ..adapter.upcoming import Upcoming
 from ..adapter.workflow import WorkflowView
 from ..config import options
 from ..errors import UsageError
+from ..model.job import JobSpec
 from ..model.request import Request
-from ..policy.sizing.planner import Stop
-from ..reporting.forecast import Forecast, PlannedJob, summarise
+from ..policy.sizing.planner import Plan, Stop
+from ..reporting.forecast import Forecast, PlannedJob, forecast_rule
+from ..reporting.text import one_line
 from ..slurm.client import Slurm
 from ..slurm.commands import Commands
-from ..slurm.sbatch import Trouble
 from ..store import runs
 from ..store.history import History
 from . import preflight
 from .clusters import ClusterCache
 from .engine import planner_for
 
-_MOST_TESTS = 6  # calls of sbatch for one rule
+_MOST_TESTS = 6  # requests of one rule
 _SIZES = frozenset({"mem_mb", "runtime"})
 
 
@@ -40,13 +41,13 @@ class _DryRun:
         commands = Commands(view.calls_per_second or 10.0)
         self._clusters = ClusterCache(config, commands, self._warnings.append)
         self._slurm = Slurm(commands, str(view.start_dir), (), {}, config.sbatch_arguments)
-        history = view.start_dir / (
-            settings.history_dir or runs.state_dir(view.workdir) / "history"
+        history = runs.history_for(
+            settings.history_dir, view.start_dir, runs.state_dir(view.workdir)
         )
         self._planner = planner_for(
             config, History(history, "", self._warnings.append), self._clusters, str(view.workdir)
         )
-        self._doubts: dict[Request, str] = {}
+        self._plans: dict[Request, tuple[JobSpec, Plan]] = {}  # one job's for each request
 
     def forecast(self) -> Forecast:
         by_rule: dict[str, list[PlannedJob]] = {}
@@ -57,7 +58,7 @@ class _DryRun:
         except UsageError:  # a bad resource is shown with its rule
             if not any(job.problem for jobs in by_rule.values() for job in jobs):
                 raise
-        rules = [summarise(rule, self._tested(jobs)) for rule, jobs in by_rule.items()]
+        rules = [forecast_rule(rule, self._tested(jobs)) for rule, jobs in by_rule.items()]
         warnings = list(dict.fromkeys(self._warnings))
         return Forecast(rules, self._upcoming.local_count, self._upcoming.checkpoints, warnings)
 
@@ -69,25 +70,32 @@ class _DryRun:
             plan = self._planner.first(spec, spec.attempt)
         except Exception as error:  # the Snakefile's own code
             if self._upcoming.lacks_input(job):
-                why = f"its resources or params can't be worked out before its input is: {error}"
+                why = f"without its input, which is yet to be made: {one_line(error)}"
                 return PlannedJob(rule, reason=why, unknown=_SIZES)
-            return PlannedJob(rule, problem=str(error), unknown=_SIZES)
+            return PlannedJob(rule, problem=one_line(error), unknown=_SIZES)
         if isinstance(plan, Stop):
             declared = spec.at(spec.attempt)
-            return PlannedJob(rule, declared.request if declared else None, problem=plan.reason)
-        request, waiting = plan.request, self._upcoming.unknown_resources(job)
-        self._doubts[request] = plan.doubt
-        missing = {"mem_mb": waiting, "runtime": waiting - {"mem", "mem_mb", "mem_mib"}}
-        unknown = frozenset(n for n in _SIZES if missing[n] and not getattr(request, n))
+            problem = plan.reason.removeprefix(f"Rule {rule}: ")
+            return PlannedJob(rule, declared.request if declared else None, problem=problem)
+        self._plans[plan.request] = spec, plan
+        waiting = self._upcoming.unknown_resources(job)
+        may_set = {"mem_mb": waiting, "runtime": {name for name in waiting if name[:3] != "mem"}}
+        unknown = frozenset(n for n in _SIZES if may_set[n] and not getattr(plan.request, n))
         why = f"{' and '.join(sorted(unknown))} will follow from input that is yet to be made"
         return PlannedJob(
             rule,
-            request,
-            request.partition or self._default_partition(request),
-            "; ".join(filter(None, [plan.reason, why if unknown else ""])),
-            self._planner.expected_s(spec),
+            **self._sized(plan, why if unknown else ""),
+            expected_s=self._planner.expected_s(spec),
             unknown=unknown,
         )
+
+    def _sized(self, plan: Plan, remark: str = "") -> dict[str, Any]:
+        request = plan.request
+        return {
+            "request": request,
+            "partition": request.partition or self._default_partition(request),
+            "reason": "; ".join(filter(None, [plan.reason, remark])),
+        }
 
     def _default_partition(self, request: Request) -> str:
         is_home = request.clusters == self._config.default_clusters
@@ -95,13 +103,10 @@ class _DryRun:
 
     def _tested(self, jobs: list[PlannedJob]) -> list[PlannedJob]:
         requests = [job.request for job in jobs if job.request and not job.problem]
-        problems = {each: self._test(jobs[0].rule, each) for each in self._to_test(requests)}
-        return [
-            replace(job, problem=problem)
-            if job.request and (problem := problems.get(job.request))
-            else job
-            for job in jobs
-        ]
+        found: dict[Request | None, dict[str, Any]] = {
+            request: self._test(*self._plans[request]) for request in self._to_test(requests)
+        }
+        return [replace(job, **found.get(job.request, {})) for job in jobs]
 
     def _to_test(self, requests: list[Request]) -> list[Request]:
         """One that we doubt, and for each partition, account and so on, the largest."""
@@ -109,22 +114,29 @@ class _DryRun:
         for request in requests:
             kind = replace(request, mem_mb=None, runtime=None, threads=1, cpus_per_task=None)
             kinds.setdefault(kind, []).append(request)
-        doubted = [request for request in requests if self._doubts[request]][:1]
+        doubted = [request for request in requests if self._plans[request][1].doubt][:1]
         largest = (request for alike in kinds.values() for request in _largest(alike))
         return list(dict.fromkeys([*doubted, *largest]))[:_MOST_TESTS]
 
-    def _test(self, rule: str, request: Request) -> str:
-        """Why the request could never start; "" if it can."""
-        refusal, doubt = self._slurm.test_only(request), self._doubts[request]
+    def _test(self, spec: JobSpec, plan: Plan) -> dict[str, Any]:
+        """The fields of a PlannedJob that SLURM's answer changes."""
+        rule, refusal = spec.identity.rule, self._slurm.test_only(plan.request)
         if refusal is None:
-            if doubt:
-                self._warnings.append(f"Rule {rule} passes sbatch's test, but may pend: {doubt}.")
-            return ""
-        if refusal.trouble in (Trouble.PERMANENT, Trouble.UNKNOWN):
-            doubt = self._clusters.doubt(request)
-            return "; ".join(filter(None, [doubt, f"sbatch says: {refusal.words}"]))
-        self._warnings.append(f"Rule {rule} could not be checked: {refusal.words}.")
-        return ""
+            # SLURM accepts jobs beyond its limits, and lets them pend. A plugin may mend them.
+            if plan.doubt and not self._clusters.placer(plan.request).may_reroute:
+                return {"problem": f"{plan.doubt}; sbatch would take it, and it would pend"}
+            if plan.doubt:
+                self._warnings.append(f"Rule {rule} may pend for ever: {plan.doubt}.")
+            return {}
+        if not refusal.may_be_the_request:
+            self._warnings.append(f"Rule {rule} could not be checked: {refusal.words}.")
+            return {}
+        smaller = self._planner.refused(spec, plan, refusal.words)
+        if isinstance(smaller, Plan):  # the size was ours, and a run would take it back
+            return self._sized(smaller) | self._test(spec, smaller)
+        summed = "the request is the sum of the group's members" if spec.group else ""
+        causes = [self._clusters.doubt(plan.request), summed, f"sbatch says: {refusal.words}"]
+        return {"problem": "; ".join(filter(None, causes))}
 
 
 def _largest(requests: list[Request]) -> Iterator[Request]:

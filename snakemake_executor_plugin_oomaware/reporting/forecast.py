@@ -56,7 +56,7 @@ class Forecast:
         return not self.checkpoints and None not in hours
 
 
-def summarise(rule: str, jobs: Sequence[PlannedJob]) -> RuleForecast:
+def forecast_rule(rule: str, jobs: Sequence[PlannedJob]) -> RuleForecast:
     requests = [job.request for job in jobs if job.request]
     memory = [request.node_mem_mb for request in requests if request.node_mem_mb]
     runtimes = [request.runtime for request in requests if request.runtime]
@@ -72,13 +72,13 @@ def summarise(rule: str, jobs: Sequence[PlannedJob]) -> RuleForecast:
         cpu_hours=_hours(jobs, _cpus),
         gb_hours=_hours(jobs, _gigabytes),
         reasons=_folded([job.reason for job in jobs]),
-        problems=_folded([job.problem for job in jobs]),
+        problems=_folded([job.problem for job in jobs], "at least "),
     )
 
 
 def _cpus(request: Request) -> float:
-    in_tasks = (request.tasks or 1) * (request.cpus_per_task or 1)
-    return max(in_tasks, request.node_cpus * (request.nodes or 1))
+    """With those that SLURM is known to add."""
+    return max(request.job_cpus, request.mem_cpus * (request.nodes or 1))
 
 
 def _gigabytes(request: Request) -> float:
@@ -97,11 +97,11 @@ def _hours(jobs: Sequence[PlannedJob], amount: Callable[[Request], float]) -> fl
     return total
 
 
-def _folded(texts: Sequence[str]) -> list[str]:
+def _folded(texts: Sequence[str], bound: str = "") -> list[str]:
     """The commonest, each with its number of jobs unless it holds for all."""
     counts = Counter(filter(None, texts))
     shown = counts.most_common(_MOST_REASONS)
-    lines = [t if n == len(texts) else f"{n} of {len(texts)} jobs: {t}" for t, n in shown]
+    lines = [t if n == len(texts) else f"{bound}{n} of {len(texts)} jobs: {t}" for t, n in shown]
     if rest := counts.total() - sum(n for _, n in shown):
         lines.append(f"{rest} of {len(texts)} jobs: others")
     return lines

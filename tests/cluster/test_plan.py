@@ -90,7 +90,8 @@ def tight_qos(project):
 
 @pytest.mark.parametrize("enforced", ["ALL", "NO"])
 def test_what_can_never_start_is_named(project, tight_qos, enforced):
-    project.cluster.reconfigure(slurm_conf=(f"EnforcePartLimits={enforced}",))
+    limits = (f"EnforcePartLimits={enforced}", "AccountingStorageEnforce=limits,qos")
+    project.cluster.reconfigure(slurm_conf=limits)
     wrong = {
         "huge": "mem_mb=lambda wildcards: 900_000 if wildcards.n == '2' else 300",
         "above_partition": "mem_mb=8000",
@@ -107,14 +108,24 @@ def test_what_can_never_start_is_named(project, tight_qos, enforced):
     project.snakefile(text)
 
     said = project.run("oomaware", "plan", "--", ok=False)
-    print(said.output)
 
-    assert said.code == 1
+    assert (said.code, "Traceback" in said.stderr) == (1, False), said.output
     assert {rule for rule in each if f"Rule {rule} can't start" in said.stdout} == set(wrong)
     assert project.jobs() == []
 
 
-def test_a_bad_setting_is_an_error(project):
-    project.snakefile("rule a:\n output: 'a'\n shell: 'touch a'")
-    said = project.run("oomaware", "plan", "--", "--oomaware-max-mem=lots", ok=False)
-    assert (said.code, "Bad --oomaware-max-mem" in said.stderr) == (2, True)
+def test_a_learned_size_that_the_site_refuses_is_taken_back(project):
+    project.snakefile("""
+        rule heavy:
+            output: "heavy"
+            resources: mem_mb=300, oom_exit_codes=9
+            shell: "echo {resources.mem_mb}; exit 9"
+    """)
+    project.snakemake(*QUICK, ok=False)
+    project.wrap("sbatch", '[[ "$*" =~ --mem=[34] ]] && exec $REAL "$@"; echo No. >&2; exit 1')
+
+    planned, rules = plan(project)
+
+    assert planned["can_start"]
+    assert 300 < rules["heavy"]["max_mem_mb"] < 500
+    assert "the site refused" in rules["heavy"]["reasons"][0]

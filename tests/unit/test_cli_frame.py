@@ -84,3 +84,12 @@ print(sorted({{"jinja2", "matplotlib", "numpy", "tabulate"}} & set(sys.modules))
 """
     out = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
     assert out.splitlines()[-1] == "[]"
+
+
+def test_a_command_that_needs_snakemake_says_so():
+    script = (
+        f"import sys, {cli.__name__} as cli; sys.modules['snakemake'] = None; "
+        "sys.exit(cli.main(['submit']))"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.returncode, "needs Snakemake" in result.stderr) == (2, True)

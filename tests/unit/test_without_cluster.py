@@ -51,6 +51,15 @@ def test_doctor_says_in_one_line_that_there_is_no_slurm(run):
 
 
 @pytest.mark.parametrize(
+    ("words", "complaint"),
+    [("-- --oomaware-max-mem=lots", "Bad --oomaware-max-mem"), ("--jobs 1", "go after `--`")],
+)
+def test_plan_refuses_bad_options(run, words, complaint):
+    result = run(f"{PACKAGE}.cli", "plan", *words.split())
+    assert (result.returncode, complaint in result.stdout) == (2, True)
+
+
+@pytest.mark.parametrize(
     ("flag", "shown"), [("--help", "--oomaware-no-srun"), ("--dry-run", "rule work")]
 )
 def test_looking_calls_no_slurm_command(run, tmp_path, flag, shown):

@@ -58,6 +58,10 @@ class Placer:
         self._disproved: dict[str, set[Source]] = {}  # by partition
         self._cached_place = functools.lru_cache(maxsize=4096)(self._place_in_form)
 
+    @property
+    def may_reroute(self) -> bool:
+        return self._cluster.may_reroute
+
     def shaped(self, request: Request) -> Request:
         """A request as written, with its memory in the site's form."""
         request = replace(request, mem_as=self._memory_as)

@@ -11,7 +11,7 @@ from .limits import capable_nodes, node_memory
 def dispensable(
     cluster: Cluster, partitions: Sequence[str], request: Request, nodes: Collection[str]
 ) -> tuple[str, ...]:
-    """Those of `nodes` that can go, earlier ones first. None, if the partitions are unknown."""
+    """Those of `nodes` that can go, earlier ones first. In unknown partitions, no node can."""
     known = [cluster.partitions[name] for name in partitions if name in cluster.partitions]
     # SLURM may refuse a list of partitions for the sake of one member, so each keeps enough.
     pools = [
