@@ -9,6 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 from ..errors import UsageError
+from ..reporting.text import one_line
 from . import terminal
 from .arguments import Exit, Subparsers, add_command
 from .backups import overwrite
@@ -46,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     _show_diff(path, text, migration.text)
     for note in migration.notes:
         terminal.note(note)
-    if problems := [*migration.problems, *_refusals(migration.text)]:
+    if problems := [*migration.problems, *_refusals(migration.text, path.parent)]:
         terminal.note("Not converted, and left for you to do:")
         for problem in problems:
             terminal.note(f"  - {problem}")
@@ -62,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     return Exit.NO if problems else Exit.OK
 
 
-def _refusals(text: str) -> Iterator[str]:
+def _refusals(text: str, folder: Path) -> Iterator[str]:
     """What would stop a run with this profile before its first job."""
     from ..adapter.profiles import read_profile
     from ..config import options
@@ -71,10 +72,12 @@ def _refusals(text: str) -> Iterator[str]:
         settings, unknown = read_profile(text)
         for key in unknown:
             yield f"Snakemake refuses the key `{key}`. Remove it, or install the plugin it is for."
-        settings.partition_config = None  # it is found only from the profile's own folder
-        options.load(settings, {}, Path())
+        file = settings.partition_config
+        if file and not file.is_absolute() and not (folder / file).exists():
+            settings.partition_config = None  # it may be in the folder of a workflow
+        options.load(settings, {}, folder)
     except (ValueError, UsageError) as error:
-        yield f"Snakemake will not run with this profile: {error}"
+        yield f"Snakemake will not run with this profile: {one_line(error)}"
 
 
 def _locate(profile: str) -> Path:
@@ -93,20 +96,14 @@ def _locate(profile: str) -> Path:
 def _file_in(folder: Path) -> Path:
     matches = filter(None, map(_PROFILE_FILE.fullmatch, os.listdir(folder)))
     needs = {match[0]: int(match[1] or 0) for match in matches}
-    usable = [name for name in needs if needs[name] <= _snakemake_major()]
+    major = int(metadata.version("snakemake").partition(".")[0])
+    usable = [name for name in needs if needs[name] <= major]
     if not usable:
         raise UsageError(f"{folder}: holds no config.yaml or config.v8+.yaml; name the file itself")
     chosen = max(usable, key=needs.__getitem__)
     if others := sorted(set(needs) - {chosen}):
         terminal.note(f"Snakemake reads {chosen} here, so {' and '.join(others)} will stay as is.")
     return folder / chosen
-
-
-def _snakemake_major() -> int:
-    try:
-        return int(re.split(r"\D", metadata.version("snakemake"))[0])
-    except metadata.PackageNotFoundError:
-        return 9  # the oldest that can run this executor
 
 
 def _show_diff(path: Path, before: str, after: str) -> None:

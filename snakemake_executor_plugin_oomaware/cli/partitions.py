@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..errors import UsageError
 from ..model.cluster import Cluster
+from ..reporting.text import one_line
 from . import terminal
 from .arguments import Exit, Subparsers, add_command
 from .backups import overwrite
@@ -34,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     from ..config.partition_listing import listing
 
     clusters: list[str | None] = args.clusters.replace(",", " ").split() or [None]
-    sites = {cluster: _survey(cluster) for cluster in clusters}
+    sites = {cluster: ask_slurm(cluster) for cluster in clusters}
     partitions = [partition for site in sites.values() for partition in site.partitions.values()]
     if closed := [partition.name for partition in partitions if not partition.public]:
         terminal.note(f"Left out, as hidden, closed or for root only: {', '.join(closed)}.")
@@ -61,12 +62,11 @@ def _write(path: Path, data: bytes) -> None:
     terminal.note(f"Wrote {path}.{kept}")
 
 
-def _survey(cluster: str | None) -> Cluster:
+def ask_slurm(cluster: str | None = None) -> Cluster:
     from ..slurm.commands import CommandError, Commands
     from ..slurm.survey import survey
 
     try:
         return survey(Commands(), cluster)
     except CommandError as error:
-        said = " ".join(str(error).split())
-        raise UsageError(f"can't ask SLURM for its partitions: {said}") from None
+        raise UsageError(f"can't ask SLURM about the cluster: {one_line(error)}") from None

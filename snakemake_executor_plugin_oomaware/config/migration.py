@@ -6,7 +6,7 @@ order, quoting and line ends stay as they are.
 
 import re
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -79,7 +79,7 @@ def migrate(text: str, path: Path) -> Migration:
     if set(executors) & set(_EXECUTORS[1:]) and not any(s.name in _SUBMIT_KEYS for s in before):
         editor.problems.append("The profile has no submit command, so none was converted.")
     notes = [*editor.notes, *_advice(after, changed=result != text)]
-    return Migration(result, tuple(notes), (*editor.problems, *_refused_extras(after)))
+    return Migration(result, tuple(notes), (*editor.problems, *_misfits(after)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +98,8 @@ class _Setting:
 
     @property
     def is_off(self) -> bool:
-        return self.text.lower() in ("", "false", "no", "off", "null", "~")
+        is_plain = isinstance(self.value, yaml.ScalarNode)
+        return is_plain and self.text.lower() in ("", "false", "no", "off", "null", "~")
 
 
 def _name(key: yaml.Node) -> str:
@@ -177,6 +178,7 @@ class _Editor:
     def _in_place_of(self, setting: _Setting) -> dict[str, object]:
         """What stands for `slurm: true` or a submit command."""
         new: dict[str, object] = {} if self.has_executor else {"executor": "oomaware"}
+        self.has_executor |= not setting.key.start_mark.column  # not in a template's branch
         if setting.name == "slurm":
             return new
         try:
@@ -226,30 +228,35 @@ def _advice(settings: list[_Setting], *, changed: bool) -> Iterator[str]:
         yield "The profile does not say how many jobs may run at once: pass `--jobs 100`."
 
 
-def _refused_extras(settings: list[_Setting]) -> Iterator[str]:
-    """Flags in `slurm_extra` that would fail a job. An expression is checked only in a run."""
+def _misfits(settings: list[_Setting]) -> Iterator[str]:
+    """Values that Snakemake loads, and that fail later. An expression is checked only in a run."""
     options = [s.value for s in settings if s.name == "oomaware-sbatch-options"]
+    if any(isinstance(node, yaml.MappingNode) for node in options):
+        yield "Snakemake skips `oomaware-sbatch-options` unless it is a list of NAME=VALUE."
+    resources = [s.value for s in settings if s.name in ("default-resources", "set-resources")]
+    for line, text in _values_of("runtime", resources):
+        if re.fullmatch(r"[\d-]+(:\d+)+", text.strip("'\" ")):
+            yield f"Line {line}, runtime: Snakemake misreads {text}; write it as 90m or 2h."
     if any("{resources.slurm_extra}" in yaml.serialize(node) for node in options):
         return  # then its flags are read like those of the submit command
-    resources = (s.value for s in settings if s.name in ("default-resources", "set-resources"))
-    for node, text in (found for value in resources for found in _extras(value)):
+    for line, text in _values_of("slurm_extra", resources):
         if text.lstrip("'\" ").startswith("-"):
             try:
                 split_extra(text)
             except ValueError as error:
-                yield f"Line {node.start_mark.line + 1}, slurm_extra: {error}."
+                yield f"Line {line}, slurm_extra: {error}."
 
 
-def _extras(node: yaml.Node) -> Iterator[tuple[yaml.Node, str]]:
-    """Each `slurm_extra: TEXT` and `[RULE:]slurm_extra=TEXT`."""
-    if isinstance(node, yaml.MappingNode):
-        for key, value in node.value:
-            if key.value == "slurm_extra" and isinstance(value, yaml.ScalarNode):
-                yield value, value.value
-            else:
-                yield from _extras(value)
-    elif isinstance(node, yaml.SequenceNode):
-        for item in node.value:
-            yield from _extras(item)
-    elif match := re.fullmatch(r"(?:\w+:)?slurm_extra=(.*)", node.value, re.DOTALL):
-        yield node, match[1]
+def _values_of(resource: str, nodes: Iterable[yaml.Node]) -> Iterator[tuple[int, str]]:
+    """The line and text of each `RESOURCE: TEXT` and `[RULE:]RESOURCE=TEXT`."""
+    for node in nodes:
+        if isinstance(node, yaml.MappingNode):
+            for key, value in node.value:
+                if key.value == resource and isinstance(value, yaml.ScalarNode):
+                    yield value.start_mark.line + 1, value.value
+                else:
+                    yield from _values_of(resource, [value])
+        elif isinstance(node, yaml.SequenceNode):
+            yield from _values_of(resource, node.value)
+        elif match := re.fullmatch(rf"(?:\w+:)?{resource}=(.*)", node.value, re.DOTALL):
+            yield node.start_mark.line + 1, match[1]

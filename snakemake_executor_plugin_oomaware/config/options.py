@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, TypeVar, get_args
 
 from ..errors import UsageError
 from ..model.attempts import Cause
-from ..model.request import MEMORY_FLOOR_MB, Request
+from ..model.request import MEMORY_FLOOR_MB, MemoryForm, Request
 from ..policy.job_names import JobName
 from ..policy.placement.partition_choice import PartitionFile
 from ..policy.sbatch_options import NO_OPTIONS, SbatchOptions
@@ -23,7 +23,6 @@ from ..units import OFF, as_unquoted_clock, parse_minutes, parse_seconds, parse_
 from . import partition_file
 
 _T = TypeVar("_T")
-MemoryForm = Literal["node", "per-cpu", "cpus", "none"]
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ _WITHOUT_VALUE = re.compile(
 )
 # What the executor does by itself.
 _IMPLIED = {
-    *("parsable", "quiet", "wait", "verbose", "v", "export=ALL", "nodes=1", "ntasks=1"),
+    *("parsable", "quiet", "wait", "verbose", "export=ALL", "nodes=1", "ntasks=1"),
     *("open-mode=append", "ntasks-per-node=1", "cpus-per-task={threads}", "mem={resources.mem}"),
     *("mem={resources.mem_mb}M", "mem={resources.mem_mb}MB", "time={resources.runtime}:00"),
     *(f"{option}={{resources.{resource}}}" for option, resource in RESOURCES.items()),
@@ -46,7 +46,7 @@ def convert(command: str) -> Conversion:
     if not any(name.startswith("mem") for name in options):
         result.notes.append(
             "The command asked for no memory. Jobs now ask for their mem_mb, which Snakemake "
-            "sets to 1000 or more by default."
+            "sets to 1000 or more in a profile that has default-resources."
         )
     templates = (f"{name}={value}" if value else name for name, value in options.items())
     if kept := [each for each in templates if each not in _IMPLIED and _is_usable(each, result)]:

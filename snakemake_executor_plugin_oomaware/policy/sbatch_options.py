@@ -17,6 +17,7 @@ from ..model.job import Resources
 from ..slurm import values
 from ..slurm.extra import parse_options, split_extra
 from ..units import parse_minutes
+from .resources import read_request
 
 FIELD = re.compile(r"\{(?:threads|resources\.(\w+)|resources\[(\w+)\])\}")
 # The resource that stands for each option. Any other option goes into slurm_extra.
@@ -36,6 +37,8 @@ RESOURCES = {
     "gpus": "gpu",
 }
 _GROWING = ("mem", "mem-per-cpu", "time")
+# Another option may use one of these too, as in `qos={resources.slurm_partition}`, and it stays.
+_KEPT = set(RESOURCES.values()) - {"cpus_per_task", "tasks", "gpu"}
 _MEMORY_NAMES = {"mem", "mem_mb", "mem_mib", "mem_mb_per_cpu"}
 
 
@@ -52,14 +55,16 @@ class SbatchOptions:
             name, plain = template.partition("=")[0], FIELD.sub("1", template)
             if FIELD.fullmatch(template):
                 continue
+            if unset := re.search(r"\$\{?([A-Za-z_]\w*)", plain):
+                raise ValueError(f"the environment variable {unset[1]} is not set")
             if re.search(r"[{}]", plain):
                 raise ValueError("an option may use only {threads} and {resources.NAME}")
             if not re.fullmatch(r"[a-z][a-z-]+", name):
                 raise ValueError("write long options, such as mem={resources.mem_gb}G")
             if name not in RESOURCES:
                 split_extra(f"--{name}")
-            elif plain == template and not _read(name, plain.partition("=")[2]):
-                raise ValueError(f"--{name} needs a value other than 0")
+            elif plain == template:
+                _check(name, plain.partition("=")[2])
         return cls(templates)
 
     def apply(self, resources: Resources, rule: str) -> Resources:
@@ -70,7 +75,7 @@ class SbatchOptions:
             raise UsageError(f"Rule {rule}, by --oomaware-sbatch-options: {error}.") from error
 
     def _renamed(self, resources: Resources) -> Resources:
-        used = {name for template in self.templates for name in _names(template)}
+        used = {name for template in self.templates for name in _names(template)} - _KEPT
         result = {name: value for name, value in resources.items() if name not in used}
         given = dict(self._filled(resources))
         extra = [
@@ -142,6 +147,15 @@ def _read(option: str, text: str) -> int | str:
             raise ValueError(f"--{option}={text} is not a size such as 4000 or 16G")
         return math.ceil(size)
     return int(text) if text.isdecimal() and text[0] != "0" else text
+
+
+def _check(option: str, text: str) -> None:
+    if not (value := _read(option, text)):
+        raise ValueError(f"--{option} needs a value other than 0")
+    try:
+        read_request({RESOURCES[option]: value}, "")
+    except UsageError as error:
+        raise ValueError(str(error.__cause__)) from None
 
 
 def _rewrite(option: str, written: int | str, asked: int, granted: int) -> int | str:

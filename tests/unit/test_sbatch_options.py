@@ -20,6 +20,12 @@ def options(*templates):
         ("account={resources.lab}", {"lab": "007"}, {"slurm_account": "007"}),
         ("gres=gpu:{resources.gpus}", {"other": 1}, {"other": 1}),
         ("partition={resources.queue}", {"queue": ""}, {}),
+        (
+            "qos={resources.slurm_partition}",
+            {"slurm_partition": "long"},
+            {"slurm_partition": "long", "qos": "long"},
+        ),
+        ("gres=gpu:{resources.gpu}", {"gpu": 2}, {"gres": "gpu:2"}),
         ("comment={resources.c}", {"c": "a b; c"}, {"slurm_extra": "'--comment=a b; c'"}),
         (
             "{resources.more}",
@@ -54,6 +60,7 @@ def test_the_rule_sees_its_grant_in_its_own_units(template, written, grant, seen
     ("template", "complaint"),
     [
         ("mem={params.mem}", "may use only"),
+        ("account=$NO_SUCH_LAB", "NO_SUCH_LAB is not set"),
         ("p=short", "write long options"),
         ("output=x.log", "can't set --output"),
         ("time=soon", "not a time"),

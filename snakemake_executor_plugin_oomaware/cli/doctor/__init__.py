@@ -10,18 +10,16 @@ from ...jobstep.meter import THROTTLED_AFTER_S
 from ...model.attempts import Cause
 from ...model.cluster import Cluster
 from ...model.request import MEMORY_FLOOR_MB, MemoryForm, Request
+from ...reporting.text import one_line
 from .. import terminal
 from ..arguments import Exit, Subparsers, add_command
+from ..partitions import ask_slurm
 from ..terminal import Styled
 from .enforcement import Enforcement, Means, enforcement_of
 
 if TYPE_CHECKING:
     from .probe import Finding, Overrun
 
-_UNENFORCED = (
-    "Jobs can take more than they asked for, so none is retried larger until a whole node runs "
-    "out. Ask the administrators for {}."
-)
 _LARGEST_PROBE_MB = 16000
 
 
@@ -55,7 +53,7 @@ def register(subparsers: Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    cluster = _survey()
+    cluster = ask_slurm()
     enforcement = enforcement_of(cluster)
     _fact("Cluster", f"{cluster.name}, SLURM {cluster.version}")
     _fact("Accounting", _accounting(cluster))
@@ -104,23 +102,16 @@ def what_is_caught(enforcement: Enforcement) -> Iterator[str]:
 
 def _remedy(enforcement: Enforcement) -> str:
     memory = "" if enforcement.scheduled else "CR_Core_Memory or CR_CPU_Memory, and "
-    return _UNENFORCED.format(f"{memory}ConstrainRAMSpace=yes")
+    return (
+        "Jobs can take more than they asked for, so none is retried larger until a whole node runs "
+        f"out. Ask the administrators for {memory}ConstrainRAMSpace=yes."
+    )
 
 
 def _seconds(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError("write a whole number of seconds, above 0")
     return int(text)
-
-
-def _survey() -> Cluster:
-    from ...slurm.commands import CommandError, Commands
-    from ...slurm.survey import survey
-
-    try:
-        return survey(Commands())
-    except CommandError as error:
-        raise UsageError(f"can't ask SLURM about this cluster: {_one_line(error)}") from None
 
 
 def _accounting(cluster: Cluster) -> str:
@@ -131,7 +122,7 @@ def _accounting(cluster: Cluster) -> str:
     try:
         Commands().run(["sacct", "--allocations", "--starttime=now", "--format=JobID"], timeout=20)
     except CommandError as error:
-        return f"configured, but not answering ({_one_line(error)})"
+        return f"configured, but not answering ({one_line(error)})"
     return "sacct answers"
 
 
@@ -198,7 +189,3 @@ def _fact(label: str, *lines: str) -> None:
 def _warn(message: str) -> int:
     terminal.say(Styled("Warning: ", "red"), message)
     return Exit.NO
-
-
-def _one_line(error: Exception) -> str:
-    return " ".join(str(error).split())
