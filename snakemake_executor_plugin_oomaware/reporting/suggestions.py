@@ -11,7 +11,7 @@ import yaml
 
 from ..model.attempts import AttemptRecord, Cause, Sizing
 from ..model.job import LaunchKind
-from ..policy.sizing.evidence import MEMORY, STEP, TIME, Bounds
+from ..policy.sizing.evidence import MEMORY, STEP, TIME, Bounds, crashed
 from ..policy.sizing.fixed import Line, bounds_of, covering, fewer_threads, size_for
 from ..units import counted
 from .jobs import by_rule, in_order, was_refused
@@ -72,7 +72,8 @@ class _Rule:
         ran = [record for record in own if not was_refused(record)]
         self._name, self._latest = name, (ran or own or records)[-1]
         self._sizing = self._latest.sizing or Sizing(follows_mem=False)
-        self._launch = self._latest.launch if own else LaunchKind.SNAKEMAKE
+        direct = own and self._latest.launch == LaunchKind.DIRECT
+        self._launch = LaunchKind.DIRECT if direct else LaunchKind.SNAKEMAKE
         self._older_failures = _unresolved(ran, self._latest.job.code)
         current = _by_job([record for record in own if record.job.code == self._latest.job.code])
         imported = _by_job([record for record in records if record.imported])
@@ -153,16 +154,12 @@ class _Rule:
 
     def _least_mb(self) -> tuple[int, str]:
         """The size that no job goes below whatever its peak, and why."""
-        floor = LaunchKind.DIRECT.floor_mb
-        limits = [
-            (floor if self._launch == LaunchKind.DIRECT else LaunchKind.SNAKEMAKE.floor_mb, "")
-        ]
+        limits = [(self._launch.floor_mb, "")]
         passed = [record.mem_mb for record in self._successes if record.mem_mb]
         if self._sizing.follows_mem and passed:
             why = "Its command follows mem_mb, so its peak does not show that less would do"
             limits.append((min(passed), f"{why}; --oomaware-learn fit would try that safely."))
-        crashed = [a[-1] for a in self._jobs if a[-1].outcome is Cause.FAILED and a[-1].wall_s]
-        for record in (*crashed, *self._older_failures):
+        for record in (*(a[-1] for a in self._jobs if crashed(a[-1])), *self._older_failures):
             failed = record.mem_mb or 0
             kept = max(self._latest.asked_mb or 0, failed)
             size = min((size for size in passed if size > failed), default=kept)

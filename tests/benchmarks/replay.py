@@ -215,12 +215,13 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    scores = [measure(path, args) for path in args.traces]
-    for path, score in zip(args.traces, scores, strict=True):
+    scores = []
+    for path in args.traces:
+        scores.append(score := measure(path, args))
         line = f"{path.stem:24} {score.allocated_over_needed:5.2f} ({score.kills_per_100:.1f})"
         if score.time_limits_shrink:
             line += f"  time limits / {score.time_limits_shrink:.1f} ({score.timeouts_per_100:.2f})"
-        print(line)
+        print(line, flush=True)
     overall = {}
     for name in asdict(scores[0]):
         if figures := [x for score in scores if (x := getattr(score, name)) is not None]:

@@ -190,6 +190,12 @@ def test_fit_does_not_return_to_a_size_at_which_the_tool_failed():
     assert learner.about(job(0), MEMORY).first(8000, lower=True) is None
 
 
+def test_a_lowered_job_that_never_started_shows_no_lack_of_memory():
+    unstarted = AttemptRecord("run", job(0), 1, Cause.FAILED, asked_mb=8000, mem_mb=1100, wall_s=0)
+    learner = taught(passed(job(0), 8000, 1000, 8000), unstarted)
+    assert learner.about(job(0), MEMORY).first(8000, lower=True).size == 1100
+
+
 def test_a_peak_that_missed_the_spike_is_not_trusted():
     learner = taught(killed(job(0), 500), passed(job(0), 1000, 200))
     assert learner.about(job(0), MEMORY).first(500, lower=True).size == 1000
@@ -214,6 +220,7 @@ def test_larger_input_discounts_small_peaks(sample):
     learner = taught(*(passed(job(n, 100), 8000, 1000, 8000) for n in range(20)))
     assert learner.about(job(sample, 100), MEMORY).first(8000, lower=True).size <= 1100
     assert learner.about(job(sample, 150), MEMORY).first(8000, lower=True).size >= 1500
+    assert 4000 <= learner.about(job(sample, 400), MEMORY).first(8000, lower=True).size <= 4400
     assert learner.about(job(sample, 1000), MEMORY).first(8000, lower=True) is None
 
 

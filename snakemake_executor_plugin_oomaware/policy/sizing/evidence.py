@@ -105,8 +105,7 @@ class Bounds:
                 blank, too_little=size, failures=1, by_tool=record.by_tool, doubtful=doubtful
             )
         # A tool may fail in its own way when `fit` gave it less than its author did.
-        crashed = record.outcome is Cause.FAILED and record.wall_s is not None
-        if crashed and sizing.lowered and resource is MEMORY:
+        if crashed(record) and sizing.lowered and resource is MEMORY:
             return replace(blank, too_little=size, failures=1, by_tool=True)
         return blank if record.outcome is Cause.NODE_FAIL else replace(blank, at_least=used)
 
@@ -187,6 +186,11 @@ class Bounds:
         """
         used = self.need if self.is_measured else self.at_least
         return max(math.ceil(used) - 1 if used > (self.asked or 0) else 0, self.too_little)
+
+
+def crashed(record: AttemptRecord) -> bool:
+    """A plain failure of work that ran, unlike a refusal or a job cancelled while it waited."""
+    return record.outcome is Cause.FAILED and bool(record.wall_s)
 
 
 def at_own_limit(by_tool: bool, follows_mem: bool, peak_mb: float | None, mem_mb: int) -> bool:

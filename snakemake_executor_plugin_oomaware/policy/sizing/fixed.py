@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from statistics import fmean
 
-from ...model.attempts import AttemptRecord, Cause
-from .evidence import MEMORY, STEP, Bounds, Resource
+from ...model.attempts import AttemptRecord
+from .evidence import MEMORY, STEP, Bounds, Resource, crashed
 from .siblings import Trend
 
 _FEWEST_JOBS = 3  # for a line; few will do, as it is lifted above them all
@@ -35,7 +35,7 @@ def bounds_of(attempts: Sequence[AttemptRecord], resource: Resource, launch: str
     """One job's, over all runs. Any failure below a size that passed may have been for the lack."""
     each = [Bounds.of(record, resource) for record in attempts]
     for number, record in enumerate(attempts):
-        if resource is MEMORY and record.outcome is Cause.FAILED and record.wall_s is not None:
+        if resource is MEMORY and crashed(record):
             later = (other.enough for other in each[number:] if other.enough)
             if 0 < (record.mem_mb or 0) < next(later, 0):
                 each[number] = replace(each[number], too_little=record.mem_mb or 0, by_tool=True)

@@ -207,9 +207,8 @@ class JobEvidence:
     def retry(self, asked: int | None, failed: int, planned: int, *, lower: bool) -> Advice | None:
         """The size after running out at `failed`, or None to ask for `planned`."""
         own, step = self._own, self._step(lower)
-        recent = self._rule.recent(
-            self.job.code, _band(own.asked if own else asked), self._overhead
-        )
+        band = _band(own.asked if own else asked)
+        recent = self._rule.recent(self.job.code, band, self._overhead)
         recent.pop(_key(self.job), None)
         others = list(recent.values())
         larger = [each for each in others if (each.need or each.too_little + 1) > failed]
@@ -246,10 +245,7 @@ class JobEvidence:
         for version in self._versions():
             siblings = self._rule.siblings(version, None, self._overhead, STEP)
             if siblings and siblings.measured:
-                larger = input_ratio(self.job.input_mb, siblings.inputs[1])
-                return siblings.need(self.job.input_mb) * (
-                    1 if siblings.trend.slope else max(larger, 1)
-                )
+                return siblings.need(self.job.input_mb) * siblings.beyond(self.job.input_mb)
         return None
 
     def has_success(self, *, of_this_code: bool) -> bool:

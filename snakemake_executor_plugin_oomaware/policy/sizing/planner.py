@@ -14,13 +14,14 @@ from ..placement.placer import Placement, Placer
 from .ceilings import Ceiling, lowest_ceiling
 from .evidence import MEMORY, RESOURCES, TIME, Advice, Bounds, Resource
 from .failures import Allocated, Failure
-from .learn import NOTABLE, JobEvidence, Learner
+from .learn import JobEvidence, Learner
 from .plan import RETRYABLE, Plan, SizingOptions, Stop
 from .site import SiteEvidence
 
 __all__ = ["RETRYABLE", "Allocated", "Ceiling", "Plan", "Planner", "SizingOptions", "Stop"]
 
 MAX_INTERRUPTIONS = 10
+_MORE_RESULTS = 1.5  # times as many as at the last review of a rule's waiting jobs
 
 _Wishes = Mapping[Resource, Advice | None]
 
@@ -37,7 +38,7 @@ class _Results:
         self.count += 1
         ran_out = record.outcome in (Cause.OOM, Cause.TIMEOUT)
         higher = (record.peak_mb or 0) > 1.02 * self.highest_mb
-        if not (ran_out or higher or self.count >= NOTABLE * self.when_last_news):
+        if not (ran_out or higher or self.count >= _MORE_RESULTS * self.when_last_news):
             return False
         self.when_last_news, self.highest_mb = self.count, max(self.highest_mb, record.peak_mb or 0)
         return True
@@ -173,13 +174,10 @@ class Planner:
         if plan.values_of > plan.attempt and not plan.last:
             as_written = self._as_written(job, plan.attempt, plan.attempt)
             return self._settle(job, replace(as_written, resizable=False), {})
-        if (
-            isinstance(step, Stop)
-            and not plan.declared.request.mem_mb
-            and MEMORY in smaller.refused
-        ):
-            return Stop(f"{step.reason} If the site forbids --mem, see --oomaware-memory-as.")
-        return step if isinstance(step, Stop) else Stop("")
+        why = step.reason if isinstance(step, Stop) else ""
+        if why and MEMORY in smaller.refused and not plan.declared.request.mem_mb:
+            why += " If the site forbids --mem, see --oomaware-memory-as."
+        return Stop(why)
 
     def _taken_back(self, job: JobSpec, plan: Plan, words: str) -> Plan:
         """The plan with each size moved towards the Snakefile's, or else the last attempt's."""
@@ -225,9 +223,8 @@ class Planner:
             # The site's default is more than it had only if it now comes with more CPUs.
             explicit = resource.of(plan.declared.request)
             more_cpus = plan.declared.request.node_cpus > last.request.node_cpus
-            grown = (
-                None if written > had and (explicit or more_cpus) else self._grown(had, resource)
-            )
+            rises = written > had and (explicit or more_cpus)
+            grown = None if rises else self._grown(had, resource)
             planned = grown.size if grown else written
             return self._retry_advice(job, plan, resource, planned) or grown
         asked = resource.of(last.request) or 0

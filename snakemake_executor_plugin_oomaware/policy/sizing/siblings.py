@@ -109,6 +109,10 @@ class Siblings:
     def need(self, input_mb: float | None) -> float:
         return self.level * self.trend.scale(input_mb)
 
+    def beyond(self, input_mb: float | None) -> float:
+        """Without a trend, a need is taken to grow in step with an input above the largest seen."""
+        return 1.0 if self.trend.slope else max(input_ratio(input_mb, self.inputs[1]), 1.0)
+
     def above(self, size: int, input_mb: float | None) -> Advice | None:
         """A larger size, if these jobs show that `size` will fail."""
         outgrew, need = self.count - bisect_left(self.outgrown, size), self.need(input_mb)
@@ -125,17 +129,13 @@ class Siblings:
         return Advice(larger, reason) if larger > size else None
 
     def enough(self, input_mb: float | None) -> Advice | None:
-        """A size that should do, if these jobs were measured on input of this size."""
-        larger = input_ratio(input_mb, self.inputs[1])
+        """A size that should do, if enough of these jobs were measured."""
         too_few = self.measured < (FEWEST_TIMES if self.resource is TIME else 1)
-        if too_few or larger > MUCH or (self.trend.slope and input_mb is None):
+        if too_few or (self.trend.slope and input_mb is None):
             return None
-        need = self.need(input_mb)
-        reason = self._coverage(need)
-        if larger > 1 and not self.trend.slope:
-            need *= larger
-            reason += f", and this input is {larger - 1:.0%} larger" if larger > 1.01 else ""
-        return Advice(self._with_headroom(need), reason)
+        need, larger = self.need(input_mb), self.beyond(input_mb)
+        note = f", and this input is {larger - 1:.0%} larger" if larger > 1.01 else ""
+        return Advice(self._with_headroom(need * larger), self._coverage(need) + note)
 
     def _with_headroom(self, need: float) -> int:
         if self.resource is TIME:
