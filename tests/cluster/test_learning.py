@@ -95,18 +95,18 @@ def test_projects_share_a_history_and_learning_can_be_off(project):
     assert sizes(project) == [400, 400, 800]
 
 
-def test_damaged_or_read_only_records_stop_nothing(project):
+def test_damaged_records_and_a_read_only_history_stop_nothing(project):
     siblings(project, 1, "mem_mb=400", "true")
     project.snakemake()
     state = project.path / ".snakemake/oomaware"
     for path in filter(lambda path: path.is_file(), state.rglob("*")):
         path.write_bytes(path.read_bytes()[:-9] + b"\xff\0{")
-    project.run("chmod", "-R", "a-w", state)
+    project.run("chmod", "-R", "a-w", state / "history")
 
     result = project.snakemake("--forceall")
 
     assert [job.state for job in project.settled_jobs()] == ["COMPLETED"] * 2
-    assert "Can't write" in result.output
+    assert "Can't write history" in result.output
 
 
 def test_the_commands_explain_a_run_and_their_advice_works(project):
@@ -187,7 +187,7 @@ def test_a_logger_plugin_hears_of_failures_and_of_the_summary(project):
 @pytest.mark.site(ONE_CPU)
 def test_waiting_jobs_are_lowered_in_place_and_see_their_grant(project):
     seen = "echo {resources.mem_mb} $SLURM_MEM_PER_NODE >> runs"
-    siblings(project, 5, "mem_mb=3000, runtime=600", f"{seen}; python hog.py 50 2")
+    siblings(project, 5, "mem_mb=3000", f"{seen}; python hog.py 50 2")
 
     project.snakemake("--oomaware-learn=fit")
 
