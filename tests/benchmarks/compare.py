@@ -22,10 +22,8 @@ MEASURES = {
     "companion": footprint.companion,
     "loading": footprint.loading,
     "in-job-start": footprint.start_inside_a_job,
-    "direct-chain": short_jobs.in_a_row,
     "packed": short_jobs.packed,
     "heavy-snakefile": short_jobs.heavy_snakefile,
-    "direct-allocation": short_jobs.allocation,
     "pack-scale": short_jobs.scale,
 }
 

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from statistics import median
+from statistics import mean, median
 
 from snakemake_executor_plugin_oomaware.jobstep.cgroup import node_oom_kills
 from tests.cluster import workloads
@@ -29,15 +29,12 @@ GREEDY = """
 """
 BARE = f"""
     for n in $(seq {LINKS}); do
-        sbatch --mem=1000 --wrap "$0 $n.txt"
+        sbatch --mem=1000 --wrap "touch $n.txt"
         until [ -e $n.txt ]; do sleep 0.02; done
     done
 """
-OURS, EAGER, DEFAULTS = "oomaware", "`slurm`, polling every second", "`slurm` at its defaults"
-DIRECT = "oomaware, direct"
-BARE_SBATCH, BARE_SNAKEMAKE = "a bare sbatch loop", "bare sbatch and one Snakemake each"
-# The least that any executor could do, without and with one Snakemake in each job.
-BARE_COMMANDS = {BARE_SBATCH: "touch", BARE_SNAKEMAKE: "snakemake -c1 --nolock --scheduler greedy"}
+OURS, DIRECT, BARE_SBATCH = "oomaware", "oomaware, direct", "a bare sbatch loop"
+EAGER, DEFAULTS = "`slurm`, polling every second", "`slurm` at its defaults"
 
 
 def snakemake(project, contender, *args, poll_s=1):
@@ -53,8 +50,8 @@ def chain(cluster, contender):
     with closing(Project(cluster)) as project:
         project.snakefile(CHAIN)
         began = time.monotonic()
-        if contender in BARE_COMMANDS:
-            project.run("bash", "-ec", BARE, BARE_COMMANDS[contender], timeout=1800)
+        if contender == BARE_SBATCH:
+            project.run("bash", "-ec", BARE, timeout=1800)
         else:
             snakemake(project, contender)
         assert project.exists(f"{LINKS}.txt")
@@ -75,54 +72,54 @@ def greedy(cluster, contender):
 
 
 def against_the_incumbent(cluster, repeats):
-    """The contenders take turns. Runs at the defaults mostly sleep, and go on beside them."""
+    """Ours take turns. Most of the `slurm` executor's time is fixed waits, so it runs once.
+
+    Its runs at the defaults mostly sleep, and go on beside the others.
+    """
     results = defaultdict(list)
 
     def lane(turns):
-        for _ in range(repeats):
-            for race, contender in turns:
-                results[race, contender].append(race(cluster, contender))
+        for race, contender in turns:
+            results[race, contender].append(race(cluster, contender))
 
-    in_turn = [(chain, contender) for contender in (OURS, BARE_SNAKEMAKE, EAGER)]
-    in_turn += [(greedy, contender) for contender in (OURS, EAGER)]
+    ours = [(race, contender) for race in (chain, greedy) for contender in (OURS, DIRECT)]
+    in_turn = [*ours, (chain, BARE_SBATCH)] * repeats + [(chain, EAGER), (greedy, EAGER)]
     with ThreadPoolExecutor() as pool:
         list(pool.map(lane, [in_turn, [(chain, DEFAULTS)], [(greedy, DEFAULTS)]]))
-
-    def middle(race, contender, unit):
-        return median(result[unit] for result in results[race, contender])
 
     for title, race, unit in (
         (f"{LINKS} jobs in a row", chain, "s"),
         *(("A rule that needs a fourth attempt", greedy, unit) for unit in ("s", "GB-s", "runs")),
     ):
-        for contender in (OURS, EAGER, DEFAULTS):
-            value, each = middle(race, contender, unit), results[race, contender]
-            ratio = value / middle(race, OURS, unit)
-            all_of_them = ", ".join(f"{result[unit]:.1f}" for result in each)
-            yield f"{title}: {contender}", f"{value:.1f} {unit}, {ratio:.1f}x ({all_of_them})"
-    bare = middle(chain, BARE_SNAKEMAKE, "s")
-    yield f"{LINKS} jobs in a row: {BARE_SNAKEMAKE}", f"{bare:.1f} s"
-    yield "Our time per job above that", f"{(middle(chain, OURS, 's') - bare) / LINKS:.2f} s"
+        for contender in (OURS, DIRECT, BARE_SBATCH, EAGER, DEFAULTS):
+            if each := [result[unit] for result in results[race, contender]]:
+                all_of_them = ", ".join(f"{value:.1f}" for value in each)
+                yield f"{title}: {contender}", f"{mean(each):.1f} {unit} ({all_of_them})"
 
 
 def where_the_allocation_goes(cluster, repeats):
+    for contender in (OURS, DIRECT):
+        shares = [before_and_after(cluster, contender) for _ in range(repeats)]
+        before, after = (median(column) for column in zip(*shares, strict=True))
+        yield (
+            f"That rule's GB-seconds: {contender}",
+            f"{before:.1f} before its command begins, {after:.1f} from then on",
+        )
+
+
+def before_and_after(cluster, contender):
     """The greedy rule's GB-seconds, split at the moment when its command begins."""
-    shares = []
-    for _ in range(repeats):
-        with closing(Project(cluster)) as project:
-            project.snakefile(GREEDY % "date +%s.%N >> began; python hog.py 1250")
-            workloads.install(project)
-            project.snakemake()
-            before = after = 0.0
-            began = map(float, workloads.lines(project, "began"))
-            for attempt, moment in zip(workloads.attempts(project), began, strict=True):
-                command_s, gb = attempt["ended"] - moment, attempt["mem_mb"] / 1000
-                before += gb * (attempt["wall_s"] - command_s)
-                after += gb * command_s
-            shares.append((before, after))
-    before, after = (median(column) for column in zip(*shares, strict=True))
-    yield "That rule: starting srun and Snakemake", f"{before:.1f} GB-s"
-    yield "That rule: its command, and ending the job", f"{after:.1f} GB-s"
+    with closing(Project(cluster)) as project:
+        project.snakefile(GREEDY % "date +%s.%N >> began; python hog.py 1250")
+        workloads.install(project)
+        snakemake(project, contender)
+        before = after = 0.0
+        began = map(float, workloads.lines(project, "began"))
+        for attempt, moment in zip(workloads.attempts(project), began, strict=True):
+            command_s, gb = attempt["ended"] - moment, attempt["mem_mb"] / 1000
+            before += gb * (attempt["wall_s"] - command_s)
+            after += gb * command_s
+        return before, after
 
 
 def kill_to_sbatch(cluster, repeats):

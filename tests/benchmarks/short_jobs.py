@@ -5,8 +5,7 @@ import time
 from contextlib import closing
 from statistics import median
 
-from tests.benchmarks import footprint, races
-from tests.benchmarks.races import BARE_SBATCH, DEFAULTS, DIRECT, EAGER
+from tests.benchmarks import footprint
 from tests.cluster import workloads
 from tests.lab import Project
 
@@ -45,19 +44,6 @@ main()
 """
 
 
-def in_a_row(cluster, repeats):
-    """The `slurm` executor runs once: nearly all of its time is fixed waits."""
-    turns = [
-        [races.chain(cluster, who)["s"] for who in (DIRECT, BARE_SBATCH)] for _ in range(repeats)
-    ]
-    ours, bare = (median(column) for column in zip(*turns, strict=True))
-    theirs = races.chain(cluster, EAGER)["s"]
-    title = f"{races.LINKS} jobs in a row"
-    yield f"{title}: {DIRECT}", f"{ours:.1f} s, {ours / bare:.2f}x the bare loop"
-    yield f"{title}: {BARE_SBATCH}", f"{bare:.1f} s"
-    yield f"{title}: {EAGER}", f"{theirs:.1f} s, {theirs / ours:.1f}x"
-
-
 def trivial(cluster, jobs, flags, preamble=""):
     with closing(Project(cluster)) as project:
         project.snakefile(preamble + TRIVIAL % jobs)
@@ -87,15 +73,6 @@ def heavy_snakefile(cluster, repeats, jobs=200):
             f"One of {jobs} direct and packed jobs, {label} Snakefile",
             f"{wall:.2f} s, {peak:.0f} MB; the whole run {took:.1f} s",
         )
-
-
-def allocation(cluster, repeats):
-    """SLURM counts whole seconds, which is coarse for our attempts, so they get the mean."""
-    runs = [races.greedy(cluster, DIRECT)["GB-s"] for _ in range(2 * repeats)]
-    ours, theirs = sum(runs) / len(runs), races.greedy(cluster, DEFAULTS)["GB-s"]
-    title = "GB-seconds of a rule that needs a fourth attempt"
-    yield f"{title}: {DIRECT}", f"{ours:.1f} ({', '.join(f'{each:.1f}' for each in runs)})"
-    yield f"{title}: {DEFAULTS}", f"{theirs:.1f}, {theirs / ours:.1f}x"
 
 
 def scale(cluster, _, sizes=(1000, 10_000)):
