@@ -20,16 +20,6 @@ def programs(project):
     workloads.install(project)
 
 
-@pytest.fixture
-def quiet_node(cluster):
-    """Hide other tests' kills: on cgroup v1, any kill on the node ends a pack to be safe."""
-    on_each_node = "for pid in $(pgrep -x slurmd); do nsenter -m -r -t $pid {}; done".format
-    cluster.admin("cp", "/proc/vmstat", "/vmstat")
-    cluster.admin("sh", "-ec", on_each_node("mount --bind /vmstat /proc/vmstat"))
-    yield
-    cluster.admin("sh", "-c", on_each_node("umount /proc/vmstat"))
-
-
 @pytest.mark.core
 def test_each_member_of_a_pack_stands_alone_and_an_oom_ends_the_pack(project, quiet_node):
     burn = "python -I -S -c 'import time\nwhile time.process_time() < 1: pass'"

@@ -206,7 +206,7 @@ def test_an_oom_in_one_member_ends_the_others_and_the_group_grows(project, link)
             shell: "python hog.py 500 3; echo {{resources.mem_mb}} > {{output}}"
     """)
 
-    project.snakemake()
+    project.snakemake("--cores=8")  # Snakemake 8 would take the submit host's
 
     small, large = sizes(project)
     assert large == 2 * small

@@ -7,6 +7,7 @@ from tests.cluster.gates import QUICK, WHOLE, await_runs, gated, open_gate, outs
 from tests.cluster.workloads import attempts, lines
 
 PACK = "--oomaware-pack=10m"
+pytestmark = pytest.mark.usefixtures("quiet_node")
 
 
 def by_name(project):

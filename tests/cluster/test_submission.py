@@ -190,7 +190,7 @@ def test_snakemake_itself_can_run_in_a_small_job_with_a_meddling_environment(pro
     conf = f"{project.path}/etc/slurm.conf"
     meddling = {"SQUEUE_STATES": "F", "SQUEUE_PARTITION": "big", "SQUEUE_FORMAT": "%u"}
     meddling |= {"SQUEUE_NAMES": "other", "SACCT_FORMAT": "user"}
-    inner = f"srun env SLURM_CONF={conf} snakemake --executor oomaware -j1 {QUICK[0]}"
+    inner = f"srun env SLURM_CONF={conf} snakemake --executor oomaware -j1 -c4 {QUICK[0]}"
     project.wrap("squeue", 'echo "$SLURM_CONF" >> confs; "$REAL" "$@" | tee -a answers')
     project.wrap("sbatch", 'echo "$SLURM_CONF" >> confs; exec "$REAL" "$@"')
 

@@ -116,6 +116,16 @@ def project(request: pytest.FixtureRequest, cluster: Cluster) -> Iterator[Projec
         project.close()
 
 
+@pytest.fixture
+def quiet_node(cluster: Cluster) -> Iterator[None]:
+    """Hide other tests' kills: without cgroup v2, any kill on the node ends a pack to be safe."""
+    on_each_node = "for pid in $(pgrep -x slurmd); do nsenter -m -r -t $pid {}; done".format
+    cluster.admin("cp", "/proc/vmstat", "/vmstat")
+    cluster.admin("sh", "-ec", on_each_node("mount --bind /vmstat /proc/vmstat"))
+    yield
+    cluster.admin("sh", "-c", on_each_node("umount /proc/vmstat"))
+
+
 def _wishes(item: pytest.Item) -> tuple[Site | None, bool]:
     """The arguments of the test's `site` marker."""
 
