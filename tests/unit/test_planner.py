@@ -253,7 +253,7 @@ def test_a_timeout_is_learned_by_the_job_and_then_by_its_siblings():
 def test_time_limits_are_lowered_only_on_request_and_at_no_risk():
     site, plain = Site(SizingOptions(fit_runtime=True)), fitting()
     assert [plain.limits(job(n), needs(minutes=5)) for n in range(4)] == [[600]] * 4
-    assert [site.limits(job(n), needs(minutes=5)) for n in range(4)] == [[600]] * 3 + [[15]]
+    assert [site.limits(job(n), needs(minutes=5)) for n in range(4)] == [[600], [60], [30], [15]]
     assert site.limits(job("slow", retries=0), needs(minutes=100)) == [15, 600]
 
 

@@ -12,7 +12,7 @@ from ...units import counted
 from .evidence import MUCH, TIME, Advice, Bounds, Resource, input_ratio
 
 WITNESSES = 2  # one job that runs out may be an outlier; two make a pattern
-FEWEST_TIMES = 3  # times vary more than peaks, so fewer lower no time limit
+ENOUGH_TIMES = 3  # times vary more than peaks: a lowered limit doubles for each one short of this
 
 KILL_WEIGHT = 4  # a kill costs this many runs at the largest need: its own, the retry, the wait
 KILL_OVERHEAD_MB = 1000  # so that a kill is not cheap just because the job is small
@@ -129,13 +129,15 @@ class Siblings:
         return Advice(larger, reason) if larger > size else None
 
     def enough(self, input_mb: float | None) -> Advice | None:
-        """A size that should do, if enough of these jobs were measured."""
-        too_few = self.measured < (FEWEST_TIMES if self.resource is TIME else 1)
-        if too_few or (self.trend.slope and input_mb is None):
+        """A size that should do, if any of these jobs was measured."""
+        if not self.measured or (self.trend.slope and input_mb is None):
             return None
         need, larger = self.need(input_mb), self.beyond(input_mb)
+        size = self._with_headroom(need * larger)
+        if self.resource is TIME:
+            size *= 2 ** max(ENOUGH_TIMES - self.measured, 0)
         note = f", and this input is {larger - 1:.0%} larger" if larger > 1.01 else ""
-        return Advice(self._with_headroom(need * larger), self._coverage(need) + note)
+        return Advice(size, self._coverage(need) + note)
 
     def _with_headroom(self, need: float) -> int:
         if self.resource is TIME:
