@@ -31,6 +31,8 @@ def run(args: argparse.Namespace) -> int:
         terminal.note(f"Nothing to cancel in {args.directory.absolute()}.")
         return Exit.NO
     terminal.say(f"Cancelled {'the controller and ' * done.controller}{counted(done.jobs, 'job')}.")
+    if done.jobs:
+        terminal.say("Unfinished outputs stay marked incomplete: resume with --rerun-incomplete.")
     if done.snakemakes:
         terminal.say("Snakemake submits no more, and ends when its local rules have.")
     return Exit.OK

@@ -170,7 +170,7 @@ def _print_controller(chain: chains.Chain, here: project.Project, *, at_work: bo
     elif not at_work:
         terminal.say(
             f"Its controller is queued or starting. If `squeue --name {chain.job_name}` shows "
-            "none, run `oomaware submit` again."
+            "none, submit again, with --rerun-incomplete after `--`."
         )
 
 

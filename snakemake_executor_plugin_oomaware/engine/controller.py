@@ -36,7 +36,10 @@ _PYTHON = (sys.executable, "-P")  # the user's folder may hold a `signal.py`
 _NOTICE_S = 600.0  # before the time limit, at most: local rules get this long to finish
 _RETRY_S = 60.0
 _TICK_S = 0.5
-_JOBS_LEFT = "Jobs that are still out go on: submit again to adopt them, or run `oomaware cancel`."
+_JOBS_LEFT = (
+    "Jobs that are still out go on: to adopt them, submit again with --rerun-incomplete after "
+    "`--`. `oomaware cancel` ends them."
+)
 
 
 def queue(chain: Chain, number: int, options: Sequence[str]) -> Accepted | Refusal:

@@ -146,7 +146,9 @@ def test_cancel_ends_everything_but_not_from_a_copy(project):
     assert {job.state for job in project.settled_jobs()} <= {"CANCELLED", "FAILED"}
     assert "Controller 2" not in run.log
     assert locks(project) == []
-    assert not project.exists("out/a")
+    # A cancelled job touches no file, and what it has begun must not pass for done.
+    assert lines(project, "out/a") == ["start"]
+    assert "seem to be incomplete" in project.snakemake("out/a", "--dry-run", ok=False).output
 
 
 def test_the_chain_ends_when_nothing_progresses(project):

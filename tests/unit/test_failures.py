@@ -2,9 +2,11 @@
 
 import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+from snakemake_executor_plugin_oomaware.engine.wording import after_refusal
 from snakemake_executor_plugin_oomaware.model.attempts import Cause, Sizing
 from snakemake_executor_plugin_oomaware.reporting.failures import closing_summary, final_failures
 from tests.unit.made_up_history import START, attempt
@@ -131,3 +133,10 @@ def test_only_jobs_that_were_given_up_count_also_in_old_records():
     ]
     assert final_failures(old) == [old[2]]
     assert final_failures(replace(record, sizing=Sizing()) for record in old) == []
+
+
+@pytest.mark.parametrize("group", ["pair", None])
+def test_a_refusal_says_when_a_groups_members_were_added_up(group):
+    said = after_refusal(SimpleNamespace(group=group), "No.", "it asks for 9000 MB")
+    assert "it asks for 9000 MB" in said
+    assert ("sum of the group's members" in said) == bool(group)
