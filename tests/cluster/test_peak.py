@@ -1,10 +1,12 @@
 """The recorded peak against workloads of known size, and what the job's own overhead is."""
 
+import sysconfig
+
 import pytest
 
 from snakemake_executor_plugin_oomaware.model.request import MEMORY_FLOOR_MB
 from tests.cluster import workloads
-from tests.lab import Project, venvs
+from tests.lab import venvs
 from tests.lab.host import CHECKOUT
 
 FORKED = """
@@ -49,10 +51,8 @@ WORKLOADS = {
 }
 
 
-@pytest.fixture(scope="module")
-def peaks(clusters):
-    cluster = clusters.shared(clusters.default_site)
-    project = Project(cluster)
+@pytest.mark.cgroups
+def test_the_peak_is_the_snakemake_in_the_job_plus_what_the_command_needs(project):
     workloads.install(project)
     for name, text in {"forked": FORKED, "mapped": MAPPED, "together": TOGETHER}.items():
         project.write(f"{name}.py", text)
@@ -62,16 +62,12 @@ def peaks(clusters):
             for rule, (_, command) in WORKLOADS.items()
         )
     )
+
     project.snakemake(*WORKLOADS, "--default-resources", f"mem_mb={LIMIT_MB}")
-    yield {attempt["rule"]: attempt["peak_mb"] for attempt in workloads.attempts(project)}
-    project.close()
 
-
-@pytest.mark.cgroups
-def test_the_peak_is_the_snakemake_in_the_job_plus_what_the_command_needs(peaks):
+    peaks = {attempt["rule"]: attempt["peak_mb"] for attempt in workloads.attempts(project)}
     overhead = peaks["idle"]
     expected = {rule: overhead + mb for rule, (mb, _) in WORKLOADS.items()}
-
     assert 40 < overhead < MEMORY_FLOOR_MB
     assert peaks == pytest.approx(expected, abs=50)
 
@@ -109,7 +105,8 @@ def test_a_job_loads_no_plugin_that_it_has_no_use_for(project):
                     print(*sys.modules, sep="\\n", file=file)
     """)
 
-    project.snakemake(venv=venvs.environment("incumbent"), env={"PYTHONPATH": str(CHECKOUT)})
+    ours = f"{CHECKOUT}:{sysconfig.get_path('purelib')}"  # the package and its dependencies
+    project.snakemake(venv=venvs.environment("incumbent"), env={"PYTHONPATH": ours})
 
     loaded = set(workloads.lines(project, "out"))
     assert "snakemake.executors.local" in loaded
