@@ -67,8 +67,8 @@ class Executor(RealExecutor):
         self._session.close(interrupted=False)
 
     def cancel(self) -> None:
-        """Snakemake calls this for Ctrl-C, but also for any exception of its own."""
-        self._session.close(interrupted=not isinstance(sys.exception(), Exception))
+        """Snakemake calls this for Ctrl-C, but also for any exception and for `sys.exit`."""
+        self._session.close(interrupted=not isinstance(sys.exception(), Exception | SystemExit))
 
     def job_submitted(self, job: Any, slurm_id: str) -> None:
         self.report_job_submission(SubmittedJobInfo(job, slurm_id))

@@ -1,5 +1,6 @@
 """The owner of all jobs, from Snakemake's hand-over to their end. It knows nothing of Snakemake."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -32,9 +33,9 @@ from .resizer import Resize, Resizer, with_size
 from .run_files import RunFiles
 
 _PAUSE_S = (0.1, 1.0)  # between steps: just after news, and a minute later
-_REVIEWED_PER_S = 500  # jobs; so that reviewing sizes takes a bounded share of the time
+_REVIEWED_PER_S = 500  # jobs; so that going over those that wait takes a bounded share of the time
 _PULSES_PER_RULE = 50  # read at each review
-_MOST_FALSE_STARTS = 5
+_MOST_FALSE_STARTS = 5  # requeues, or packs that end, before a job has started
 _Events = Iterator[JobEvent]
 
 
@@ -78,7 +79,8 @@ class Engine:
         self._jobs: dict[JobState, dict[ActiveJob, None]] = {state: {} for state in JobState}
         self._owners: dict[Attempt, ActiveJob] = {}
         self._last_news = clock()
-        self._review_wanted, self._next_review = False, 0.0
+        self._review_wanted, self._next_review, self._next_unblock = False, 0.0, 0.0
+        self._missed: set[ActiveJob] = set()  # sbatch had them when they were to be resized
 
     # What Snakemake's side calls.
 
@@ -88,20 +90,15 @@ class Engine:
         return job
 
     def retry(self, job: ActiveJob) -> None:
+        self._scouts.retried(job, job.spec)
         self._move(job, JobState.READY)
 
     def launch(self, job: ActiveJob, plan: Plan, ticket: Ticket) -> None:
         if job.state is JobState.PLANNED:
             usual_s = self._planner.expected_s(job.spec)
             self._own(job, self._launcher.launch(job, plan, ticket, usual_s))
-            return
-        assert job.attempt is not None
-        revision = max(job.revisions) + 1
-        job.revisions[revision] = plan
-        entry = with_size(job.attempt.entry, self._launcher.entry(job.spec, plan), revision)
-        ticket = self._launcher.completed(ticket, entry, plan)
-        if not self._resizer.add(Resize(job.attempt, entry), ticket):
-            self._replace(job.attempt, revision)
+        else:
+            self._resize(job, plan, ticket)
 
     def abandon(self, job: ActiveJob, error: Exception) -> _Events:
         """No Ticket can be made for the job. If it was only to be resized, it stays as it is."""
@@ -131,9 +128,9 @@ class Engine:
             yield Succeeded(job)
         for resize, allowed in self._resizer.step():
             if not allowed:
-                self._replace(resize.attempt, resize.entry.revision)
+                self._replace(resize.attempt, resize.plan)
             elif owner := self._owners.get(resize.attempt):
-                owner.plan = owner.revisions[resize.entry.revision]
+                owner.plan = resize.plan
         if self._review_wanted and not self._resizer.busy and self._clock() >= self._next_review:
             yield from self._review_sizes()
         if self._messages.progress_is_due(self._clock()):
@@ -172,6 +169,10 @@ class Engine:
     # Giving each job an attempt.
 
     def _start_ready_jobs(self) -> _Events:
+        if self._clock() >= self._next_unblock:
+            self._next_unblock = self._after_going_over(len(self._jobs[JobState.BLOCKED]))
+            for job in list(self._jobs[JobState.BLOCKED]):
+                self._move(job, JobState.READY)
         for job in list(self._jobs[JobState.READY]):
             way, earlier, done = self.earlier.decide(job.spec, self._owners)
             if way is Way.WAIT:
@@ -235,7 +236,7 @@ class Engine:
 
     def _review_sizes(self) -> _Events:
         self._review_wanted = False
-        self._next_review = self._clock() + max(1.0, len(self._owners) / _REVIEWED_PER_S)
+        self._next_review = self._after_going_over(len(self._owners))
         waiting, read = self._waiting(), Counter[str]()
         for attempt, job in self._owners.items():
             identity = job.spec.identity
@@ -245,24 +246,43 @@ class Engine:
                     self._clusters.accepted(attempt.entry.request)
                     elapsed_s = pulse.heard - pulse.started
                     self._planner.observe_running(job.spec, job.plan, pulse.peak_mb, elapsed_s)
-        rules = self._planner.rules_to_resize()
-        for job in [self._owners[a] for a in waiting if a.entry.job.rule in rules]:
-            if job.plan and (plan := self._planner.resize(job.spec, job.plan)):
+        rules, missed, self._missed = self._planner.rules_to_resize(), self._missed, set()
+        for attempt in waiting:
+            job = self._owners[attempt]
+            # An adopted group may have members of other jobs, which a new Ticket would lack.
+            whole = attempt.entry.definitions.keys() == job.spec.definitions.keys()
+            due = whole and (job.spec.identity.rule in rules or job in missed)
+            if due and job.plan and (plan := self._planner.resize(job.spec, job.plan)):
                 self._messages.resized(job.spec.identity.rule, plan)
                 yield NeedsTicket(job, plan)
+
+    def _after_going_over(self, jobs: int) -> float:
+        return self._clock() + max(1.0, jobs / _REVIEWED_PER_S)
 
     def _waiting(self) -> dict[Attempt, None]:
         """Our attempts that have not started."""
         queued = [attempt for attempt in self._owners if attempt.state is AttemptState.QUEUED]
         return dict.fromkeys(queued + unstarted(self._owners))
 
-    def _replace(self, attempt: Attempt, revision: int) -> None:
+    def _resize(self, job: ActiveJob, plan: Plan, ticket: Ticket) -> None:
+        assert job.attempt is not None
+        revision = max(job.revisions) + 1
+        entry = with_size(job.attempt.entry, self._launcher.entry(job.spec, plan), revision)
+        ticket = self._launcher.completed(ticket, entry, plan)
+        if self._resizer.add(Resize(job.attempt, plan, entry), ticket):
+            job.revisions[revision] = plan
+        else:
+            self._replace(job.attempt, plan)
+
+    def _replace(self, attempt: Attempt, plan: Plan) -> None:
         """Submit the job anew, unless it has started."""
         if attempt in self._owners and self._tracker.withdraw(attempt):
             job = self._owners.pop(attempt)
             self._launcher.left(attempt)
-            job.plan = job.revisions[revision]
-            self._move(job, JobState.READY)
+            self._again(job, plan)
+        elif attempt.state is AttemptState.QUEUED:
+            self._missed.add(self._owners[attempt])
+            self._review_wanted = True
 
     # What follows an end.
 
@@ -274,7 +294,6 @@ class Engine:
                 case Polled(statuses):
                     self._messages.polled(statuses)
                     self._review_wanted = True
-                    self._unblock()
                 case Identified(attempt) if job := self._owners.get(attempt):
                     self._last_news, entry = self._clock(), attempt.entry
                     yield Submitted(job, entry.slurm_id)
@@ -284,91 +303,104 @@ class Engine:
                     )
                 case PackEnded(entry, clean):
                     self._files.logs.pack_ended(entry, clean=clean)
+                case EndEvent(requeued=True):
+                    self._requeued(event)
                 case EndEvent():
                     self._last_news, self._review_wanted = self._clock(), True
                     yield from self._ended(event)
 
-    def _ended(self, end: EndEvent) -> _Events:
+    def _requeued(self, end: EndEvent) -> None:
+        """SLURM runs the attempt again, which is right only after an interruption."""
         attempt, job = end.attempt, self._owners.get(end.attempt)
-        if not end.requeued:
-            self._owners.pop(attempt, None)
-            self._launcher.left(attempt)
-            self._files.logs.ended(attempt.entry)
-            if job:
-                job.ran_in.append(attempt.allocation)
-        if attempt.allocation.job.inherited:
-            self._unblock()
-        if end.void or attempt.entry.cancelled or (end.refusal and attempt.allocation.pack):
-            if job and not end.requeued:
-                job.passed_over += _MOST_FALSE_STARTS if end.refusal else 1
-                job.alone |= job.passed_over >= _MOST_FALSE_STARTS
-                self._move(job, JobState.READY)
-            return
-        diagnosis = self._recorder.diagnose(end, job)
-        if end.requeued and (final := _reason_not_to_rerun(end, diagnosis)):
-            self._tracker.cancel(attempt, final)
-            return
-        entry = self._entry_as_run(job, end, diagnosis.cause) if job else attempt.entry
-        if job and end.refusal and self._takes_size_back(job, end.refusal):
-            return
-        record = self._recorder.learn(end, entry, diagnosis)
-        if attempt.allocation.job.inherited:
-            self.earlier.adoption.ended(end, record)
-        if job is None:
-            self._recorder.store(record)
-        elif end.requeued:
+        diagnosis, restarts = self._recorder.diagnose(end, job), attempt.allocation.job.restart
+        if attempt.entry.cancelled or diagnosis.cause == Cause.SUCCESS:
+            return  # its last end tells the outcome
+        if diagnosis.cause not in (Cause.PREEMPTED, Cause.NODE_FAIL):
+            self._tracker.cancel(attempt, diagnosis)
+        elif restarts >= _MOST_FALSE_STARTS and unstarted([attempt]):
+            never = f"SLURM requeued it {restarts} times, and it never started"
+            self._tracker.cancel(attempt, Diagnosis(Cause.FAILED, never))
+        else:
+            record = self._learn(end, job, diagnosis)
             record = replace(record, next_step="SLURM runs it again; this uses no retry.")
             self._recorder.store(record)
-            self._messages.warn(wording.failure(record))
-        elif record.outcome == Cause.SUCCESS:
-            self._recorder.store(record, keep_log=False)
-            self._messages.succeeded(record, could_be_direct=bool(job.spec.commands))
-            self._succeed(job)
+            if job:
+                self._messages.warn(wording.failure(record))
+
+    def _ended(self, end: EndEvent) -> _Events:
+        attempt, job = end.attempt, self._owners.pop(end.attempt, None)
+        self._launcher.left(attempt)
+        self._files.logs.ended(attempt.entry)
+        if job is None:  # an earlier run's, which this one has not adopted
+            if not (end.void or attempt.entry.cancelled):
+                self._recorder.store(self._learn(end, None, self._recorder.diagnose(end, None)))
+            return
+        assert job.plan is not None
+        job.ran_in.append(attempt.allocation)
+        if end.void or (end.refusal and attempt.allocation.pack):
+            job.passed_over += 1
+            job.alone |= bool(end.refusal) or job.passed_over >= _MOST_FALSE_STARTS
+            self._again(job, job.plan)
+        elif end.refusal:
+            yield from self._refused(job, job.plan, end)
         else:
-            yield from self._after_failure(job, end, record)
+            record = self._learn(end, job, self._recorder.diagnose(end, job))
+            if record.outcome == Cause.SUCCESS:
+                self._recorder.store(record, keep_log=False)
+                self._messages.succeeded(record, could_be_direct=bool(job.spec.commands))
+                self._succeed(job)
+                return
+            job.proven = job.plan.request if end.pulse else job.proven
+            job.alone |= record.packed and record.outcome == Cause.PREEMPTED
+            step = self._planner.after(job.spec, job.plan, record.outcome, Allocated.of(record))
+            yield from self._after_failure(job, job.plan, record, step)
+
+    def _learn(self, end: EndEvent, job: ActiveJob | None, diagnosis: Diagnosis) -> AttemptRecord:
+        entry = self._entry_as_run(job, end, diagnosis.cause) if job else end.attempt.entry
+        record = self._recorder.learn(end, entry, diagnosis)
+        if end.attempt.allocation.job.inherited:
+            self.earlier.adoption.ended(end, record)
+        return record
 
     def _entry_as_run(self, job: ActiveJob, end: EndEvent, cause: Cause) -> JournalEntry:
         """A resize may have come too late. Only a lower time limit also binds a running job."""
         used = job.revisions.get(end.pulse.revision) if end.pulse else None
         if used is None or job.plan is None or used is job.plan:
             return end.attempt.entry
-        if cause != Cause.TIMEOUT or (used.request.runtime or 0) <= (job.plan.request.runtime or 0):
+        cut_short = (job.plan.request.runtime or math.inf) < (used.request.runtime or math.inf)
+        if not (cause == Cause.TIMEOUT and cut_short):
             job.plan = used
         return with_size(end.attempt.entry, self._launcher.entry(job.spec, job.plan), 0)
 
-    def _takes_size_back(self, job: ActiveJob, refusal: str) -> bool:
+    def _refused(self, job: ActiveJob, plan: Plan, end: EndEvent) -> _Events:
         """A size that we chose must not stop a job. Trying another uses no retry."""
-        assert job.plan is not None
-        smaller = self._planner.refused(job.spec, job.plan, refusal)
-        if isinstance(smaller, Plan):
-            self._messages.resized(job.spec.identity.rule, smaller)
-            job.plan = smaller
-            self._move(job, JobState.READY)
-        return isinstance(smaller, Plan)
+        step = self._planner.refused(job.spec, plan, end.refusal)
+        if isinstance(step, Plan):
+            self._messages.resized(job.spec.identity.rule, step)
+            self._again(job, step)
+            return
+        doubt = "" if end.status else self._clusters.doubt(plan.request)
+        record = self._learn(end, job, Diagnosis(Cause.FAILED, end.refusal))
+        stop = Stop(wording.after_refusal(job.spec, end.refusal, step.reason, doubt))
+        yield from self._after_failure(job, plan, record, stop)
 
-    def _after_failure(self, job: ActiveJob, end: EndEvent, record: AttemptRecord) -> _Events:
-        last = job.plan
-        assert last is not None
-        if end.pulse:
-            job.proven = last.request
-        job.alone |= record.packed and record.outcome == Cause.PREEMPTED and end.timed_out
-        if end.refusal:
-            doubt = "" if end.status else self._clusters.doubt(last.request)
-            step: Plan | Stop = Stop(wording.after_refusal(job.spec, end.refusal, doubt))
-        else:
-            step = self._planner.after(job.spec, last, record.outcome, Allocated.of(record))
+    def _after_failure(
+        self, job: ActiveJob, last: Plan, record: AttemptRecord, step: Plan | Stop
+    ) -> _Events:
         next_step = wording.next_step(last, step, record.outcome, job.spec.retries)
         record = replace(record, next_step=next_step, gave_up=isinstance(step, Stop))
         self._recorder.store(record)
-        if record.outcome == Cause.OOM and isinstance(step, Plan):
-            self._messages.retrying_after_oom()
         if isinstance(step, Plan) and step.attempt == last.attempt:
             self._messages.warn(wording.failure(record))
-            job.plan = step
-            self._move(job, JobState.READY)
+            self._again(job, step)
         else:
             self._fail(job, step)
             yield Failed(job, wording.failure(record), record.slurm_id, record.log)
+
+    def _again(self, job: ActiveJob, plan: Plan) -> None:
+        """Another attempt that uses no retry, and of which Snakemake hears nothing."""
+        job.plan = plan
+        self._move(job, JobState.READY)
 
     def _fail(self, job: ActiveJob, step: Plan | Stop) -> None:
         job.done = ()  # Snakemake removes the outputs of every member
@@ -382,24 +414,10 @@ class Engine:
         self._move(job, JobState.AWAITING_OUTPUT)
         self._output_wait.add(job, self._clock())
 
-    def _unblock(self) -> None:
-        for job in list(self._jobs[JobState.BLOCKED]):
-            self._move(job, JobState.READY)
-
     def _move(self, job: ActiveJob, state: JobState) -> None:
         del self._jobs[job.state][job]
         job.move(state)
-        if state in (JobState.DONE, JobState.FAILED):
+        if state in (JobState.DONE, JobState.FAILED, JobState.RETRYING):
             self._scouts.ended(job)
-        else:
+        if state not in (JobState.DONE, JobState.FAILED):
             self._jobs[state][job] = None
-
-
-def _reason_not_to_rerun(end: EndEvent, diagnosis: Diagnosis) -> Diagnosis | None:
-    """For an attempt that SLURM has requeued."""
-    if diagnosis.cause not in (Cause.PREEMPTED, Cause.NODE_FAIL, Cause.SUCCESS):
-        return diagnosis
-    restarts = end.attempt.allocation.job.restart
-    if restarts >= _MOST_FALSE_STARTS and unstarted([end.attempt]):
-        return Diagnosis(Cause.FAILED, f"SLURM requeued it {restarts} times, and it never started")
-    return None

@@ -87,8 +87,11 @@ class Messages:
             )
 
     def ended(self, record: AttemptRecord) -> None:
-        if record.outcome == Cause.SUCCESS:
-            self._done += 1
+        self._done += record.outcome == Cause.SUCCESS
+        if record.gave_up:
+            self.failures.append(record)
+        elif record.outcome == Cause.OOM and record.next_step:
+            self._oom_retries += 1
         job = str(record.job)
         for cause, amount in ((Cause.OOM, record.mem_mb), (Cause.TIMEOUT, record.runtime)):
             key = (record.job.rule, cause)
@@ -103,12 +106,6 @@ class Messages:
 
     def succeeded(self, record: AttemptRecord, *, could_be_direct: bool) -> None:
         self._overhead.add(record, could_be_direct=could_be_direct)
-
-    def gave_up(self, record: AttemptRecord) -> None:
-        self.failures.append(record)
-
-    def retrying_after_oom(self) -> None:
-        self._oom_retries += 1
 
     def progress_is_due(self, now: float) -> bool:
         due = self._next_progress is not None and now >= self._next_progress

@@ -39,7 +39,6 @@ class Recorder:
         run_id = end.attempt.allocation.journal.run_id
         record = evidence.with_measurements(self._record(run_id, entry, diagnosis), end)
         self._planner.observe(record)
-        self._messages.ended(record)
         if end.pulse:
             self._clusters.accepted(entry.request)
         if record.outcome == Cause.NODE_FAIL:
@@ -51,8 +50,7 @@ class Recorder:
         self._files.history.append(record)
         if keep_log:
             self._files.logs.keep(record.log)
-        if record.gave_up:
-            self._messages.gave_up(record)
+        self._messages.ended(record)
 
     def gave_up(self, entry: JournalEntry, why: str, next_step: str = "") -> None:
         """For a failure that is not the end of an attempt."""

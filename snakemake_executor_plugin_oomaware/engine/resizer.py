@@ -7,6 +7,7 @@ from functools import partial
 
 from ..jobstep.spool import Ticket
 from ..model.request import Request
+from ..policy.sizing.planner import Plan
 from ..slurm.client import Slurm, can_resize
 from ..slurm.commands import CommandError
 from ..store.journal import JournalEntry
@@ -17,6 +18,7 @@ from ..tracking.background import Background
 @dataclass(frozen=True, slots=True)
 class Resize:
     attempt: Attempt
+    plan: Plan
     entry: JournalEntry  # the attempt's, with the new size and the number of this revision
 
 

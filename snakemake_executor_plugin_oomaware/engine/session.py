@@ -12,8 +12,6 @@ from ..adapter.compat import IdleWork
 from ..adapter.job import JobView
 from ..adapter.workflow import WorkflowView
 from ..config import options
-from ..jobstep.spool import Ticket
-from ..policy.sizing.planner import Plan
 from ..reporting.failures import closing_summary
 from ..settings import ExecutorSettings
 from ..slurm.client import Slurm
@@ -116,7 +114,8 @@ class Session:
         # A second Ctrl-C must not leave half of the jobs running. Every wait in here is bounded.
         with _on_ctrl_c(lambda: self._messages.warn_once("Still cancelling the jobs.")):
             try:
-                deadline = time.monotonic() + _SETTLE_S * (not interrupted and not self._jobs)
+                busy = any(job.state is not JobState.RETRYING for job in self._jobs.values())
+                deadline = time.monotonic() + (0 if interrupted or busy else _SETTLE_S)
                 while run.engine.settle() and time.monotonic() < deadline:
                     time.sleep(run.engine.pause)
                     self._handle(run.engine, run.engine.step())
@@ -164,13 +163,13 @@ class Session:
         return self._run
 
     def _resume(self, engine: Engine, unmakeable: Collection[str]) -> None:
-        """`unmakeable` are inputs that an earlier run's job is writing, and none of ours would."""
+        """`unmakeable` are files that an earlier run's job is writing, and no job can adopt."""
         if earlier := engine.earlier.want(self._workflow.wanted_outputs()):
             self._messages.info(f"An earlier run left SLURM job {name_attempts(earlier)} behind.")
         while writers := engine.earlier.want(unmakeable):
             self._messages.warn_once(
                 f"Waiting for SLURM job {name_attempts(writers)} of an earlier run, which is "
-                "writing an input of this one."
+                "writing a file that this run needs."
             )
             self._handle(engine, engine.step())
             time.sleep(engine.pause)
@@ -197,10 +196,6 @@ class Session:
         progress = runs.Progress(done, total, failed, reasons, time.time())
         run.files.note_progress(progress, final=final)
 
-    def _ticket(self, job: ActiveJob, plan: Plan) -> Ticket:
-        view = self._views[job]
-        return self._workflow.ticket(view, plan.values_of, plan.request, job.done)
-
     def _restore_updates(self) -> None:
         """After Ctrl-C, Snakemake does not. A job that is still dying could write again."""
         deadline = time.monotonic() + _KILL_WAIT_S
@@ -216,16 +211,17 @@ class Session:
 
     def _handle(self, engine: Engine, events: Iterable[JobEvent]) -> None:
         for event in events:
-            view = self._views[event.job]
+            job, view = event.job, self._views[event.job]
             if isinstance(event, NeedsTicket):
+                plan = event.plan
                 try:
-                    ticket = self._ticket(event.job, event.plan)
+                    ticket = self._workflow.ticket(view, plan.values_of, plan.request, job.done)
                 except Exception as error:  # the Snakefile's own code, which fails this job alone
-                    self._handle(engine, engine.abandon(event.job, error))
+                    self._handle(engine, engine.abandon(job, error))
                     continue
-                engine.launch(event.job, event.plan, ticket)
-            if event.job in self._unprinted:
-                self._unprinted.remove(event.job)
+                engine.launch(job, plan, ticket)
+            if job in self._unprinted:
+                self._unprinted.remove(job)
                 self._host.printjob(view.job)
             match event:
                 case Submitted(_, slurm_id):

@@ -71,12 +71,12 @@ def resized(rule: str, plan: Plan) -> str:
     return f"Rule {rule}: {asking}{plan.reason}."
 
 
-def after_refusal(job: JobSpec, words: str, doubt: str) -> str:
-    """`doubt` is our own reading of the limit that the request breaks."""
-    sentences = [doubt and f"Note that {doubt}."]
+def after_refusal(job: JobSpec, words: str, advice: str, doubt: str) -> str:
+    """`advice` is the planner's, and `doubt` our own reading of the limit that was broken."""
+    sentences = [advice, doubt and f"Note that {doubt}."]
     if job.group:
         sentences.append("The request is the sum of the group's members that run side by side.")
-    if not doubt and "mem" in words.lower():
+    if not (advice or doubt) and "mem" in words.lower():
         sentences.append("If the site wants memory in another form, see --oomaware-memory-as.")
     return " ".join(filter(None, sentences))
 

@@ -7,7 +7,8 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -72,27 +73,47 @@ class Journal:
         self.path = folder / "spool" / "journal.jsonl"
         self._warn = warn
         self._damaged = False
+        self._open: dict[str, JournalEntry] = {}  # as last read or written
 
     def create(self) -> None:
         for folder in (self.path.parent.parent, self.path.parent):
             folder.mkdir(mode=0o755, parents=True, exist_ok=True)  # no one else may plant a Ticket
         self.spool.create()
-        self._append([])
+        self._write([{"open": asdict(entry)} for entry in self._open.values()])
+
+    def keep_whole(self) -> None:
+        """If the spool was deleted, make it again, with every entry that is open."""
+        if os.path.exists(self.path):
+            return
+        with suppress(OSError):
+            self.create()
+        self._warn(
+            f"{self.spool.folder} was deleted, and is made again. Jobs that were pending have lost "
+            "their Tickets, and will fail without running."
+        )
 
     def claims(self) -> dict[str, str]:
         """The SLURM job that has claimed each token's Ticket."""
         names = (path.name.split(".") for path in self.path.parent.glob("running/*.*.ticket"))
         return {name[0]: name[1] for name in names if _is_token(name[0])}
 
+    def finished(self) -> set[str]:
+        """The tokens of attempts that have written a Verdict and can't be run again."""
+        return {token for token, _ in self.spool.verdicts()} - self.claims().keys()
+
     def opened(self, entries: Iterable[JournalEntry]) -> None:
         """Add the entries, or replace earlier ones with the same tokens."""
-        self._append([{"open": asdict(entry)} for entry in entries])
+        new = {entry.token: entry for entry in entries}
+        self._append([{"open": asdict(entry)} for entry in new.values()])
+        self._open |= new
 
-    def identified(self, entries: Iterable[JournalEntry]) -> None:
+    def identified(self, entries: Collection[JournalEntry]) -> None:
         self._append([{"id": [e.token, e.slurm_id, e.cluster]} for e in entries])
+        self._open |= {entry.token: entry for entry in entries}
 
     def closed(self, token: str) -> None:
         self._append([{"close": token}])
+        self._open.pop(token, None)
 
     def open_entries(self) -> list[JournalEntry]:
         """A Ticket whose entry is damaged or missing gets one that says little."""
@@ -109,6 +130,7 @@ class Journal:
                 entries[token] = JournalEntry(
                     token, UNKNOWN_JOB, 1, Request(), slurm_id=tickets[token]
                 )
+        self._open = entries
         return list(entries.values())
 
     def remove_if_done(self) -> None:
@@ -120,7 +142,8 @@ class Journal:
         match event:
             case {"open": {"token": str(token)} as stored} if _is_token(token):
                 unknown = {"job": UNKNOWN_JOB, "attempt": 1, "request": Request()}
-                entries[token] = convert(stored, JournalEntry, self._complain, **unknown)
+                entry = convert(stored, JournalEntry, self._complain, **unknown)
+                entries[token] = entry if _is_token(entry.pack) else replace(entry, pack="")
             case {"id": [str(token), str(slurm_id), str() | None as cluster]}:
                 if token in entries:
                     entries[token] = replace(entries[token], slurm_id=slurm_id, cluster=cluster)
@@ -146,13 +169,15 @@ class Journal:
             self._warn(f"{self.path} can't be read whole ({problem}). Going on with the rest.")
 
     def _append(self, events: list[dict[str, Any]]) -> None:
+        self.keep_whole()
+        self._write(events)
+
+    def _write(self, events: list[dict[str, Any]]) -> None:
         # The leading line end cuts off a line that a crash left torn.
         text = "".join(f"\n{json.dumps(event)}" for event in events)
         try:
             with open(self.path, "a", encoding="utf-8", opener=owner_only) as file:
                 file.write(text)
-        except FileNotFoundError:
-            return  # the spool is gone; the tracker makes it again, with all that is open
         except OSError as error:
             self._warn(
                 f"Can't write {self.path} ({error.strerror}). The run goes on, but if it is "

@@ -93,7 +93,7 @@ def cancel_runs(state: Path, slurm: Slurm) -> list[str]:
     """Cancel the jobs of all of this folder's runs, and return their ids. Raises CommandError."""
     by_cluster: dict[str | None, list[SlurmJob]] = {}
     for journal in runs.journals(state):
-        ended = {token for token, _ in journal.spool.verdicts()} - journal.claims().keys()
+        ended = journal.finished()
         for attempt in list(_attempts_in(journal)):
             job, token = attempt.allocation.job, attempt.entry.token
             jobs = by_cluster.setdefault(job.cluster, [])
@@ -117,7 +117,7 @@ def unfinished_outputs(state: Path) -> tuple[set[str], set[str]]:
     doubtful: set[str] = set()
     for copied in (False, True):
         for journal in runs.journals(state, copied=copied):
-            ended = {token for token, _ in journal.spool.verdicts()} - journal.claims().keys()
+            ended = journal.finished()
             for entry in journal.open_entries():
                 over = copied or entry.cancelled or entry.token in ended
                 (doubtful if over else live).update(entry.outputs)

@@ -163,8 +163,14 @@ class Allocation:
         if self.pack and self.attempts:
             self.pack.entry = self.attempts[0].entry
 
+    def occupants(self) -> list[Attempt]:
+        """The attempts that share its fate: of a pack's, only those that it has started."""
+        waiting = self.spool.unclaimed() if self.pack else ()
+        return [attempt for attempt in self.attempts if attempt.entry.token not in waiting]
+
     def last_pulse(self) -> Pulse | None:
-        pulses = (self.spool.pulse(attempt.entry.token) for attempt in self.attempts)
+        tokens = {self.token, *(attempt.entry.token for attempt in self.attempts)}
+        pulses = map(self.spool.pulse, tokens)
         return max(filter(None, pulses), key=lambda pulse: pulse.heard, default=None)
 
     def claimant(self) -> str:

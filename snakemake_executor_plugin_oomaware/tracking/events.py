@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from ..jobstep.spool import Pulse, Verdict
 from ..model.attempts import SlurmStatus
-from ..slurm.values import State
 from ..store.journal import JournalEntry
 from .attempt import Attempt
 
@@ -29,11 +28,6 @@ class EndEvent:
     refusal: str = ""  # why SLURM would not take it, or could never start it
     unstarted: bool = False  # its Ticket was never claimed, whatever SLURM says of its id
     void: bool = False  # it has no outcome: SLURM never got it, or its pack ended without it
-
-    @property
-    def timed_out(self) -> bool:
-        """Whether SLURM ended its allocation for time."""
-        return self.status is not None and self.status.state == State.TIMEOUT
 
 
 @dataclass(frozen=True, slots=True)

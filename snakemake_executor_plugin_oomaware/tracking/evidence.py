@@ -23,12 +23,7 @@ def diagnosis_of(end: EndEvent, job: JobSpec | None, matchers: OomMatchers) -> D
     if attempt.cancelled_for and not (verdict and verdict.oom):
         return attempt.cancelled_for
     entry = attempt.entry
-    # A cgroup leaves SLURM nothing to add to a conclusive Verdict, and a job that was requeued
-    # and did not start again has only an earlier run's words in its logs.
-    told = verdict and verdict.conclusive and verdict.enforced and (verdict.clean or verdict.oom)
-    stale = end.pulse is None and attempt.allocation.job.restart > end.requeued
-    paths = () if told or stale else dict.fromkeys([entry.log, entry.slurm_log])
-    text = "\n".join(logs.latest_run(logs.tail(path)) for path in paths)
+    text = "\n".join(logs.latest_run(logs.tail(path)) for path in _telling_logs(end))
     raw_id = (end.pulse and end.pulse.raw_id) or (status and status.raw_id) or ""
     evidence = Evidence(
         verdict=verdict,
@@ -47,6 +42,16 @@ def diagnosis_of(end: EndEvent, job: JobSpec | None, matchers: OomMatchers) -> D
     text = "\n".join([text, verdict.log_tail if verdict else "", *map(logs.tail, rule_logs)])
     exit_codes = verdict.rule_exit_codes if verdict else ()
     return refine(diagnosis, matchers, exit_codes, text, job.commands if job else ())
+
+
+def _telling_logs(end: EndEvent) -> list[str]:
+    entry, verdict = end.attempt.entry, end.verdict
+    if end.pulse is None and end.attempt.allocation.job.restart > end.requeued:
+        return []  # it was requeued and did not start again, so they are about an earlier run
+    if not (verdict and verdict.conclusive):
+        return list(dict.fromkeys([entry.log, entry.slurm_log]))
+    # A pack's log may tell of a later job by now, and with a cgroup SLURM has nothing to add.
+    return [] if verdict.enforced and (verdict.clean or verdict.oom) else [entry.log]
 
 
 def record_of(run_id: str, entry: JournalEntry, diagnosis: Diagnosis, now: float) -> AttemptRecord:

@@ -2,7 +2,7 @@
 
 from ..model.attempts import SlurmStatus
 from ..slurm.values import State
-from .attempt import Allocation, Attempt, AttemptState, unstarted
+from .attempt import Allocation, Attempt, AttemptState
 from .events import EndEvent
 
 
@@ -16,7 +16,7 @@ def is_requeued_in_vain(allocation: Allocation, status: SlurmStatus) -> bool:
     pulse = allocation.verdict.pulse if allocation.verdict else allocation.last_pulse()
     if (pulse.restart if pulse else allocation.job.restart) >= status.restarts:
         return False
-    return allocation.token not in allocation.spool.unclaimed() and not allocation.claimant()
+    return not (allocation.spool.ticket(allocation.token) or allocation.claimant())
 
 
 def requeued_run(attempt: Attempt) -> EndEvent:
@@ -52,7 +52,5 @@ def last_run(attempt: Attempt) -> EndEvent:
 
 def lacks_a_verdict(allocation: Allocation) -> bool:
     """Whether an attempt that a pack has started has yet to report its end."""
-    if not allocation.pack:
-        return False
-    started = set(allocation.attempts) - set(unstarted(allocation.attempts))
+    started = allocation.occupants() if allocation.pack else []
     return not all(allocation.spool.verdict(a.entry.token, allocation.job.restart) for a in started)

@@ -88,7 +88,7 @@ class Submitter:
 
     def job_ended(self, now: float) -> None:
         """A submit limit may now let another job in."""
-        if any(queue.limited for queue in self._queues.values()):
+        if not self._busy:
             self._backoff.until = min(self._backoff.until, now + 1)
 
     def step(self, now: float, *, idle: bool) -> Iterator[Answered | Notice]:
@@ -136,16 +136,19 @@ class Submitter:
         limits = (self._limits.array_limit(kind.request), self._largest_array, queue.portion)
         size = max(1, min(each for each in limits if each is not None)) if kind.arrayable else 1
         batch = list(itertools.islice(queue.waiting, size))
-        submission = self._prepare(batch, now)
+        submission, failed = self._prepare(batch, now), []
+        self._journal.keep_whole()
         for allocation in batch:
             try:
                 self._write_tickets(allocation)
-            except OSError as error:  # this one fails, and the others stay queued
-                for other in batch:
-                    self._withdraw(other)
+            except OSError as error:
+                failed.append(Answered(allocation, f"its files can't be written: {error}"))
                 del queue.waiting[allocation]
-                yield Answered(allocation, f"its files can't be written: {error}")
-                return
+        if failed:  # the others stay queued, for an array without gaps
+            for allocation in batch:
+                self._withdraw(allocation)
+            yield from failed
+            return
         for allocation in batch:
             del queue.waiting[allocation]
         self._journal.opened([a.entry for allocation in batch for a in allocation.attempts])
@@ -178,18 +181,17 @@ class Submitter:
             queue.portion = 1 if trouble is Trouble.PERMANENT else size // 2
             return
         del self._queues[kind]
-        out_of_tries = trouble is Trouble.UNKNOWN and queue.idle_tries.failures >= _IDLE_TRIES
+        counts = idle and trouble is Trouble.UNKNOWN
+        out_of_tries = counts and queue.idle_tries.failures >= _IDLE_TRIES
         if out_of_tries or trouble in (Trouble.PERMANENT, Trouble.BAD_ARRAY):
             yield from (Answered(allocation, refusal.words) for allocation in queue.waiting)
             return
         self._queues[kind] = queue  # at the back, as a limit may be one partition's alone
-        (queue.idle_tries if idle and trouble is Trouble.UNKNOWN else self._backoff).failed(now)
+        (queue.idle_tries if counts else self._backoff).failed(now)
         yield Notice(f"Waiting to submit more jobs, as sbatch says: {refusal.words}")
 
     def _write_tickets(self, allocation: Allocation) -> None:
         spool = self._journal.spool
-        if not os.path.isdir(spool.folder):
-            self._journal.create()
         for attempt in allocation.attempts:
             self._write_ticket(attempt)
         if allocation.pack and (first := allocation.attempts[0].ticket):

@@ -5,7 +5,6 @@ that leave none, and confirm Verdicts that SLURM might contradict.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 
 from ..jobstep.spool import Pulse, Ticket
@@ -15,7 +14,7 @@ from ..policy.job_names import JobName
 from ..slurm.client import Slurm
 from ..slurm.values import ENDED, State
 from ..store.journal import Journal, JournalEntry
-from .attempt import Allocation, Attempt, AttemptState, ClusterLimits, Seen, SlurmJob, unstarted
+from .attempt import Allocation, Attempt, AttemptState, ClusterLimits, Seen, SlurmJob
 from .background import Background
 from .canceller import Canceller
 from .events import EndEvent, Identified, Notice, PackEnded, Polled, TrackerEvent
@@ -25,7 +24,6 @@ from .poller import Answer, Poller
 from .submitter import Answered, Submitter
 
 _PATIENCE_WITHOUT_ACCOUNTING = 2.5
-_SPOOL_CHECK_S = 5.0
 _Events = Iterator[TrackerEvent]
 
 
@@ -48,7 +46,6 @@ class Tracker:
         self._packed: dict[tuple[Journal, str], Attempt] = {}  # the attempts in those packs
         self._joined: list[Attempt] = []  # not reported yet
         self._awaiting_verdict: dict[Allocation, None] = {}
-        self._next_spool_check = 0.0
         # Jobs that failed for us before SLURM was done with them. Some sites requeue those.
         self._leftovers: dict[SlurmJob, None] = {}
 
@@ -186,8 +183,7 @@ class Tracker:
 
     def _read_verdicts(self) -> _Events:
         for journal, allocations in list(self._out.items()):
-            if self._clock() >= self._next_spool_check and not journal.path.exists():
-                yield from _make_again(journal, allocations.values())
+            journal.keep_whole()
             verdicts = sorted(journal.spool.verdicts())
             for token, restart in verdicts:
                 if attempt := self._packed.get((journal, token)):
@@ -195,8 +191,6 @@ class Tracker:
             for token, restart in verdicts:
                 if allocation := allocations.get(token):
                     yield from self._take_verdict(allocation, restart)
-        if self._clock() >= self._next_spool_check:
-            self._next_spool_check = self._clock() + _SPOOL_CHECK_S
 
     def _take_packed_verdict(self, attempt: Attempt, restart: int) -> _Events:
         """Any but a conclusive one ends the pack too, and then waits for what SLURM says."""
@@ -205,7 +199,6 @@ class Tracker:
         if verdict is None or allocation.pack is None:
             return
         yield from self._follow_claimant(allocation, verdict.pulse.slurm_id)
-        allocation.was_alive = True
         if allocation.pack.started is None:
             allocation.pack.started = self._clock() - (verdict.pulse.heard - verdict.pulse.started)
         allocation.pack.open &= verdict.conclusive and not verdict.oom
@@ -318,7 +311,7 @@ class Tracker:
         elif move is Move.AWAIT_VERDICT:
             self._awaiting_verdict[allocation] = None
         elif move is Move.CANCEL_FOR_OOM:
-            for attempt in allocation.attempts:
+            for attempt in allocation.occupants():
                 self.cancel(attempt, Diagnosis(Cause.OOM, STEP_OOM))
         elif move is Move.GIVE_UP_LOOKING and spool.withdraw(token):
             self._cancel(allocation)
@@ -392,10 +385,7 @@ class Tracker:
 
     def _note_requeues(self, allocation: Allocation, restarts: int) -> _Events:
         while allocation.job.restart < restarts:
-            started = set(allocation.attempts) - set(
-                unstarted(allocation.attempts) if allocation.pack else ()
-            )
-            ends = [requeued_run(attempt) for attempt in allocation.attempts if attempt in started]
+            ends = [requeued_run(attempt) for attempt in allocation.occupants()]
             allocation.job = replace(allocation.job, restart=allocation.job.restart + 1)
             allocation.verdict = None
             self._forget_status(allocation)
@@ -440,13 +430,3 @@ class Tracker:
         if not theirs:
             del self._out[allocation.journal]
         self._awaiting_verdict.pop(allocation, None)
-
-
-def _make_again(journal: Journal, allocations: Iterable[Allocation]) -> _Events:
-    with suppress(OSError):
-        journal.create()
-        journal.opened(attempt.entry for each in allocations for attempt in each.attempts)
-    yield Notice(
-        f"{journal.spool.folder} was deleted, and is made again. Jobs that were pending have lost "
-        "their orders, and will fail without running."
-    )
