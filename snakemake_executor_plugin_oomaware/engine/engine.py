@@ -331,25 +331,26 @@ class Engine:
         attempt, job = end.attempt, self._owners.pop(end.attempt, None)
         self._launcher.left(attempt)
         self._files.logs.ended(attempt.entry)
+        diagnosis = (
+            None if end.void or attempt.entry.cancelled else self._recorder.diagnose(end, job)
+        )
         if job is None:  # an earlier run's, which this one has not adopted
-            if not (end.void or attempt.entry.cancelled):
-                self._recorder.store(self._learn(end, None, self._recorder.diagnose(end, None)))
+            if diagnosis:
+                self._recorder.store(self._learn(end, None, diagnosis))
             return
         assert job.plan is not None
         job.ran_in.append(attempt.allocation)
-        if end.void or (end.refusal and attempt.allocation.pack):
+        if diagnosis is None or _is_the_packs_trouble(end, diagnosis):
             job.passed_over += 1
             job.alone |= bool(end.refusal) or job.passed_over >= _MOST_FALSE_STARTS
             self._again(job, job.plan)
         elif end.refusal:
-            yield from self._refused(job, job.plan, end)
+            yield from self._refused(job, job.plan, end, diagnosis)
+        elif (record := self._learn(end, job, diagnosis)).outcome == Cause.SUCCESS:
+            self._recorder.store(record, keep_log=False)
+            self._messages.succeeded(record, could_be_direct=bool(job.spec.commands))
+            self._succeed(job)
         else:
-            record = self._learn(end, job, self._recorder.diagnose(end, job))
-            if record.outcome == Cause.SUCCESS:
-                self._recorder.store(record, keep_log=False)
-                self._messages.succeeded(record, could_be_direct=bool(job.spec.commands))
-                self._succeed(job)
-                return
             job.proven = job.plan.request if end.pulse else job.proven
             job.alone |= record.packed and record.outcome == Cause.PREEMPTED
             step = self._planner.after(job.spec, job.plan, record.outcome, Allocated.of(record))
@@ -372,7 +373,7 @@ class Engine:
             job.plan = used
         return with_size(end.attempt.entry, self._launcher.entry(job.spec, job.plan), 0)
 
-    def _refused(self, job: ActiveJob, plan: Plan, end: EndEvent) -> _Events:
+    def _refused(self, job: ActiveJob, plan: Plan, end: EndEvent, why: Diagnosis) -> _Events:
         """A size that we chose must not stop a job. Trying another uses no retry."""
         step = self._planner.refused(job.spec, plan, end.refusal)
         if isinstance(step, Plan):
@@ -380,7 +381,7 @@ class Engine:
             self._again(job, step)
             return
         doubt = "" if end.status else self._clusters.doubt(plan.request)
-        record = self._learn(end, job, Diagnosis(Cause.FAILED, end.refusal))
+        record = self._learn(end, job, why)
         stop = Stop(wording.after_refusal(job.spec, end.refusal, step.reason, doubt))
         yield from self._after_failure(job, plan, record, stop)
 
@@ -421,3 +422,9 @@ class Engine:
             self._scouts.ended(job)
         if state not in (JobState.DONE, JobState.FAILED):
             self._jobs[state][job] = None
+
+
+def _is_the_packs_trouble(end: EndEvent, diagnosis: Diagnosis) -> bool:
+    """SLURM refused the pack, or killed it for memory that this job had yet to use."""
+    unused = end.unstarted and diagnosis.cause == Cause.OOM
+    return end.attempt.allocation.pack is not None and (bool(end.refusal) or unused)

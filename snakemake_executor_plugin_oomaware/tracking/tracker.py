@@ -215,7 +215,8 @@ class Tracker:
         allocation.verdict = verdict
         if allocation.pack:
             allocation.pack.open = False
-            for attempt in [] if verdict.terminated else list(allocation.attempts):
+            by_itself = verdict.conclusive and not verdict.terminated  # else, perhaps by scancel
+            for attempt in list(allocation.attempts) if by_itself else ():
                 if allocation.spool.withdraw(attempt.entry.token):
                     yield from self._report(EndEvent(attempt, unstarted=True, void=True))
         certain = not allocation.attempts if allocation.pack else verdict.conclusive

@@ -254,19 +254,34 @@ def test_an_old_packs_id_is_not_cancelled_unless_slurm_has_confirmed_it(stage):
     assert stage.cancelled == []
 
 
-def test_a_later_kill_in_the_pack_does_not_undo_a_success(stage):
+@pytest.mark.parametrize("state", ["FAILED", "CANCELLED"])
+def test_a_kill_of_the_pack_counts_against_no_job_before_or_after(stage, state):
     """Without a cgroup, SLURM's line in the pack's log is all that shows a kill."""
     stage.begin(pack="10m")
-    first, _ = stage.add(spec("a"), spec("b"))
+    first, _, last = stage.add(*map(spec, "abc"))
     stage.wait()
     stage.finish("1", 0)
     stage.claim("1", 1)
     Path(first.attempt.entry.slurm_log).write_text("Job 1 exceeded memory limit (400 > 300)")
-    stage.jobs["1"].become("FAILED")
+    stage.jobs["1"].become(state)
 
     stage.wait(60)
 
     assert stage.outcomes() == [("a", "success"), ("b", "oom")]
+    assert (last.attempt.entry.slurm_id, last.plan.attempt) == ("2", 1)
+
+
+def test_scancel_ends_a_packs_waiting_jobs_also_if_the_work_dies_before_the_companion_hears(stage):
+    stage.begin(pack="10m")
+    stage.add(spec("a"), spec("b"))
+    stage.wait()
+    stage.finish("1", 0, exit_code=1, terminated=True, conclusive=False)
+    stage.finish("1", exit_code=1, conclusive=False)
+    stage.jobs["1"].become("CANCELLED")
+
+    stage.wait(60)
+
+    assert stage.outcomes() == [("a", "cancelled"), ("b", "cancelled")]
 
 
 def test_a_step_that_ran_out_is_not_blamed_on_the_packs_next_job(stage):

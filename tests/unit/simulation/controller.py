@@ -54,12 +54,17 @@ class Controller:
             latency_wait=0,
         )
         self._engine.earlier.want(wanted)
-        self._unstarted = list(wanted)
+        self._ready = dict.fromkeys(wanted)  # by output: the job, if this is a retry
+        self._slots = world.random.choice((2, 3, 99, 99))  # --jobs
 
     def step(self):
-        while self._unstarted and self._world.random.random() < 0.8:
-            output = self._unstarted.pop()
-            self._engine.add(spec(output, self._wanted[output]))
+        random = self._world.random
+        while self._ready and self._has_a_slot() and random.random() < 0.8:
+            output = random.choice(list(self._ready))
+            if job := self._ready.pop(output):
+                self._engine.retry(job)
+            else:
+                self._engine.add(spec(output, self._wanted[output]))
         self._handle(self._engine.step())
 
     def interrupt(self):
@@ -89,6 +94,9 @@ class Controller:
                 end = (record.slurm_id, str(record.job))
                 assert end not in ends, f"two outcomes for {end}"
                 ends.add(end)
+
+    def _has_a_slot(self):
+        return len(self._wanted) - len(self._ready) < self._slots
 
     def _hear(self, line):
         self._said.append(line)
@@ -121,6 +129,6 @@ class Controller:
     def _failed(self, job, output):
         if job.state is JobState.RETRYING:
             assert job.plan.attempt <= _RETRIES + 1, "more attempts than retries allow"
-            self._engine.retry(job)
+            self._ready[output] = job
         else:
             del self._wanted[output]

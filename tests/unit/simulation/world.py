@@ -91,7 +91,7 @@ class World:
         choose = self.random.choice
         self.settings = {"status_command": choose(("sacct", "sacct", "squeue"))}
         self.settings |= {"pack": choose((None, "10m", "30m")), "scouts": choose((0, 0, 1))}
-        self.settings |= {"learn": choose(("raise", "raise", "fit"))}
+        self.settings |= {"learn": choose(("raise", "raise", "fit")), "scout_wait": "2h"}
         self._need_mb = choose((100, 200, 500))
         self._min_job_age, self._accounting_lag = choose((2, 300)), choose((0, 0, 100))
         self._max_submit, self._max_array = choose((2, 99, 99)), choose((1, 2, 99, 99))
@@ -317,7 +317,10 @@ class World:
             job.state, job.pack_since, job.idle_since = "RUNNING", self.now, self.now
         else:
             job.state = "RUNNING"
-            self._start_work(job, job.token, ticket)
+            sizes = (ticket, *job.spool.revisions(job.token))
+            fitting = [each for each in sizes if each.mem_mb == job.mem_mb]
+            assert fitting, "the rule does not see its grant"
+            self._start_work(job, job.token, fitting[-1])
 
     def _go_on_with_pack(self, job):
         left_s = job.pack_since + 60 * job.minutes - self.now
@@ -328,7 +331,7 @@ class World:
                 self.note("packed")
                 return self._start_work(job, token, ticket)
         if self.now >= job.idle_since + 3:
-            self._end_pack(job, 0)
+            self._end_pack(job, 0, conclusive=True)
             self._exit(job)
         return None
 
@@ -341,7 +344,7 @@ class World:
             fate = "oom"
         ends = self.now + self.random.choice((0, 3, 20, 150))
         pulse = Pulse(job.id, restart=job.restarts, started=self.now, mem_mb=job.mem_mb)
-        pulse = pulse._replace(peak_mb=min(job.mem_mb, self._need_mb))
+        pulse = pulse._replace(peak_mb=min(job.mem_mb, self._need_mb), revision=ticket.revision)
         job.work = self.latest[output] = Work(output, definition, token, pulse, fate, ends)
         self._write_pulse(job)
 
@@ -371,14 +374,16 @@ class World:
             job.idle_since = self.now
             return
         if job.pack_since:
-            self._end_pack(job, job.exit_code, terminated=verdict.terminated)
+            self._end_pack(
+                job, job.exit_code, terminated=verdict.terminated, conclusive=verdict.conclusive
+            )
         self._exit(job)
 
-    def _end_pack(self, job, exit_code, *, terminated=False):
+    def _end_pack(self, job, exit_code, **how):
         pulse = Pulse(job.id, restart=job.restarts, started=job.pack_since, heard=self.now)
         job.pack_since, job.exit_code = None, exit_code
         job.spool.release(job.token, job.id)
-        self._write_verdict(job, job.token, Verdict(pulse, exit_code, terminated=terminated))
+        self._write_verdict(job, job.token, Verdict(pulse, exit_code, **how))
 
     def _exit(self, job):
         if job.state == "COMPLETING":
