@@ -50,7 +50,7 @@ class ActiveJob:
     done: tuple[str, ...] = ()  # outputs of a group's members that an earlier run has made
     ran_in: list[Allocation] = field(default_factory=list)  # it never goes back to one of these
     passed_over: int = 0  # how many packs have ended without starting it
-    alone: bool = False  # packs have not served it
+    alone: bool = False  # it joins no more packs
 
     def move(self, state: JobState) -> None:
         assert state in TRANSITIONS[self.state], f"a job went from {self.state} to {state}"

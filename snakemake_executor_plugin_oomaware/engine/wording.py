@@ -1,4 +1,4 @@
-"""The sentences about a job's end: what happened, how we know, and what comes next."""
+"""Sentences about jobs: how one ended and what comes next, its new size, and which are left."""
 
 from collections.abc import Iterable
 

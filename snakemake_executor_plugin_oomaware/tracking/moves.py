@@ -25,10 +25,10 @@ class Timing:
 class Move(Enum):
     WAIT = auto()
     LOOK_AGAIN = auto()  # sooner than the next regular poll
-    CANCEL_FOR_OOM = auto()
-    GIVE_UP_PENDING = auto()
-    GIVE_UP_LOOKING = auto()
-    AWAIT_VERDICT = auto()
+    CANCEL_FOR_OOM = auto()  # SLURM has seen a step run out, and the job goes on
+    GIVE_UP_PENDING = auto()  # it can never start
+    GIVE_UP_LOOKING = auto()  # sbatch gave no id, and the job has not turned up
+    AWAIT_VERDICT = auto()  # it has ended, but its Verdict may yet show
     END = auto()
 
 

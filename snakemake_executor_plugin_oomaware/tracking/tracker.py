@@ -17,8 +17,8 @@ from ..store.journal import Journal, JournalEntry
 from .attempt import Allocation, Attempt, AttemptState, ClusterLimits, Seen, SlurmJob
 from .background import Background
 from .canceller import Canceller
+from .ends import is_requeued_in_vain, lacks_a_verdict, last_run, requeued_run
 from .events import EndEvent, Identified, Notice, PackEnded, Polled, TrackerEvent
-from .last_words import is_requeued_in_vain, lacks_a_verdict, last_run, requeued_run
 from .moves import Move, Timing, after_poll, seen_as, verdict_overdue
 from .poller import Answer, Poller
 from .submitter import Answered, Submitter
@@ -193,7 +193,7 @@ class Tracker:
                     yield from self._take_verdict(allocation, restart)
 
     def _take_packed_verdict(self, attempt: Attempt, restart: int) -> _Events:
-        """Any but a conclusive one ends the pack too, and then waits for what SLURM says."""
+        """A conclusive one ends the attempt. After any other, SLURM's word on the pack decides."""
         allocation = attempt.allocation
         verdict = allocation.spool.verdict(attempt.entry.token, restart)
         if verdict is None or allocation.pack is None:
@@ -265,7 +265,7 @@ class Tracker:
             del self._leftovers[job]
 
     def _observe(self, allocation: Allocation, status: SlurmStatus | None) -> _Events:
-        """Take in SLURM's word. `seen` is None afterwards if the job's own has overtaken it."""
+        """Note SLURM's status. `seen` is None afterwards if the job's own files are newer."""
         seen = seen_as(status, self._limits.objection(allocation.request, status) if status else "")
         if status and not allocation.job.slurm_id:
             cluster = allocation.job.cluster and status.cluster
@@ -374,7 +374,7 @@ class Tracker:
         self._submitter.job_ended(self._clock())
 
     def _heed(self, allocation: Allocation, pulse: Pulse) -> _Events:
-        """Catch up with what the job says of itself."""
+        """Take the job's id and its number of requeues from a Pulse."""
         yield from self._follow_claimant(allocation, pulse.slurm_id)
         yield from self._note_requeues(allocation, pulse.restart)
 
@@ -402,7 +402,7 @@ class Tracker:
         yield from map(Identified, list(allocation.attempts))
 
     def _cancel(self, allocation: Allocation) -> None:
-        """Without an id it goes by name, which takes a whole array and so waits for the last."""
+        """Without an id, scancel goes by name. That ends a whole array, so only the last may."""
         job, allocation.cancelled = allocation.job, True
         if allocation.pack:
             allocation.pack.open = False
