@@ -175,9 +175,11 @@ class Allocation:
 
     def claimant(self) -> str:
         """The job that has claimed its Ticket: another than sbatch named, if it was sent twice."""
-        if os.path.exists(self.spool.claim_path(self.token, self.job.slurm_id)):
-            return self.job.slurm_id
-        return self.journal.claims().get(self.token, "")
+        pulse = self.spool.pulse(self.token)  # only that job writes one, so it saves a listing
+        slurm_id = pulse.slurm_id if pulse else self.job.slurm_id
+        if os.path.exists(self.spool.claim_path(self.token, slurm_id)):
+            return slurm_id
+        return "" if pulse else self.journal.claims().get(self.token, "")
 
 
 def unstarted(attempts: Collection[Attempt]) -> list[Attempt]:
