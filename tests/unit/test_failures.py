@@ -137,6 +137,6 @@ def test_only_jobs_that_were_given_up_count_also_in_old_records():
 
 @pytest.mark.parametrize("group", ["pair", None])
 def test_a_refusal_says_when_a_groups_members_were_added_up(group):
-    said = after_refusal(SimpleNamespace(group=group), "No.", "it asks for 9000 MB")
+    said = after_refusal(SimpleNamespace(group=group), "No.", "", "it asks for 9000 MB")
     assert "it asks for 9000 MB" in said
     assert ("sum of the group's members" in said) == bool(group)
