@@ -84,8 +84,12 @@ def audit(project, jobs):
     attempts = workloads.attempts(project, "--all")
     last_words = [each for each in attempts if "requeue" not in each["evidence"].lower()]
     recorded = {each["slurm_id"] for each in last_words}
-    seen = {job.id for job in project.settled_jobs() if job.runtime == 2}
-    assert seen <= recorded, f"not accounted for: {seen - recorded}"
+    missing = [
+        (job, [each for each in attempts if each["slurm_id"] == job.id])
+        for job in project.settled_jobs()
+        if job.runtime == 2 and job.id not in recorded
+    ]
+    assert not missing, f"not accounted for, with what the history has of each: {missing}"
     endings = Counter(map(place, last_words))
     doubled = [each for each in last_words if endings[place(each)] > 1]
     assert not doubled, f"more than one outcome: {doubled}"
