@@ -1,5 +1,6 @@
 """What SLURM's variables say of the allocation, and the srun calls that fit it."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -71,6 +72,18 @@ def slurm_id(environ: Mapping[str, str]) -> str:
     if "SLURM_ARRAY_TASK_ID" in environ:
         return f"{environ['SLURM_ARRAY_JOB_ID']}_{environ['SLURM_ARRAY_TASK_ID']}"
     return environ["SLURM_JOB_ID"]
+
+
+def own_tmpdir(environ: Mapping[str, str], mounts: str) -> str | None:
+    """The temporary folder, if the site has made it for this SLURM job alone.
+
+    Such a folder has the job's id in its path, or in that of the folder mounted on it, as with
+    job_container/tmpfs. `mounts` is the text of /proc/self/mountinfo.
+    """
+    folder = os.path.normpath(environ.get("TMPDIR") or "/tmp")
+    sources = re.findall(rf"^\d+ \d+ \S+ (\S+) {re.escape(folder)} ", mounts, re.MULTILINE)
+    job_id = re.compile(rf"(?<![^\W_])(job|slurm)?{environ['SLURM_JOB_ID']}(?![^\W_])")
+    return folder if any(map(job_id.search, (folder, *sources))) else None
 
 
 def as_step(

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from . import allocation, processes
+from .cgroup import read_text
 from .spool import Ticket, Verdict, is_claimed, read_notes, say
 from .supervisor import Node, Supervisor, claim, first_pulse, pulse_interval
 
@@ -148,6 +149,14 @@ class _Member(Supervisor):
         self._earlier_cpu_s = node.cpu_seconds() or 0.0
         self._log_start = os.fstat(log).st_size
         node.watch.start_over()
+
+    def _start_work(self) -> int:
+        """Where each SLURM job starts with an empty tmpdir, so does each member of a pack."""
+        if tmpdir := allocation.own_tmpdir(os.environ, read_text("/proc/self/mountinfo")):
+            with suppress(OSError):  # then it is no use to the job either
+                os.makedirs(fresh := f"{tmpdir}/{self._token}.tmp", 0o700, exist_ok=True)
+                self._environ["TMPDIR"] = fresh
+        return super()._start_work()
 
     def _must_abort(self) -> bool:
         if self._ticket.runtime:

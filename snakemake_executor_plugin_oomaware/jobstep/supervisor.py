@@ -115,7 +115,7 @@ class Supervisor:
     def __init__(self, token: str, ticket: Ticket, node: Node, log: int = 2) -> None:
         self._spool, self._token, self._ticket = node.spool, token, ticket
         self._node, self._watch, self._log = node, node.watch, log
-        self._pulse = first_pulse(ticket)
+        self._pulse, self._environ = first_pulse(ticket), dict(os.environ)
         self._claim = node.spool.claim_path(token, self._pulse.slurm_id)
         self._notes = node.spool.notes_path(token)
         self._sentries: Sentries | None = None
@@ -155,9 +155,9 @@ class Supervisor:
     def _start_work(self) -> int:
         argv = [*self._ticket.command, self._claim, self._notes]
         if self._ticket.use_srun:
-            argv, environ = allocation.as_step(argv, os.environ, self._pulse.node)
+            argv, environ = allocation.as_step(argv, self._environ, self._pulse.node)
         else:
-            environ = allocation.for_own_steps(os.environ)
+            environ = allocation.for_own_steps(self._environ)
         files: list[tuple[object, ...]] = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
         if self._log != 2:
             files += [(os.POSIX_SPAWN_DUP2, self._log, stream) for stream in (1, 2)]

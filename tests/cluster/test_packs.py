@@ -84,3 +84,19 @@ def test_a_pack_is_adopted_after_a_kill_and_scancel_ends_all_of_its_jobs(project
     assert [path.name for path in project.path.glob("out/*")] == [done]
     assert lines(project, f"out/{done}") == WHOLE
     assert len(project.jobs()) == 1
+
+
+def test_where_each_slurm_job_has_its_own_tmpdir_each_packed_job_has_one(project):
+    project.snakefile("""
+        rule work:
+            output: "out/{name}"
+            resources: runtime=1, oom_direct=lambda wildcards: int(wildcards.name in "ab")
+            shell:
+                "touch $TMPDIR/{wildcards.name}.x; ls {resources.tmpdir} | grep '[.]x$' >{output}"
+    """)
+    site = "--precommand=export TMPDIR=/scratch/$SLURM_JOB_ID && mkdir $TMPDIR"
+
+    project.snakemake(*outs(*"abcd"), PACK, "--oomaware-direct", site, *QUICK)
+
+    assert [lines(project, f"out/{name}") for name in "abcd"] == [[f"{n}.x"] for n in "abcd"]
+    assert len(project.settled_jobs()) <= 2

@@ -83,3 +83,21 @@ def test_env_runs_a_program_with_an_equals_sign_in_its_path(tmp_path):
     command = allocation.for_env([str(tmp_path / "a=b"), "-c", "echo ran"])
 
     assert subprocess.check_output(["env", *command], text=True) == "ran\n"
+
+
+@pytest.mark.parametrize(
+    ("tmpdir", "mounted", "own"),
+    [
+        ("/scratch/123/", "/", "/scratch/123"),
+        ("/local/slurm_123.0/tmp", "/", "/local/slurm_123.0/tmp"),
+        ("/tmp/job123", "/", "/tmp/job123"),
+        ("", "/containers/123/.123/_tmp", "/tmp"),
+        ("", "/", None),
+        ("/scratch/u123/1234", "/", None),
+        ("/scratch/shared", "/containers/123/.123/_tmp", None),
+    ],
+)
+def test_a_tmpdir_is_the_jobs_own_if_it_is_named_after_the_job(tmpdir, mounted, own):
+    """The path of job_container/tmpfs is read from source: the lab can't run that plugin."""
+    mounts = f"21 1 8:1 / / rw - ext4 /dev/sda1 rw\n123 21 8:2 {mounted} /tmp rw - xfs /dev/sdb rw"
+    assert allocation.own_tmpdir({**slurm(JOB_ID=123), "TMPDIR": tmpdir}, mounts) == own
