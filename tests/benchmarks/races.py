@@ -2,7 +2,6 @@
 
 import time
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from statistics import mean, median
 
@@ -72,20 +71,12 @@ def greedy(cluster, contender):
 
 
 def against_the_incumbent(cluster, repeats):
-    """Ours take turns. Most of the `slurm` executor's time is fixed waits, so it runs once.
-
-    Its runs at the defaults mostly sleep, and go on beside the others.
-    """
-    results = defaultdict(list)
-
-    def lane(turns):
-        for race, contender in turns:
-            results[race, contender].append(race(cluster, contender))
-
+    """One run at a time. Most of the `slurm` executor's time is fixed waits, so it runs once."""
     ours = [(race, contender) for race in (chain, greedy) for contender in (OURS, DIRECT)]
-    in_turn = [*ours, (chain, BARE_SBATCH)] * repeats + [(chain, EAGER), (greedy, EAGER)]
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lane, [in_turn, [(chain, DEFAULTS)], [(greedy, DEFAULTS)]]))
+    theirs = [(race, contender) for race in (chain, greedy) for contender in (EAGER, DEFAULTS)]
+    results = defaultdict(list)
+    for race, contender in [*ours, (chain, BARE_SBATCH)] * repeats + theirs:
+        results[race, contender].append(race(cluster, contender))
 
     for title, race, unit in (
         (f"{LINKS} jobs in a row", chain, "s"),
