@@ -9,6 +9,7 @@ but for packs that ended before they took a job.
 """
 
 import argparse
+import json
 import random
 import time
 from collections import Counter
@@ -81,8 +82,10 @@ def audit(project, jobs):
     wrong = [n for n in range(jobs) if project.read(f"out/{n}") != f"begun\n{n * n}\n"]
     assert not wrong, f"wrong outputs: {wrong}"
     assert not project.exists("twice"), f"ran twice at once: {project.read('twice')}"
-    attempts = workloads.attempts(project, "--all")
-    last_words = [each for each in attempts if "requeue" not in each["evidence"].lower()]
+    files = project.path.glob(".snakemake/oomaware/history/*.jsonl")
+    attempts = [json.loads(line) for file in files for line in file.read_text().splitlines()]
+    # A requeue can also be a job's last word: one that comes as the job ends is submitted anew.
+    last_words = [each for each in attempts if "SLURM runs it again" not in each["next_step"]]
     recorded = {each["slurm_id"] for each in last_words}
     missing = [
         (job, [each for each in attempts if each["slurm_id"] == job.id])
