@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.cluster.gates import QUICK, WHOLE, await_runs, gated, id_of, open_gate, outs
-from tests.cluster.workloads import attempts, lines, outcomes
+from tests.cluster.workloads import attempts, install, lines, outcomes
 from tests.lab import Site, wait_until
 
 # Makes every later write of a Verdict fail, as a full disk would.
@@ -231,3 +231,25 @@ def test_where_the_site_requeues_failures_an_oom_grows_and_a_bug_runs_once(proje
     assert sorted(outcomes(project)) == ["failed", "oom", "success"]
     assert len(project.settled_jobs()) == 3
     assert (lines(project, "sizes"), lines(project)) == (["250", "500"], ["bug"])
+
+
+@pytest.mark.cgroups
+def test_a_requeue_that_hides_whether_a_job_succeeded_gets_it_submitted_anew(project):
+    """On cgroup v1, a kill anywhere on the node leaves the last word on a success to SLURM."""
+    gated(project)
+    install(project)
+    linger = "if mkdir ending; then sleep 600; fi"
+    project.wrap("sbatch", f"sed 's/^exit/{linger}; exit/' | $REAL \"$@\"")
+    run = project.start("out/a", "--oomaware-direct", *QUICK)
+    await_runs(project, 1)
+    project.run("srun", "--mem=50", "python", "hog.py", "200", ok=False)
+    open_gate(project)
+    wait_until(lambda: project.exists("ending"))
+
+    project.run("scontrol", "requeue", id_of(run, "a"))
+
+    run.wait(ok=True)
+    records = attempts(project)
+    assert [(r["attempt"], r["outcome"]) for r in records] == [(1, "preempted"), (1, "success")]
+    assert (len(project.settled_jobs()), lines(project)) == (3, ["a", "a"])
+    assert lines(project, "out/a") == WHOLE
