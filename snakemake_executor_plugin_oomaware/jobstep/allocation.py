@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from .spool import Pulse, Ticket
 
+EXIT_NO_STEP = 86  # srun's, for a failure of its own. No command of ours exits with it.
+
 # srun takes these for options, which would split the step, shrink it or be refused outright.
 _SRUN_OPTIONS = re.compile(
     r"SRUN_|SLURM_(NTASKS|NPROCS|NNODES|JOB_NUM_NODES|CPUS_PER_|TRES_|GPUS$|GPUS_PER_|GPU_|GRES"
@@ -95,8 +97,9 @@ def as_step(
     spread = environ.get("SLURM_JOB_NUM_NODES", "1") != "1"
     if spread and "SLURM_GPUS" in environ and (gpus_here := environ.get("SLURM_GPUS_ON_NODE")):
         srun.append(f"--gpus={gpus_here}")  # or srun asks this node for the whole job's GPUs
-    step = ["/usr/bin/env", "SLURM_OVERLAP=1", *restored, *for_env(command)]
-    return [*srun, *step], _without_options(environ)
+    env = ["/usr/bin/env", "-u", "SLURM_EXIT_ERROR", "SLURM_OVERLAP=1", *restored]
+    for_srun = _without_options(environ) | {"SLURM_EXIT_ERROR": str(EXIT_NO_STEP)}
+    return [*srun, *env, *for_env(command)], for_srun
 
 
 def for_env(command: Sequence[str]) -> list[str]:

@@ -130,17 +130,7 @@ class Supervisor:
         with suppress(OSError):
             os.write(self._log, f"{RUN_MARK} {self._pulse.node}\n".encode())
         remove(self._notes)
-        try:
-            os.chdir(self._ticket.workdir)
-            if self._pulse.nodes > 1 and not self._ticket.ignore_oom:
-                self._sentries = Sentries(self._pulse)
-            self._pulse = self._pulse._replace(child=self._start_work())
-        except OSError as error:
-            no_srun = isinstance(error, FileNotFoundError) and error.filename == "srun"
-            reason = _NO_SRUN if no_srun else str(error)
-            say(f"could not start the job: {reason}", self._log)
-            return self._report(_not_started(self._pulse, reason), release=True)
-        return self._supervise()
+        return self._start_and_supervise()
 
     def take_over(self) -> Verdict | None:
         last = self._spool.pulse(self._token)
@@ -150,6 +140,19 @@ class Supervisor:
         self._pulse, self._took_over = last, True
         self._watch.meter.peak = last.peak_mb
         self._earlier_cpu_s = max(0.0, self._earlier_cpu_s - (last.cpu_s or 0.0))
+        return self._supervise()
+
+    def _start_and_supervise(self) -> Verdict:
+        try:
+            os.chdir(self._ticket.workdir)
+            if self._pulse.nodes > 1 and not (self._sentries or self._ticket.ignore_oom):
+                self._sentries = Sentries(self._pulse)
+            self._pulse = self._pulse._replace(child=self._start_work())
+        except OSError as error:
+            no_srun = isinstance(error, FileNotFoundError) and error.filename == "srun"
+            reason = _NO_SRUN if no_srun else str(error)
+            say(f"could not start the job: {reason}", self._log)
+            return self._report(_not_started(self._pulse, reason), release=True)
         return self._supervise()
 
     def _start_work(self) -> int:
@@ -174,6 +177,10 @@ class Supervisor:
             self._watch.sample()
         self._wait(0)
         self._watch.sample(thorough=True)
+        if self._got_no_step():
+            say("srun could not start a job step, so the job runs without one", self._log)
+            self._ticket, self._exit_code = self._ticket._replace(use_srun=False), None
+            return self._start_and_supervise()
         all_gone = self._end_work()
         notes = read_notes(self._notes)
         verdict = self._conclude(notes, all_gone=all_gone)
@@ -184,6 +191,12 @@ class Supervisor:
         if spoiled and is_claimed(self._claim):
             remove_outputs(self._ticket.outputs, self._ticket.directories)
         return self._report(verdict, release=all_gone and not verdict.terminated)
+
+    def _got_no_step(self) -> bool:
+        """srun gave up before the work began, as it does if slurmctld is down or too busy."""
+        gave_up = self._ticket.use_srun and self._exit_code == allocation.EXIT_NO_STEP
+        over = self._node.terminated or self._watch.evidence
+        return gave_up and not (over or read_notes(self._notes).pid)
 
     def _must_abort(self) -> bool:
         if self._sentries and not self._watch.evidence:

@@ -253,3 +253,34 @@ def test_a_requeue_that_hides_whether_a_job_succeeded_gets_it_submitted_anew(pro
     assert [(r["attempt"], r["outcome"]) for r in records] == [(1, "preempted"), (1, "success")]
     assert (len(project.settled_jobs()), lines(project)) == (3, ["a", "a"])
     assert lines(project, "out/a") == WHOLE
+
+
+@pytest.mark.core
+def test_a_job_that_starts_while_slurmctld_is_down_runs_without_a_step(project):
+    gated(project)
+    open_gate(project)
+    delay = "--precommand=touch launched; until [ -e down ]; do sleep 0.2; done"
+    run = project.start("out/a", delay, "--oomaware-direct", "--oomaware-keep-successful-logs")
+    wait_until(lambda: project.exists("launched"))
+
+    project.cluster.stop("slurmctld")
+    project.write("down", "")
+    await_runs(project, 1)
+    project.cluster.start("slurmctld")
+
+    run.wait(ok=True)
+    [record] = attempts(project)
+    assert (record["outcome"], lines(project)) == ("success", ["a"])
+    assert "so the job runs without one" in project.read(record["log"])
+
+
+def test_a_rule_that_exits_as_a_failed_srun_does_is_not_run_again(project):
+    project.snakefile("""
+        rule work:
+            output: "out"
+            shell: "echo ${{SLURM_EXIT_ERROR-unset}} >> runs; exit 86"
+    """)
+
+    project.snakemake("--oomaware-direct", *QUICK, ok=False)
+
+    assert lines(project) == ["unset"]

@@ -40,7 +40,7 @@ def test_what_would_shape_the_step_reaches_the_tool_but_not_srun():
 
     argv, seen_by_srun = allocation.as_step(["tool", "a b"], environ, "n1")
 
-    assert seen_by_srun.keys() == {"SLURM_JOB_ID", "SLURM_CONF", "PATH"}
+    assert seen_by_srun.keys() == {"SLURM_JOB_ID", "SLURM_CONF", "PATH", "SLURM_EXIT_ERROR"}
     assert "SLURM_CPUS_PER_TASK=2" in argv and argv[-2:] == ["tool", "a b"]
 
 
