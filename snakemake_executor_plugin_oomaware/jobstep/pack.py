@@ -5,7 +5,6 @@ it exits as a job of that attempt alone would, and the executor sends the rest e
 """
 
 import os
-import re
 import signal
 import time
 from collections import deque
@@ -21,7 +20,6 @@ _LINGER_S = 3.0  # how long it waits for another member
 _POLL_S = 0.05
 _SHARED_MEMORY_NOISE_MB = 8.0
 _TIMEOUT_GRACE_S = 10.0  # from SIGTERM to SIGKILL
-_LOG_TAIL_BYTES = 1 << 16
 
 
 class Pack:
@@ -105,7 +103,7 @@ class Pack:
             path = f"{member.log_dir}/{self._pulse.slurm_id}.log"
             try:
                 os.makedirs(member.log_dir, exist_ok=True)
-                return os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
+                return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
             except OSError as error:
                 say(f"could not open {path} ({error.strerror}), so that job logs here")
         return os.dup(2)
@@ -147,7 +145,6 @@ class _Member(Supervisor):
         super().__init__(token, ticket, node, log)
         self._spared, self._on_pulse = spared, on_pulse
         self._earlier_cpu_s = node.cpu_seconds() or 0.0
-        self._log_start = os.fstat(log).st_size
         node.watch.start_over()
 
     def _start_work(self) -> int:
@@ -180,11 +177,7 @@ class _Member(Supervisor):
 
     def _killed_by_slurm(self) -> bool:
         """OverMemoryKill leaves no trace but a line in the log of the step that it kills."""
-        with suppress(OSError):
-            start = max(self._log_start, os.fstat(self._log).st_size - _LOG_TAIL_BYTES)
-            pattern = rf"StepId={self._pulse.raw_id}\.\w+ exceeded (virtual )?memory limit"
-            return bool(re.search(pattern.encode(), os.pread(self._log, _LOG_TAIL_BYTES, start)))
-        return False
+        return self._log_has(rf"StepId={self._pulse.raw_id}\.\w+ exceeded (virtual )?memory limit")
 
     def _write_pulse(self) -> None:
         super()._write_pulse()

@@ -1,6 +1,7 @@
 """One attempt: start the work, watch it, end it at the first OOM, and write the Verdict."""
 
 import os
+import re
 import select
 import signal
 import time
@@ -29,6 +30,7 @@ from .watch import NODE_OOM, TICK_S, Watch
 _PULSE_S = (2.0, 30.0)  # a young job reports often, an old one seldom
 _SRUN_WAIT_S = 0.7
 _TAIL_LENGTH = 1 << 16
+_JOB_IS_OVER = r"srun: error: .*(has expired|pending execution|already completing|Invalid job id)"
 _NO_SRUN = "srun was not found on the node. Put it on the job's PATH, or pass --oomaware-no-srun"
 
 
@@ -118,6 +120,7 @@ class Supervisor:
         self._pulse, self._environ = first_pulse(ticket), dict(os.environ)
         self._claim = node.spool.claim_path(token, self._pulse.slurm_id)
         self._notes = node.spool.notes_path(token)
+        self._log_start = os.fstat(log).st_size
         self._sentries: Sentries | None = None
         self._exit_code: int | None = None
         self._own_usage = Notes()  # what `wait4` says, for a command that notes nothing
@@ -178,9 +181,11 @@ class Supervisor:
         self._wait(0)
         self._watch.sample(thorough=True)
         if self._got_no_step():
-            say("srun could not start a job step, so the job runs without one", self._log)
-            self._ticket, self._exit_code = self._ticket._replace(use_srun=False), None
-            return self._start_and_supervise()
+            self._node.terminated |= self._log_has(_JOB_IS_OVER)  # SIGTERM came before we listened
+            if not self._node.terminated:
+                say("srun could not start a job step, so the job runs without one", self._log)
+                self._ticket, self._exit_code = self._ticket._replace(use_srun=False), None
+                return self._start_and_supervise()
         all_gone = self._end_work()
         notes = read_notes(self._notes)
         verdict = self._conclude(notes, all_gone=all_gone)
@@ -195,8 +200,14 @@ class Supervisor:
     def _got_no_step(self) -> bool:
         """srun gave up before the work began, as it does if slurmctld is down or too busy."""
         gave_up = self._ticket.use_srun and self._exit_code == allocation.EXIT_NO_STEP
-        over = self._node.terminated or self._watch.evidence
-        return gave_up and not (over or read_notes(self._notes).pid)
+        return gave_up and not (self._watch.evidence or read_notes(self._notes).pid)
+
+    def _log_has(self, pattern: str) -> bool:
+        """Near the end of this attempt's part. SLURM opens a job's log only for writing."""
+        with suppress(OSError), open(f"/proc/self/fd/{self._log}", "rb") as log:
+            log.seek(max(self._log_start, os.fstat(self._log).st_size - _TAIL_LENGTH))
+            return bool(re.search(pattern.encode(), log.read(_TAIL_LENGTH)))
+        return False
 
     def _must_abort(self) -> bool:
         if self._sentries and not self._watch.evidence:

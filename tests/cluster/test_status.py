@@ -274,6 +274,20 @@ def test_a_job_that_starts_while_slurmctld_is_down_runs_without_a_step(project):
     assert "so the job runs without one" in project.read(record["log"])
 
 
+@pytest.mark.core
+def test_a_job_that_is_requeued_before_it_hears_signals_starts_no_rule_and_uses_no_retry(project):
+    gated(project)
+    open_gate(project)
+    deaf = "--precommand=trap '' TERM; touch launched; until [ -e requeued ]; do sleep 0.1; done"
+    run = project.start("out/a", deaf, "--oomaware-direct", *QUICK)
+    wait_until(lambda: project.exists("launched"))
+
+    project.run("sh", "-c", f"scontrol requeue {id_of(run, 'a')} && touch requeued")
+
+    run.wait(ok=True)
+    assert (outcomes(project), lines(project)) == (["preempted", "success"], ["a"])
+
+
 def test_a_rule_that_exits_as_a_failed_srun_does_is_not_run_again(project):
     project.snakefile("""
         rule work:
