@@ -8,9 +8,10 @@ import os
 import time
 
 from . import allocation
+from .node import Node
 from .pack import Pack
 from .spool import Spool, Ticket, say
-from .supervisor import Node, Supervisor, claim, pulse_interval
+from .supervisor import Supervisor, claim, pulse_interval
 
 _PULSE_GRACE_S = 10.0
 _TICKET_WAIT_S = 5

@@ -13,8 +13,9 @@ from contextlib import contextmanager, suppress
 
 from . import allocation, processes
 from .cgroup import read_text
+from .node import Node
 from .spool import Ticket, Verdict, is_claimed, read_notes, say
-from .supervisor import Node, Supervisor, claim, first_pulse, pulse_interval
+from .supervisor import Supervisor, claim, first_pulse, pulse_interval
 
 _LINGER_S = 3.0  # how long it waits for another member
 _POLL_S = 0.05

@@ -2,14 +2,13 @@
 
 import os
 import re
-import select
 import signal
 import time
 from contextlib import suppress
 
 from . import allocation, processes
-from .cgroup import JobCgroup
 from .leftovers import announce_end
+from .node import Node
 from .outputs import remove_outputs, still_ours
 from .sentry import Sentries
 from .spool import (
@@ -25,7 +24,7 @@ from .spool import (
     remove,
     say,
 )
-from .watch import NODE_OOM, TICK_S, Watch
+from .watch import NODE_OOM, TICK_S
 
 _PULSE_S = (2.0, 30.0)  # a young job reports often, an old one seldom
 _SRUN_WAIT_S = 0.7
@@ -65,50 +64,6 @@ def first_pulse(ticket: Ticket) -> Pulse:
 def pulse_interval(age_s: float) -> float:
     soonest, latest = _PULSE_S
     return min(latest, max(soonest, age_s / 4))
-
-
-class Node:
-    """What lasts as long as the companion: the job's share of this node, and its spool."""
-
-    def __init__(self, spool: Spool) -> None:
-        self.spool = spool
-        self.cgroup = JobCgroup.find()
-        self.watch = Watch(os.environ, self.cgroup)
-        self.terminated = False  # the job has been sent SIGTERM
-        self._signals = processes.listen(signal.SIGCHLD)
-
-    def sleep(self, seconds: float) -> set[int]:
-        """Wake early for the end of a child, and for signals. Returns those meant for the rule."""
-        if not select.select([self._signals], [], [], seconds)[0]:
-            return set()
-        numbers = set(os.read(self._signals, 1024)) & set(processes.PASSED_ON)
-        self.terminated |= signal.SIGTERM in numbers
-        return numbers
-
-    def pids(self) -> set[int]:
-        return self.cgroup.pids() if self.cgroup else processes.offspring()
-
-    def cpu_seconds(self) -> float | None:
-        return self.cgroup.cpu_seconds() if self.cgroup else None
-
-    def write_pulse(self, token: str, pulse: Pulse) -> None:
-        if self._may_write():
-            with suppress(OSError):
-                self.spool.write_pulse(token, pulse)
-
-    def write_verdict(self, token: str, verdict: Verdict, log: int = 2) -> bool:
-        try:
-            if self._may_write():
-                self.spool.write_verdict(token, verdict)
-                return True
-        except OSError as error:
-            say(f"could not write the verdict ({error}); SLURM's record will be used", log)
-        return False
-
-    def _may_write(self) -> bool:
-        """A write makes a deleted spool again. Not once the job is cancelled or the run is gone."""
-        folder = self.spool.folder
-        return os.path.isdir(folder if self.terminated else os.path.dirname(folder))
 
 
 class Supervisor:
