@@ -5,7 +5,7 @@
 Half of the jobs run directly and half share packs, in all four combinations. A cancelled job stays
 failed, so Snakemake is run again until nothing is left to do. The soak fails unless every output
 is right, no job ever ran twice at once, and history accounts for every job that SLURM has seen,
-but for packs that ended before they took a job.
+but for packs that ended before they took a job. No fault may count as a failure of the rule.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from tests.cluster import workloads
 from tests.lab import Cluster, Project, Site
 
 FLAGS = ("-j20", "--oomaware-direct", "--oomaware-pack=20")
+CAUSES = {"success", "oom", "cancelled", "preempted"}
 SNAKEFILE = """
     import json
     NEEDS = json.load(open("needs.json"))
@@ -96,6 +97,8 @@ def audit(project, jobs):
     endings = Counter(map(place, last_words))
     doubled = [each for each in last_words if endings[place(each)] > 1]
     assert not doubled, f"more than one outcome: {doubled}"
+    blamed = [each for each in attempts if each["outcome"] not in CAUSES]
+    assert not blamed, f"outcomes that none of the faults should have: {blamed}"
     successes = Counter(each["wildcards"]["n"] for each in attempts if each["outcome"] == "success")
     assert sorted(successes.values()) == [1] * jobs, "a job succeeded twice, or never"
     assert any(each["packed"] for each in attempts), "no job ran in a pack"
