@@ -13,6 +13,8 @@ import pkgutil
 import queue
 import re
 import shlex
+import signal
+import threading
 from collections.abc import Callable, Collection, Container, Coroutine, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, cached_property, partial
@@ -334,6 +336,15 @@ class IdleWork:
     def wake(self) -> None:
         """From any thread: take the next step now."""
         self._wakeups.put(False)
+
+
+def handle_sigterm_aside(workflow: Any) -> None:
+    """Snakemake's handler takes the scheduler's lock, so on the scheduler's thread it can hang."""
+    handler = signal.getsignal(signal.SIGTERM)
+    if callable(handler) and getattr(handler, "__self__", None) is workflow.scheduler:
+        signal.signal(
+            signal.SIGTERM, lambda *args: threading.Thread(target=handler, args=args).start()
+        )
 
 
 def finished_jobs(workflow: Any) -> int:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ..adapter.compat import IdleWork
+from ..adapter.compat import IdleWork, handle_sigterm_aside
 from ..adapter.job import JobView
 from ..adapter.workflow import WorkflowView
 from ..config import options
@@ -77,7 +77,9 @@ class Session:
 
     def start(self, jobs: Sequence[Any]) -> None:
         engine = (self._run or self._begin()).engine
-        self._idle_work = self._idle_work or IdleWork(self._host.workflow, self._step)
+        if self._idle_work is None:
+            self._idle_work = IdleWork(self._host.workflow, self._step)
+            handle_sigterm_aside(self._host.workflow)
         for theirs in jobs:
             if job := self._jobs.get(theirs):
                 engine.retry(job)

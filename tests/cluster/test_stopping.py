@@ -1,7 +1,5 @@
 """A run that is stopped leaves no job behind, and one that is killed leaves them to the next."""
 
-from signal import SIGTERM
-
 import pytest
 
 from tests.cluster.gates import (
@@ -130,12 +128,21 @@ def test_an_internal_error_leaves_the_jobs_to_the_next_run(project):
     assert states(project) == ["COMPLETED"] * 2
 
 
+@pytest.mark.core
 def test_sigterm_finishes_what_runs_and_starts_nothing_more(project):
-    gated(project)
-    run = project.start(*outs("a", "b"), "-j1")
-    await_runs(project, 1)
+    """It comes at the worst moment: Snakemake's handler needs a lock that its scheduler has."""
+    terminate = """
+        import os, signal
+        def finish_jobs_and_terminate():
+            type(workflow.scheduler)._finish_jobs(workflow.scheduler)
+            if os.path.exists("runs"):
+                del workflow.scheduler._finish_jobs
+                signal.raise_signal(signal.SIGTERM)
+        onstart: workflow.scheduler._finish_jobs = finish_jobs_and_terminate
+    """
+    gated(project, more=terminate)
+    run = project.start(*outs("a", "b"), "-j1", "--max-jobs-per-timespan=9/1s")
 
-    run.signal(SIGTERM)
     run.wait_for_output("Will exit after finishing")
     open_gate(project)
 
