@@ -200,6 +200,7 @@ def test_a_limit_on_submitted_jobs_is_waited_out(project, limited_by):
     assert [job.mem_mb for job in project.jobs()] == [300] * 4
 
 
+@pytest.mark.usefixtures("quiet_node")
 def test_rationed_status_checks_hold_up_nothing_else(project):
     project.log_calls()
     rules = [rule(f"size{mb}", "main", f"mem_mb={mb}") for mb in (300, 310, 320)]

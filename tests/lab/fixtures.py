@@ -118,7 +118,7 @@ def project(request: pytest.FixtureRequest, cluster: Cluster) -> Iterator[Projec
 
 @pytest.fixture
 def quiet_node(cluster: Cluster) -> Iterator[None]:
-    """Hide other tests' kills: without cgroup v2, any kill on the node ends a pack to be safe."""
+    """Hide other tests' kills: without cgroup v2, any one puts a success in doubt."""
     on_each_node = "for pid in $(pgrep -x slurmd); do nsenter -m -r -t $pid {}; done".format
     cluster.admin("cp", "/proc/vmstat", "/vmstat")
     cluster.admin("sh", "-ec", on_each_node("mount --bind /vmstat /proc/vmstat"))
