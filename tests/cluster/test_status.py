@@ -12,6 +12,11 @@ from tests.lab import Site, wait_until
 NO_VERDICTS = "chmod a-w .snakemake/oomaware/runs/*/spool/verdicts"
 
 
+def begin_script_with(project, line):
+    """As `--precommand` would, which Snakemake 8.30 does not pass on."""
+    project.wrap("sbatch", f'sed "1a {line}" | $REAL "$@"')
+
+
 def by_rule(project):
     return {attempt["rule"]: attempt["outcome"] for attempt in attempts(project)}
 
@@ -259,8 +264,8 @@ def test_a_requeue_that_hides_whether_a_job_succeeded_gets_it_submitted_anew(pro
 def test_a_job_that_starts_while_slurmctld_is_down_runs_without_a_step(project):
     gated(project)
     open_gate(project)
-    delay = "--precommand=touch launched; until [ -e down ]; do sleep 0.2; done"
-    run = project.start("out/a", delay, "--oomaware-direct", "--oomaware-keep-successful-logs")
+    begin_script_with(project, "touch launched; until [ -e down ]; do sleep 0.2; done")
+    run = project.start("out/a", "--oomaware-direct", "--oomaware-keep-successful-logs")
     wait_until(lambda: project.exists("launched"))
 
     project.cluster.stop("slurmctld")
@@ -278,8 +283,9 @@ def test_a_job_that_starts_while_slurmctld_is_down_runs_without_a_step(project):
 def test_a_job_that_is_requeued_before_it_hears_signals_starts_no_rule_and_uses_no_retry(project):
     gated(project)
     open_gate(project)
-    deaf = "--precommand=trap '' TERM; touch launched; until [ -e requeued ]; do sleep 0.1; done"
-    run = project.start("out/a", deaf, "--oomaware-direct", *QUICK)
+    deaf = "trap '' TERM; touch launched; until [ -e requeued ]; do sleep 0.1; done"
+    begin_script_with(project, deaf)
+    run = project.start("out/a", "--oomaware-direct", *QUICK)
     wait_until(lambda: project.exists("launched"))
 
     project.run("sh", "-c", f"scontrol requeue {id_of(run, 'a')} && touch requeued")
