@@ -92,7 +92,7 @@ def built_once(name: str, build: Callable[[Path], None]) -> Path:
 
 def require_root() -> None:
     if os.geteuid() != 0:
-        raise Unavailable("root on Debian, for a SLURM cluster (run `sudo make test` there)")
+        raise Unavailable("root on Debian, for a SLURM cluster (there, run make with sudo)")
 
 
 def require_programs(packages: dict[str, str]) -> None:
