@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 from ...model.attempts import AttemptRecord, Cause, Sizing
@@ -93,21 +94,19 @@ class Bounds:
             asked = sizing.asked_runtime if record.sizing else record.runtime
             size, used = record.runtime, (record.wall_s or 0) / 60
         version = IMPORTED if record.imported else record.job.code
-        blank = cls(asked, record.job.input_mb, version, resource.overhead(record.launch))
+        bounds = partial(cls, asked, record.job.input_mb, version, resource.overhead(record.launch))
         size, used = max(size or asked or 0, 0), max(used, 0)
         if record.outcome is Cause.SUCCESS:
             enough = size or (resource.padded(used) if used else 0)
-            return replace(blank, measured=used, enough=enough, values_of=sizing.values_of or 1)
+            return bounds(measured=used, enough=enough, values_of=sizing.values_of or 1)
         size = size or math.ceil(used)
         if record.outcome is resource.cause and not (record.loading and resource is MEMORY):
             doubtful = at_own_limit(record.by_tool, sizing.follows_mem, used, size)
-            return replace(
-                blank, too_little=size, failures=1, by_tool=record.by_tool, doubtful=doubtful
-            )
+            return bounds(too_little=size, failures=1, by_tool=record.by_tool, doubtful=doubtful)
         # A tool may fail in its own way when `fit` gave it less than its author did.
         if crashed(record) and sizing.lowered and resource is MEMORY:
-            return replace(blank, too_little=size, failures=1, by_tool=True)
-        return blank if record.outcome is Cause.NODE_FAIL else replace(blank, at_least=used)
+            return bounds(too_little=size, failures=1, by_tool=True)
+        return bounds() if record.outcome is Cause.NODE_FAIL else bounds(at_least=used)
 
     def then(self, new: Self) -> Self:
         """These bounds after one more attempt. Where the two disagree, the newer counts."""

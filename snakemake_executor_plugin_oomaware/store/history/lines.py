@@ -10,6 +10,7 @@ from ...model.attempts import AttemptRecord
 VERSION = 1
 # What reading JSON of the wrong shape can raise.
 DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
+_NUMBERS = (int, float)
 _LARGEST = 1e15  # no size or time comes near it, so a larger number is damage
 
 
@@ -25,8 +26,8 @@ def decode(line: bytes) -> AttemptRecord | None:
     """None for a line that is damaged or of another version. Unknown fields are ignored."""
     try:
         fields = {name: value for name, value in json.loads(line).items() if value is not None}
-        numbers = (value for value in fields.values() if isinstance(value, int | float))
-        if fields["v"] != VERSION or not all(abs(number) < _LARGEST for number in numbers):
+        sane = [abs(value) < _LARGEST for value in fields.values() if type(value) in _NUMBERS]
+        if fields["v"] != VERSION or not all(sane):
             return None
         return msgspec.convert(fields | {"job": fields}, AttemptRecord, strict=False)
     except (*DAMAGE, msgspec.ValidationError):
