@@ -14,7 +14,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from snakemake_executor_plugin_oomaware.model.attempts import AttemptRecord, Cause, Identity
+from snakemake_executor_plugin_oomaware.model.attempts import AttemptRecord, Cause, Identity, Sizing
 from snakemake_executor_plugin_oomaware.policy.sizing.evidence import MEMORY
 from snakemake_executor_plugin_oomaware.policy.sizing.learn import Learner
 from snakemake_executor_plugin_oomaware.store.history import History
@@ -22,6 +22,7 @@ from snakemake_executor_plugin_oomaware.store.history.lines import encode
 
 RULES = 50
 SIZINGS = 10_000
+PROJECT = "/scratch/genomics/cohort-2026"
 RARE = Identity("rare", {"sample": "old"}, "5d41402abc4b")
 
 
@@ -37,17 +38,23 @@ def template(number: int, rng: random.Random) -> bytes:
         asked_mb=4000,
         mem_mb=4000,
         runtime=120,
-        peak_mb=4000 if killed else round(rng.uniform(2000, 3900), 1),
-        cpu_s=1234.5,
-        wall_s=1301.2,
-        queue_s=17.3,
-        submitted=1767225600.123,
-        ended=1767226918.623,
+        peak_mb=4000 if killed else rng.uniform(2000, 3900),
+        cpu_s=rng.uniform(1100, 1200),
+        wall_s=rng.uniform(1200, 1300),
+        queue_s=rng.uniform(10, 20),
+        submitted=1767225600 + rng.random(),
+        ended=1767226918 + rng.random(),
         slurm_id="12345678",
         node="node042",
         partition="batch",
-        log=f".snakemake/slurm_logs/{rule}/@/12345678.log",
+        log=f"{PROJECT}/.snakemake/slurm_logs/rule_{rule}/@/12345678.log",
         outputs=(f"results/{rule}/@.bam",),
+        curve=tuple((n * 130.0, n * 400.0) for n in range(1, 11)) if killed else (),
+        sizing=Sizing(asked_runtime=120, asked_cpus=1),
+        next_step="Retrying with 8000 MB, attempt 2 of 4." if killed else "",
+        startup_s=rng.uniform(1, 2),
+        threads=1,
+        project=PROJECT,
     )
     return encode(record)
 
