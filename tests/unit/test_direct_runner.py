@@ -38,9 +38,10 @@ class Job:
         spool.issue("1", ticket)
         spool.claim("1", "1")
         self.claim, self.notes = Path(spool.claim_path("1", "1")), spool.notes_path("1")
+        job_id = str(os.stat(".").st_ino)  # its own, or it would end other tests' orphans
         self.process = subprocess.Popen(
             [ENTRY[0], *python, *ENTRY[1:], "direct", self.claim, self.notes],
-            env={**os.environ, "SLURM_JOB_ID": "1", "SLURM_MEM_PER_NODE": "500", **(env or {})},
+            env={**os.environ, "SLURM_JOB_ID": job_id, "SLURM_MEM_PER_NODE": "500", **(env or {})},
             stderr=subprocess.PIPE,
             text=True,
             start_new_session=True,

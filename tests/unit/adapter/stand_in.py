@@ -54,7 +54,8 @@ def start(ticket, **env):
     spool.claim("1", "1")
     claim, notes = Path(spool.claim_path("1", "1")), Path(spool.notes_path("1"))
     notes.unlink(missing_ok=True)
-    env = {**os.environ, "SLURM_JOB_ID": "1", **env}
+    # Without a cgroup, a job finds its orphans by its id: tests side by side must not share one.
+    env = {**os.environ, "SLURM_JOB_ID": str(os.stat(".").st_ino), **env}
     return subprocess.Popen([*ticket.command, claim, notes], env=env, start_new_session=True), claim
 
 
