@@ -30,7 +30,7 @@ def test_an_ordinary_user_runs_on_two_distinct_nodes(project: Project) -> None:
     result = project.run("srun", "--nodes=2", "sh", "-c", "echo $(whoami)@$(hostname)")
 
     assert sorted(result.stdout.split()) == ["labuser@n1", "labuser@n2"]
-    assert project.jobs()[0].nodes == ("n1", "n2")
+    assert project.settled_jobs()[0].nodes == ("n1", "n2")
 
 
 def test_open_mpi_spans_the_nodes(project: Project) -> None:

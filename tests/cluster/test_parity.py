@@ -166,7 +166,7 @@ def test_gpus_on_two_nodes(project):
 
     project.snakemake()
 
-    assert project.jobs()[0].nodes == ("n1", "n2")
+    assert project.settled_jobs()[0].nodes == ("n1", "n2")
     assert project.read("spread.txt") == "2 threads, 1 GPUs\n"
 
 
