@@ -123,7 +123,11 @@ class JobCgroup:
             kernel = (counter(stat, "slab_reclaimable") or 0) / MB
         else:
             kernel = self._size("memory.kmem.usage_in_bytes") or 0
-        return Sample(anon + shared, files - shared + kernel, max(0, mapped - shared), high_water)
+        needed, cache = anon + shared, files - shared + kernel
+        # memory.stat can show freed memory for 2 s more. The kernel's total never lags.
+        if total := self._size("memory.current" if self.v2 else "memory.usage_in_bytes"):
+            needed = min(needed, max(0, total - cache))
+        return Sample(needed, cache, max(0, mapped - shared), high_water)
 
     def memory_high(self) -> MemoryHigh | None:
         """None unless the site lets a job pass `memory.high` (AllowedRAMSpace above 100)."""

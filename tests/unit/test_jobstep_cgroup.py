@@ -76,6 +76,24 @@ def test_v2_without_memory_peak_as_before_linux_5_19(tmp_path):
     assert cgroup.pids() == {11}
 
 
+@pytest.mark.parametrize(("total", "needed"), [(260, 150), (103, 3), (40, 0)])
+@pytest.mark.parametrize("version", [1, 2])
+def test_memory_that_only_a_lagging_stat_shows_does_not_count(tmp_path, version, total, needed):
+    """Or a packed job would inherit the peak of the one before."""
+    if version == 1:
+        member, mounts, job = f"4:memory:{V1_JOB}", V1, f"/memory{V1_JOB}"
+        files = {"memory.stat": stat(total_rss=150, total_cache=100)}
+        files["memory.usage_in_bytes"] = total * MB
+    else:
+        member, mounts, job = f"0::{SCOPE}/job_7", V2, f"{SCOPE}/job_7"
+        files = {"memory.stat": stat(anon=150, file=100), "memory.events": ""}
+        files["memory.current"] = total * MB
+
+    cgroup = find(tmp_path, f"{member}/step_0\n", mounts, f"/sys/fs/cgroup{job}", files)
+
+    assert cgroup.sample().needed == needed
+
+
 def test_v1_beside_an_empty_v2_sums_the_kills_of_its_tasks(tmp_path):
     control = "oom_kill_disable 0\nunder_oom 0\noom_kill {}\n".format
     files = {
