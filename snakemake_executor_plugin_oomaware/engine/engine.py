@@ -1,6 +1,5 @@
 """The owner of all jobs, from Snakemake's hand-over to their end. It knows nothing of Snakemake."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -24,12 +23,11 @@ from ..tracking.tracker import Tracker
 from . import wording
 from .clusters import ClusterCache
 from .earlier_runs import EarlierRuns
-from .job import ActiveJob, Failed, JobEvent, JobState, NeedsTicket, Submitted, Succeeded
+from .job import ActiveJob, Failed, JobEvent, JobState, Submitted, Succeeded
 from .launcher import Launcher
 from .messages import Messages
 from .output_wait import OutputWait
 from .recorder import Recorder
-from .resizer import Resize, Resizer, with_size
 from .run_files import RunFiles
 
 _PAUSE_S = (0.1, 1.0)  # between steps: just after news, and a minute later
@@ -58,11 +56,13 @@ class Engine:
         background: Background,
         messages: Messages,
         clock: Callable[[], float],
+        make_ticket: Callable[[ActiveJob, Plan], Ticket],
         *,
         began: float,
         latency_wait: float,
     ) -> None:
         self._files, self._clusters, self._messages, self._clock = files, clusters, messages, clock
+        self._make_ticket = make_ticket
         timing = replace(config.timing, poll=min(config.timing.poll, clusters.longest_poll_s))
         tracker = Tracker(
             slurm, background, files.journal, clusters, config.job_name, timing, clock
@@ -75,12 +75,12 @@ class Engine:
         )
         self._launcher = Launcher(config, files, clusters, tracker)
         self._recorder = Recorder(config, files, clusters, planner, messages, clock)
-        self._resizer, self._output_wait = Resizer(slurm, background), OutputWait(latency_wait)
+        self._output_wait = OutputWait(latency_wait)
         self._jobs: dict[JobState, dict[ActiveJob, None]] = {state: {} for state in JobState}
         self._owners: dict[Attempt, ActiveJob] = {}
         self._last_news = clock()
         self._review_wanted, self._next_review, self._next_unblock = False, 0.0, 0.0
-        self._missed: set[ActiveJob] = set()  # sbatch had them when they were to be resized
+        self._missed: set[ActiveJob] = set()  # to be resized once their sbatch has answered
 
     # What Snakemake's side calls.
 
@@ -92,18 +92,6 @@ class Engine:
     def retry(self, job: ActiveJob) -> None:
         self._scouts.retried(job, job.spec)
         self._move(job, JobState.READY)
-
-    def launch(self, job: ActiveJob, plan: Plan, ticket: Ticket) -> None:
-        if job.state is JobState.PLANNED:
-            usual_s = self._planner.expected_s(job.spec)
-            self._own(job, self._launcher.launch(job, plan, ticket, usual_s))
-        else:
-            self._resize(job, plan, ticket)
-
-    def abandon(self, job: ActiveJob, error: Exception) -> _Events:
-        """No Ticket can be made for the job. If it was only to be resized, it stays as it is."""
-        if job.state is JobState.PLANNED:
-            yield self._give_up(job, f"It can't be launched: {error}")
 
     def accepted(self, job: ActiveJob) -> None:
         self._move(job, JobState.DONE)
@@ -126,13 +114,8 @@ class Engine:
         for job in self._output_wait.step(self._clock()):
             self._move(job, JobState.CHECKING)
             yield Succeeded(job)
-        for resize, allowed in self._resizer.step():
-            if not allowed:
-                self._replace(resize.attempt, resize.plan)
-            elif owner := self._owners.get(resize.attempt):
-                owner.plan = resize.plan
-        if self._review_wanted and not self._resizer.busy and self._clock() >= self._next_review:
-            yield from self._review_sizes()
+        if self._review_wanted and self._clock() >= self._next_review:
+            self._review_sizes()
         if self._messages.progress_is_due(self._clock()):
             waiting, held = len(self._waiting()), len(self._jobs[JobState.HELD])
             self._messages.progress(running=len(self._owners) - waiting, pending=waiting + held)
@@ -180,7 +163,7 @@ class Engine:
             elif way is Way.ADOPT:
                 yield self._adopt(job, earlier[0])
             elif job.plan:  # so this is not its first attempt, and nothing is done
-                yield self._plan(job)
+                yield from self._launch(job)
             elif way is Way.ALREADY_DONE:
                 job.plan, job.attempt = self._plan_of(job, earlier[0].entry), earlier[0]
                 self._succeed(job)
@@ -189,22 +172,30 @@ class Engine:
                 self._move(job, JobState.HELD)
                 self._scouts.add(job, job.spec, self._clock())
         if self._jobs[JobState.HELD]:
-            yield from map(self._plan, self._scouts.release(self._clock()))
+            for job in self._scouts.release(self._clock()):
+                yield from self._launch(job)
             for rule in self._scouts.waiting():
                 self._messages.held(rule, self._scouts.why)
 
-    def _plan(self, job: ActiveJob) -> JobEvent:
+    def _launch(self, job: ActiveJob) -> _Events:
+        """Size the job's next attempt, and queue it for sbatch."""
         if job.plan:
             plan = self._planner.resize(job.spec, job.plan) or job.plan
         elif isinstance(first := self._planner.first(job.spec, job.spec.attempt), Plan):
             plan = first
         else:
-            return self._give_up(job, first.reason)
+            yield self._give_up(job, first.reason)
+            return
         if plan is not job.plan:
             self._messages.resized(job.spec.identity.rule, plan)
         job.plan = plan
-        self._move(job, JobState.PLANNED)
-        return NeedsTicket(job, plan)
+        try:
+            ticket = self._make_ticket(job, plan)
+        except Exception as error:  # the Snakefile's own code, which fails this job alone
+            yield self._give_up(job, f"It can't be launched: {error}")
+            return
+        usual_s = self._planner.expected_s(job.spec)
+        self._own(job, self._launcher.launch(job, plan, ticket, usual_s))
 
     def _give_up(self, job: ActiveJob, why: str) -> Failed:
         declared = job.spec.at(job.spec.attempt) or Declared(Request())
@@ -227,14 +218,12 @@ class Engine:
         return self._planner.adopt(job.spec, attempt, entry.request, entry.reason, entry.sizing)
 
     def _own(self, job: ActiveJob, attempt: Attempt) -> None:
-        assert job.plan is not None
         self._owners[attempt], job.attempt = job, attempt
-        job.revisions = {attempt.entry.revision: job.plan}
         self._move(job, JobState.ATTEMPTING)
 
     # Jobs that wait follow the evidence.
 
-    def _review_sizes(self) -> _Events:
+    def _review_sizes(self) -> None:
         self._review_wanted = False
         self._next_review = self._after_going_over(len(self._owners))
         waiting, read = self._waiting(), Counter[str]()
@@ -254,7 +243,7 @@ class Engine:
             due = whole and (job.spec.identity.rule in rules or job in missed)
             if due and job.plan and (plan := self._planner.resize(job.spec, job.plan)):
                 self._messages.resized(job.spec.identity.rule, plan)
-                yield NeedsTicket(job, plan)
+                self._replace(attempt, plan)
 
     def _after_going_over(self, jobs: int) -> float:
         return self._clock() + max(1.0, jobs / _REVIEWED_PER_S)
@@ -264,19 +253,9 @@ class Engine:
         queued = [attempt for attempt in self._owners if attempt.state is AttemptState.QUEUED]
         return dict.fromkeys(queued + unstarted(self._owners))
 
-    def _resize(self, job: ActiveJob, plan: Plan, ticket: Ticket) -> None:
-        assert job.attempt is not None
-        revision = max(job.revisions) + 1
-        entry = with_size(job.attempt.entry, self._launcher.entry(job.spec, plan), revision)
-        ticket = self._launcher.completed(ticket, entry, plan)
-        if self._resizer.add(Resize(job.attempt, plan, entry), ticket):
-            job.revisions[revision] = plan
-        else:
-            self._replace(job.attempt, plan)
-
     def _replace(self, attempt: Attempt, plan: Plan) -> None:
         """Submit the job anew, unless it has started."""
-        if attempt in self._owners and self._tracker.withdraw(attempt):
+        if self._tracker.withdraw(attempt):
             job = self._owners.pop(attempt)
             self._launcher.left(attempt)
             self._again(job, plan)
@@ -321,7 +300,7 @@ class Engine:
             never = f"SLURM requeued it {restarts} times, and it never started"
             self._tracker.cancel(attempt, Diagnosis(Cause.FAILED, never))
         else:
-            record = self._learn(end, job, diagnosis)
+            record = self._learn(end, diagnosis)
             record = replace(record, next_step="SLURM runs it again; this uses no retry.")
             self._recorder.store(record)
             if job:
@@ -336,7 +315,7 @@ class Engine:
         )
         if job is None:  # an earlier run's, which this one has not adopted
             if diagnosis:
-                self._recorder.store(self._learn(end, None, diagnosis))
+                self._recorder.store(self._learn(end, diagnosis))
             return
         assert job.plan is not None
         job.ran_in.append(attempt.allocation)
@@ -346,7 +325,7 @@ class Engine:
             self._again(job, job.plan)
         elif end.refusal:
             yield from self._refused(job, job.plan, end, diagnosis)
-        elif (record := self._learn(end, job, diagnosis)).outcome == Cause.SUCCESS:
+        elif (record := self._learn(end, diagnosis)).outcome == Cause.SUCCESS:
             self._recorder.store(record, keep_log=False)
             self._messages.succeeded(record, could_be_direct=bool(job.spec.commands))
             self._succeed(job)
@@ -356,22 +335,11 @@ class Engine:
             step = self._planner.after(job.spec, job.plan, record.outcome, Allocated.of(record))
             yield from self._after_failure(job, job.plan, record, step)
 
-    def _learn(self, end: EndEvent, job: ActiveJob | None, diagnosis: Diagnosis) -> AttemptRecord:
-        entry = self._entry_as_run(job, end, diagnosis.cause) if job else end.attempt.entry
-        record = self._recorder.learn(end, entry, diagnosis)
+    def _learn(self, end: EndEvent, diagnosis: Diagnosis) -> AttemptRecord:
+        record = self._recorder.learn(end, end.attempt.entry, diagnosis)
         if end.attempt.allocation.job.inherited:
             self.earlier.adoption.ended(end, record)
         return record
-
-    def _entry_as_run(self, job: ActiveJob, end: EndEvent, cause: Cause) -> JournalEntry:
-        """A resize may have come too late. Only a lower time limit also binds a running job."""
-        used = job.revisions.get(end.pulse.revision) if end.pulse else None
-        if used is None or job.plan is None or used is job.plan:
-            return end.attempt.entry
-        cut_short = (job.plan.request.runtime or math.inf) < (used.request.runtime or math.inf)
-        if not (cause == Cause.TIMEOUT and cut_short):
-            job.plan = used
-        return with_size(end.attempt.entry, self._launcher.entry(job.spec, job.plan), 0)
 
     def _refused(self, job: ActiveJob, plan: Plan, end: EndEvent, why: Diagnosis) -> _Events:
         """A size that we chose must not stop a job. Trying another uses no retry."""
@@ -381,7 +349,7 @@ class Engine:
             self._again(job, step)
             return
         doubt = "" if end.status else self._clusters.doubt(plan.request)
-        record = self._learn(end, job, why)
+        record = self._learn(end, why)
         stop = Stop(wording.after_refusal(job.spec, end.refusal, step.reason, doubt))
         yield from self._after_failure(job, plan, record, stop)
 

@@ -13,7 +13,6 @@ class JobState(Enum):
     READY = auto()  # it needs an attempt
     BLOCKED = auto()  # by a copy that an earlier run left behind
     HELD = auto()  # until its rule's scouts have shown what it needs
-    PLANNED = auto()  # Snakemake's side is making its Ticket
     ATTEMPTING = auto()  # it has an attempt, queued or running
     AWAITING_OUTPUT = auto()  # it succeeded, but this host can't see its files yet
     CHECKING = auto()  # Snakemake is checking its outputs
@@ -24,10 +23,9 @@ class JobState(Enum):
 
 _S = JobState
 TRANSITIONS = {
-    _S.READY: {_S.BLOCKED, _S.HELD, _S.PLANNED, _S.ATTEMPTING, _S.AWAITING_OUTPUT},
+    _S.READY: {_S.BLOCKED, _S.HELD, _S.ATTEMPTING, _S.AWAITING_OUTPUT, _S.FAILED},
     _S.BLOCKED: {_S.READY},
-    _S.HELD: {_S.PLANNED, _S.FAILED},
-    _S.PLANNED: {_S.ATTEMPTING, _S.FAILED},
+    _S.HELD: {_S.ATTEMPTING, _S.FAILED},
     _S.ATTEMPTING: {_S.READY, _S.AWAITING_OUTPUT, _S.RETRYING, _S.FAILED},
     _S.AWAITING_OUTPUT: {_S.CHECKING},
     _S.CHECKING: {_S.DONE, _S.RETRYING, _S.FAILED},
@@ -46,7 +44,6 @@ class ActiveJob:
     plan: Plan | None = None  # of its current or next attempt
     attempt: Attempt | None = None  # its latest
     proven: Request | None = None  # the latest request with which it has run
-    revisions: dict[int, Plan] = field(default_factory=dict)  # the sizes that its attempt has had
     done: tuple[str, ...] = ()  # outputs of a group's members that an earlier run has made
     ran_in: list[Allocation] = field(default_factory=list)  # it never goes back to one of these
     passed_over: int = 0  # how many packs have ended without starting it
@@ -55,14 +52,6 @@ class ActiveJob:
     def move(self, state: JobState) -> None:
         assert state in TRANSITIONS[self.state], f"a job went from {self.state} to {state}"
         self.state = state
-
-
-@dataclass(frozen=True, slots=True)
-class NeedsTicket:
-    """To be answered with `Engine.launch`, before the next step."""
-
-    job: ActiveJob
-    plan: Plan
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,4 +77,4 @@ class Failed:
     log: str = ""
 
 
-JobEvent = NeedsTicket | Submitted | Succeeded | Failed
+JobEvent = Submitted | Succeeded | Failed

@@ -53,19 +53,15 @@ class Launcher:
             log_dir=self._files.logs.folder(job.identity, job.group),
         )
 
-    def completed(self, ticket: Ticket, entry: JournalEntry, plan: Plan) -> Ticket:
-        """The Ticket, with what the companion must know besides what to run."""
-        return ticket._replace(
+    def launch(self, job: ActiveJob, plan: Plan, ticket: Ticket, usual_s: float | None) -> Attempt:
+        """`usual_s` is how long history says that it will run."""
+        entry = self.entry(job.spec, plan)
+        ticket = ticket._replace(
             use_srun=self._uses_srun(plan),
             ignore_oom=entry.ignore_oom,
             log_dir=entry.log_dir,
             runtime=plan.request.runtime,
         )
-
-    def launch(self, job: ActiveJob, plan: Plan, ticket: Ticket, usual_s: float | None) -> Attempt:
-        """`usual_s` is how long history says that it will run."""
-        entry = self.entry(job.spec, plan)
-        ticket = self.completed(ticket, entry, plan)
         arrayable = self._config.allows_array(entry.job.rule) and not job.spec.group
         if packing := self._packing(job, plan, usual_s, entry.request):
             request, seconds = packing

@@ -12,6 +12,8 @@ from ..adapter.compat import IdleWork, handle_sigterm_aside
 from ..adapter.job import JobView
 from ..adapter.workflow import WorkflowView
 from ..config import options
+from ..jobstep.spool import Ticket
+from ..policy.sizing.planner import Plan
 from ..reporting.failures import closing_summary
 from ..settings import ExecutorSettings
 from ..slurm.client import Slurm
@@ -22,7 +24,7 @@ from ..tracking.background import Threads
 from . import preflight
 from .clusters import ClusterCache
 from .engine import Engine
-from .job import ActiveJob, Failed, JobEvent, JobState, NeedsTicket, Submitted, Succeeded
+from .job import ActiveJob, Failed, JobEvent, JobState, Submitted, Succeeded
 from .messages import Messages
 from .run_files import RunFiles
 from .wording import name_attempts
@@ -120,9 +122,9 @@ class Session:
                 deadline = time.monotonic() + (0 if interrupted or busy else _SETTLE_S)
                 while run.engine.settle() and time.monotonic() < deadline:
                     time.sleep(run.engine.pause)
-                    self._handle(run.engine, run.engine.step())
+                    self._handle(run.engine.step())
                 self._commands.abort_queries(_SBATCH_GRACE_S)
-                self._handle(run.engine, run.engine.stop(cancel=interrupted))
+                self._handle(run.engine.stop(cancel=interrupted))
                 if interrupted:
                     self._restore_updates()
             finally:
@@ -157,7 +159,7 @@ class Session:
         )
         threads = Threads(lambda: self._idle_work.wake() if self._idle_work else None)
         engine = Engine(
-            *(config, files, self._clusters, slurm, threads, messages, time.time),
+            *(config, files, self._clusters, slurm, threads, messages, time.time, self._ticket),
             began=self._began,
             latency_wait=workflow.latency_wait,
         )
@@ -173,7 +175,7 @@ class Session:
                 f"Waiting for SLURM job {name_attempts(writers)} of an earlier run, which is "
                 "writing a file that this run needs."
             )
-            self._handle(engine, engine.step())
+            self._handle(engine.step())
             time.sleep(engine.pause)
 
     def _step(self) -> float:
@@ -183,7 +185,7 @@ class Session:
         engine, presses = self._run.engine, []
         try:
             with _on_ctrl_c(lambda: presses.append(True)):
-                self._handle(engine, engine.step())
+                self._handle(engine.step())
                 self._note_progress(self._run)
         except Exception as error:
             self._crashed = True
@@ -211,20 +213,21 @@ class Session:
                 except OSError as error:
                     self._messages.warn(str(error))
 
-    def _handle(self, engine: Engine, events: Iterable[JobEvent]) -> None:
+    def _ticket(self, job: ActiveJob, plan: Plan) -> Ticket:
+        ticket = self._workflow.ticket(self._views[job], plan.values_of, plan.request, job.done)
+        self._print(job)
+        return ticket
+
+    def _print(self, job: ActiveJob) -> None:
+        """Once for each hand-over, and late enough to show the size that the job gets."""
+        if job in self._unprinted:
+            self._unprinted.remove(job)
+            self._host.printjob(self._views[job].job)
+
+    def _handle(self, events: Iterable[JobEvent]) -> None:
         for event in events:
-            job, view = event.job, self._views[event.job]
-            if isinstance(event, NeedsTicket):
-                plan = event.plan
-                try:
-                    ticket = self._workflow.ticket(view, plan.values_of, plan.request, job.done)
-                except Exception as error:  # the Snakefile's own code, which fails this job alone
-                    self._handle(engine, engine.abandon(job, error))
-                    continue
-                engine.launch(job, plan, ticket)
-            if job in self._unprinted:
-                self._unprinted.remove(job)
-                self._host.printjob(view.job)
+            view = self._views[event.job]
+            self._print(event.job)
             match event:
                 case Submitted(_, slurm_id):
                     self._host.job_submitted(view.job, slurm_id)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from .spool import Pulse, Ticket
 
@@ -32,7 +32,6 @@ def describe(environ: Mapping[str, str], ticket: Ticket) -> Pulse:
         cpus=number("CPUS_ON_NODE") or 1,
         mem_mb=granted_mb(environ),
         request_mb=max(ticket.mem_mb, in_same_unit) if ticket.mem_mb else None,
-        revision=ticket.revision,
     )
 
 
@@ -44,24 +43,6 @@ def granted_mb(environ: Mapping[str, str]) -> int | None:
         or _number(environ, "MEM_PER_GPU") * _number(environ, "GPUS_ON_NODE")
         or None
     )
-
-
-def matching_revision(
-    environ: Mapping[str, str], original: Ticket, revisions: Iterable[Ticket]
-) -> Ticket:
-    """The newest Ticket for the size that the job really got: a resize may have come too late.
-
-    A site may change the time limit by itself, so failing that, memory alone decides.
-    """
-    start, end = _number(environ, "JOB_START_TIME"), _number(environ, "JOB_END_TIME")
-    minutes = round((end - start) / 60) if start and end else None  # SLURM 23.02 and later
-    same_memory = [
-        ticket
-        for ticket in (original, *revisions)
-        if ticket.mem_mb in (None, _number(environ, f"MEM_PER_{ticket.mem_per.upper()}"))
-    ]
-    exact = [ticket for ticket in same_memory if minutes in (None, ticket.runtime)]
-    return exact[-1] if exact else next(iter(same_memory), original)
 
 
 def end_time(environ: Mapping[str, str], ticket: Ticket, started: float) -> float | None:

@@ -9,9 +9,8 @@ The claimed Ticket is the job's licence to touch outputs. The executor removes i
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
 from .decoding import decode
@@ -40,7 +39,6 @@ class Ticket(NamedTuple):
     runtime: int | None = None  # its own time limit, in minutes
     expected_s: float | None = None
     pack: bool = False  # it has no command, and runs the Tickets that are added to it
-    revision: int = 0
 
 
 class Pulse(NamedTuple):
@@ -54,14 +52,13 @@ class Pulse(NamedTuple):
     nodes: int = 1
     cpus: int = 1
     mem_mb: int | None = None  # granted on this node
-    request_mb: int | None = None  # the Ticket's `mem_mb`, or what it was raised to in the queue
+    request_mb: int | None = None  # the Ticket's `mem_mb`, or more if the site has raised it
     started: float = 0.0
     heard: float = 0.0
     used_mb: float | None = None
     peak_mb: float | None = None
     cpu_s: float | None = None
     child: int = 0
-    revision: int = 0  # of the Ticket that it runs
 
 
 class Verdict(NamedTuple):
@@ -157,22 +154,6 @@ class Spool:
     def claim_path(self, token: str, slurm_id: str) -> str:
         return self._path("running", f"{token}.{slurm_id}.ticket")
 
-    def revise(self, token: str, number: int, ticket: Ticket) -> None:
-        """Offer the Ticket for another size, before the job is resized. Number them from 1."""
-        self._write(self._revision_path(token, number), ticket._replace(revision=number)._asdict())
-
-    def revisions(self, token: str) -> Iterator[Ticket]:
-        for number in count(1):
-            if not (ticket := _read(Ticket, self._revision_path(token, number), self._warn)):
-                return
-            yield ticket
-
-    def rewrite_claim(self, token: str, slurm_id: str, ticket: Ticket) -> None:
-        """In place, because a rename could bring back a claim that was just released."""
-        with open(self.claim_path(token, slurm_id), "r+", encoding="utf-8") as file:
-            file.write(json.dumps({"format": FORMAT, **ticket._asdict()}))
-            file.truncate()
-
     def add_to_pack(self, pack: str, tokens: Iterable[str]) -> None:
         # In quotes and on a fresh line, so that a torn write can't spell another token.
         text = "".join(f"\n{json.dumps(token)}\n" for token in tokens)
@@ -219,9 +200,6 @@ class Spool:
         remove(self._pack_path(token))
         for restart in range(restarts + 1):
             remove(self._path("verdicts", f"{token}.{restart}"))
-        for number in count(1):
-            if not remove(self._revision_path(token, number)):
-                break
 
     def _write(self, path: str, fields: dict[str, Any]) -> None:
         self._remake_folder_of(path)
@@ -230,9 +208,6 @@ class Spool:
     def _remake_folder_of(self, path: str) -> None:
         if not os.path.isdir(os.path.dirname(path)):
             self.create()
-
-    def _revision_path(self, token: str, number: int) -> str:
-        return self._path("running", f"{token}.{number}.revision")
 
     def _pack_path(self, pack: str) -> str:
         return self._path("running", f"{pack}.members")

@@ -34,26 +34,16 @@ _NO_SRUN = "srun was not found on the node. Put it on the job's PATH, or pass --
 
 
 def claim(spool: Spool, token: str) -> Ticket | None:
-    """Take the Ticket, in the revision that fits this allocation. An unreadable one fails."""
+    """Take the Ticket for this job. If it can't be read, the attempt fails."""
     slurm_id, problems = allocation.slurm_id(os.environ), list[str]()
     ticket = Spool(spool.folder, problems.append).claim(token, slurm_id)
-    if ticket:
-        revised = allocation.matching_revision(os.environ, ticket, spool.revisions(token))
-        try:
-            if revised is not ticket:
-                spool.rewrite_claim(token, slurm_id, revised)
-            return revised
-        except FileNotFoundError:
-            return None  # cancelled just now
-        except OSError as error:
-            problems.append(f"Can't update its Ticket: {error}")
     if problems:
         say(problems[0])
         pulse = first_pulse(Ticket([], "", {}))
         spool.release(token, slurm_id)
         with suppress(OSError):
             spool.write_verdict(token, _not_started(pulse, problems[0].rstrip(".")))
-    return None
+    return ticket
 
 
 def first_pulse(ticket: Ticket) -> Pulse:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from ..model.attempts import SlurmStatus
 from ..model.request import Request
@@ -17,10 +17,8 @@ from .values import split_id
 _SBATCH_TIMEOUT_S = 150.0  # sbatch retries a busy controller for 120 s by itself
 _IDS_PER_CALL = 2000
 _CLOCKS_DIFFER_S = 86400
-_NOTHING_TO_DO = re.compile(
-    r"already (finished|complet)|no longer pending|Invalid job id", re.IGNORECASE
-)
-_COMPLAINT = re.compile(r"^(scancel|scontrol|slurm_\w+|\d+_[\d,-]+)\b.*: |for job \d")
+_NOTHING_TO_DO = re.compile(r"already (finished|complet)|Invalid job id", re.IGNORECASE)
+_COMPLAINT = re.compile(r"^(scancel|slurm_\w+|\d+_[\d,-]+)\b.*: |for job \d")
 
 
 @dataclass(frozen=True)
@@ -69,20 +67,6 @@ class Slurm:
     def cancel_named(self, name: str, clusters: str | None) -> None:
         self._change(["scancel", *on(clusters), f"--user={os.getuid()}", f"--name={name}"])
 
-    def resize(self, ids: Collection[str], cluster: str | None, old: Request, new: Request) -> None:
-        """Change memory and time, as `can_resize` allows. Jobs that have started keep theirs.
-
-        The exception is a lower time limit, which SLURM also applies to a running job.
-        """
-        settings = []
-        if new.mem_mb != old.mem_mb:
-            settings.append(f"MinMemory{'CPU' if new.mem_per == 'cpu' else 'Node'}={new.mem_mb}")
-        if new.runtime != old.runtime:
-            settings.append(f"TimeLimit={new.runtime}")
-        for some in _chunks(sorted(ids) if settings else []):
-            jobs = f"JobId={','.join(_by_array(some))}"
-            self._change(["scontrol", *on(cluster), "update", jobs, *settings])
-
     def _sbatch(self, submission: Submission, text: str, *flags: str) -> str | Refusal:
         own = sbatch.arguments(submission, self.workdir)
         return self.run_sbatch([*flags, *self.common_arguments, *own], text)
@@ -105,15 +89,6 @@ class Slurm:
         except CommandError as error:
             if not _only_too_late(error.message):
                 raise
-
-
-def can_resize(old: Request, new: Request) -> bool:
-    """Whether `scontrol update` can turn a pending job's request into the other."""
-    memory = old.mem_mb == new.mem_mb or bool(old.mem_mb and new.mem_mb and new.mem_per != "gpu")
-    runtime = old.runtime == new.runtime or bool(new.runtime)
-    if new.mem_as != "cpus":
-        old = replace(old, granted_cpus=new.granted_cpus)  # SLURM's doing, and no part of the job
-    return memory and runtime and replace(old, mem_mb=new.mem_mb, runtime=new.runtime) == new
 
 
 def _only_too_late(stderr: str) -> bool:

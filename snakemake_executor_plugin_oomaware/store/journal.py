@@ -33,7 +33,6 @@ class JournalEntry:
     asked_mb: int | None = None
     reason: str = ""
     sizing: Sizing | None = None  # None in entries of 0.1.0
-    revision: int = 0  # how often it was resized while it waited
     launch: str = "snakemake"
     launch_reason: str = ""
     # By output file, or by name for a job without any: a digest of the job's definition.

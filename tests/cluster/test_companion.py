@@ -157,23 +157,6 @@ def test_a_missing_srun_is_named(project):
     assert "--oomaware-no-srun" in job.verdict.start_error
 
 
-def test_a_job_runs_the_revision_for_the_size_that_it_got(project):
-    def revise(spool):
-        for number, mem_mb in enumerate((500, 700), start=1):
-            request = Request(mem_mb=mem_mb)
-            command = f"echo {mem_mb} >ran; cp $1 claim"
-            spool.revise(TOKEN, number, shell_ticket(project, command, request, runtime=10))
-
-    held = Request(mem_mb=300, runtime=10, extra=("--hold",))
-    job = BareJob(project, "echo 300 >ran", held, prepare=revise, runtime=10)
-    project.run("scontrol", "update", f"JobId={job.id}", "MinMemoryNode=500")
-    project.run("scontrol", "release", job.id)
-
-    job.wait()
-    assert (lines(project, "ran"), job.verdict.pulse.revision) == (["500"], 1)
-    assert '"mem_mb": 500' in project.read("claim")
-
-
 def test_a_job_that_is_cancelled_from_outside_removes_only_what_is_still_its_own(project):
     note = (
         "python -c 'import sys; from snakemake_executor_plugin_oomaware.jobstep.outputs import"

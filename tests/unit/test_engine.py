@@ -14,7 +14,7 @@ from snakemake_executor_plugin_oomaware import Executor, ExecutorSettings
 from snakemake_executor_plugin_oomaware.config import options
 from snakemake_executor_plugin_oomaware.engine.clusters import ClusterCache
 from snakemake_executor_plugin_oomaware.engine.engine import Engine
-from snakemake_executor_plugin_oomaware.engine.job import Failed, JobState, NeedsTicket, Succeeded
+from snakemake_executor_plugin_oomaware.engine.job import Failed, JobState, Succeeded
 from snakemake_executor_plugin_oomaware.engine.messages import Messages
 from snakemake_executor_plugin_oomaware.engine.run_files import RunFiles
 from snakemake_executor_plugin_oomaware.jobstep.spool import EXIT_OOM, Pulse, Spool, Ticket, Verdict
@@ -68,6 +68,7 @@ class Stage:
         clusters = ClusterCache(config, self, hear)
         self.engine = Engine(
             *(config, self.files, clusters, self, self, messages, lambda: self.now),
+            lambda job, plan: Ticket([*job.spec.outputs], "", {}, plan.request.mem_mb),
             began=self.now,
             latency_wait=0,
         )
@@ -79,10 +80,7 @@ class Stage:
         for _ in range(seconds):
             self.now += 1
             for event in self.engine.step():
-                if isinstance(event, NeedsTicket):
-                    ticket = Ticket([*event.job.spec.outputs], "", {}, event.plan.request.mem_mb)
-                    self.engine.launch(event.job, event.plan, ticket)
-                elif isinstance(event, Succeeded):
+                if isinstance(event, Succeeded):
                     self.engine.accepted(event.job)
                 elif isinstance(event, Failed):
                     self.said.append(event.message)
@@ -151,10 +149,6 @@ class Stage:
     def accounting(self, *_):
         return []
 
-    def resize(self, ids, _cluster, _old, request):
-        for slurm_id in ids:
-            self.jobs[slurm_id].request = request
-
     def cancel(self, ids, _):
         self.cancelled += ids
         for slurm_id in self.jobs.keys() & ids:
@@ -219,7 +213,8 @@ def test_an_adopted_group_that_also_serves_another_job_keeps_its_ticket(stage):
     stage.wait(30)
 
     assert (adopter.state, other.state) == (JobState.ATTEMPTING, JobState.BLOCKED)
-    assert stage.jobs["1"].request.mem_mb == 300 < stage.jobs["2_2"].request.mem_mb
+    assert stage.cancelled == ["2_2"]
+    assert stage.jobs["1"].request.mem_mb == 300 < stage.jobs["3"].request.mem_mb
 
 
 def test_what_a_pack_made_before_this_run_began_is_no_success_of_this_run(stage):
@@ -343,9 +338,8 @@ def test_a_job_that_was_with_sbatch_when_its_siblings_ran_out_is_resized_after_a
     stage.answer()
     stage.wait(30)
 
-    job = stage.jobs["2"]
-    assert job.request.mem_mb > 300
-    assert [ticket.mem_mb for ticket in job.spool.revisions(job.token)] == [job.request.mem_mb]
+    assert stage.cancelled == ["2"]
+    assert stage.jobs["3"].request.mem_mb > 300
 
 
 def test_when_a_refused_size_cannot_be_taken_back_the_error_says_so(stage):

@@ -54,30 +54,6 @@ def test_a_rules_own_srun_sees_one_cpu_count(sign):
     assert kept["SLURM_TRES_PER_TASK"] == f"cpu{sign}4,gres/gpu{sign}1"
 
 
-@pytest.mark.parametrize(
-    ("mem_mb", "minutes", "revision"),
-    [
-        pytest.param(400, 10, 0, id="no resize came in time"),
-        pytest.param(800, 10, 1, id="only the first did"),
-        pytest.param(800, 20, 2, id="a longer time"),
-        pytest.param(200, 20, 3, id="less memory"),
-        pytest.param(800, None, 2, id="SLURM 22.05 does not tell the time"),
-        pytest.param(800, 15, 1, id="the site changed the time"),
-        pytest.param(999, 10, 0, id="the site changed the memory"),
-    ],
-)
-def test_the_revision_that_a_job_runs(mem_mb, minutes, revision):
-    sizes = [(400, 10), (800, 10), (800, 20), (200, 20)]
-    original, *revisions = (
-        Ticket([], "", {}, mb, runtime=runtime, revision=number)
-        for number, (mb, runtime) in enumerate(sizes)
-    )
-    times = {"JOB_START_TIME": 1000, "JOB_END_TIME": 1000 + 60 * minutes} if minutes else {}
-    environ = slurm(MEM_PER_NODE=mem_mb, **times)
-
-    assert allocation.matching_revision(environ, original, revisions).revision == revision
-
-
 def test_env_runs_a_program_with_an_equals_sign_in_its_path(tmp_path):
     (tmp_path / "a=b").symlink_to(shutil.which("sh"))
     command = allocation.for_env([str(tmp_path / "a=b"), "-c", "echo ran"])

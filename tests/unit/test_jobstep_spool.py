@@ -58,8 +58,6 @@ def test_files_are_private_and_discarded_together(spool, tmp_path):
     spool.write_pulse("a", Pulse("7"))
     add_note(spool.notes_path("a"), pid=1)
     spool.add_to_pack("a", ["b"])
-    for number in (1, 2):
-        spool.revise("a", number, TICKET)
     for restart in (0, 1):
         spool.write_verdict("a", Verdict(Pulse("7", restart=restart), exit_code=restart))
 
@@ -127,7 +125,6 @@ def test_the_files_of_every_format_are_read(version):
     assert verdict.pulse == stored.pulse("2") and verdict.pulse.peak_mb == 398.2
     assert (verdict.rule_exit_codes, verdict.curve[-1]) == ((137,), (4.1, 398.2))
     if version > 1:
-        assert [(each.revision, each.mem_mb) for each in stored.revisions("1")] == [(1, 800)]
         assert stored.pack_members("3") == ["1", "2"]
 
 
@@ -202,11 +199,3 @@ def test_a_packs_list_is_read_in_pieces_and_a_torn_write_names_nobody(spool, tmp
     spool.add_to_pack("p", ["4"])
 
     assert (first, spool.pack_members_after("p", offset)[0]) == (["1", "2"], ["4"])
-
-
-def test_a_revision_never_brings_back_a_released_claim(spool):
-    spool.claim("a", "7")
-    spool.release("a", "7")
-
-    with pytest.raises(FileNotFoundError):
-        spool.rewrite_claim("a", "7", TICKET)

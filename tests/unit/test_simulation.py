@@ -19,7 +19,7 @@ def test_every_promise_is_kept():
     seen = play_many(SEEDS)
 
     causes = ("success", "failed", "oom", "timeout", "preempted", "node_fail", "cancelled", "lost")
-    events = {"adopted", "Ctrl-C", "free retry", "resized in place", "scontrol refuses"}
+    events = {"adopted", "Ctrl-C", "free retry", "resized"}
     events |= {"failure requeued", "packed"}
     assert {f"outcome: {cause}" for cause in causes} | events <= seen.keys()
 

@@ -4,13 +4,11 @@ import os
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from snakemake_executor_plugin_oomaware.model.request import Request
-from snakemake_executor_plugin_oomaware.slurm.client import Slurm, can_resize
+from snakemake_executor_plugin_oomaware.slurm.client import Slurm
 from snakemake_executor_plugin_oomaware.slurm.commands import (
     Abandoned,
     CommandError,
@@ -79,22 +77,6 @@ def test_only_status_checks_wait_for_their_turn_and_the_wait_can_be_ended(fake):
     assert [type(each.exception()) for each in paced] == [Abandoned, Abandoned]
 
 
-@pytest.mark.parametrize(
-    ("changes", "possible"),
-    [
-        ({"mem_mb": 300, "runtime": 90}, True),
-        ({"mem_mb": None}, False),
-        ({"runtime": None}, False),
-        ({"mem_per": "cpu"}, False),
-        ({"partition": "big"}, False),
-    ],
-)
-def test_what_can_be_changed_in_the_queue(changes, possible):
-    old = Request(500, runtime=30)
-
-    assert can_resize(old, replace(old, **changes)) is possible
-
-
 def test_a_query_is_abandoned_when_the_run_ends_but_scancel_is_not(tmp_path, fake):
     fake("scancel", "sleep 0.3; echo done")
     commands, started = Commands(), tmp_path / "started"
@@ -121,13 +103,14 @@ def test_an_enclosing_jobs_variables_are_dropped_but_not_the_way_to_the_cluster(
 
 
 def test_a_banner_does_not_turn_too_late_into_a_failure(slurm, fake):
-    late = "echo 'Note: errors go to 555'; echo 'Job is no longer pending execution for job 2'"
-    fake("scontrol", f"({late}) >&2; exit 1")
-    slurm.resize(["2"], None, Request(300), Request(mem_mb=500))
+    error = "echo 'scancel: error: Kill job error on job id"
+    late = f"echo 'Note: errors go to 555'; {error} 2: Job/step already completing or completed'"
+    fake("scancel", f"({late}) >&2; exit 1")
+    slurm.cancel(["2"], None)
 
-    fake("scontrol", f"({late}; echo 'Access/permission denied for job 3') >&2; exit 1")
+    fake("scancel", f"({late}; {error} 3: Access/permission denied') >&2; exit 1")
     with pytest.raises(CommandError, match="denied"):
-        slurm.resize(["2", "3"], None, Request(300), Request(mem_mb=500))
+        slurm.cancel(["2", "3"], None)
 
 
 def test_what_could_not_be_cancelled_comes_as_commands_that_would_work(slurm, fake):

@@ -9,7 +9,6 @@ from snakemake_executor_plugin_oomaware.engine.engine import Engine
 from snakemake_executor_plugin_oomaware.engine.job import (
     Failed,
     JobState,
-    NeedsTicket,
     Succeeded,
 )
 from snakemake_executor_plugin_oomaware.engine.messages import Messages
@@ -35,6 +34,11 @@ def spec(output, definition):
     )
 
 
+def ticket(job, plan):
+    [(output, definition)] = job.spec.definitions.items()
+    return Ticket([output, definition], "", {}, plan.request.mem_mb)
+
+
 class Controller:
     """`wanted` maps each output to its definition, and loses it once that job is over."""
 
@@ -49,7 +53,7 @@ class Controller:
         self._files = RunFiles(f"{world.seen['run']:06}", folder, folder, settings, self._hear)
         clusters = ClusterCache(config, world, self._hear)
         self._engine = Engine(
-            *(config, self._files, clusters, world, world, messages, lambda: world.now),
+            *(config, self._files, clusters, world, world, messages, lambda: world.now, ticket),
             began=world.now,
             latency_wait=0,
         )
@@ -110,10 +114,7 @@ class Controller:
             job = event.job
             [(output, definition)] = job.spec.definitions.items()
             work = self._world.latest.get(output)
-            if isinstance(event, NeedsTicket):
-                ticket = Ticket([output, definition], "", {}, event.plan.request.mem_mb)
-                self._engine.launch(job, event.plan, ticket)
-            elif isinstance(event, Succeeded):
+            if isinstance(event, Succeeded):
                 truth = work and work.done and (work.fate, work.definition)
                 assert truth == ("success", definition), "success without proof"
                 if self._world.fault("success rejected", 0.03):

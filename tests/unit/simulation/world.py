@@ -161,15 +161,6 @@ class World:
     def run(self, argv):
         raise CommandError(argv[0], "this cluster keeps its limits to itself")
 
-    def resize(self, ids, _cluster, _old, request):
-        self._reach("slurmctld")
-        if self.fault("scontrol refuses", 0.3):
-            raise CommandError("scontrol", "Access/permission denied")
-        for job in self.jobs:
-            if job.id in ids and job.state == "PENDING":
-                self.note("resized in place", job.id)
-                job.mem_mb, job.minutes = request.mem_mb, request.runtime
-
     def submit(self, submission, spool):
         if refusal := self._refusal(len(submission.tokens)):
             return Refusal(refusal, refusal.name)
@@ -317,10 +308,8 @@ class World:
             job.state, job.pack_since, job.idle_since = "RUNNING", self.now, self.now
         else:
             job.state = "RUNNING"
-            sizes = (ticket, *job.spool.revisions(job.token))
-            fitting = [each for each in sizes if each.mem_mb == job.mem_mb]
-            assert fitting, "the rule does not see its grant"
-            self._start_work(job, job.token, fitting[-1])
+            assert ticket.mem_mb == job.mem_mb, "the rule does not see its grant"
+            self._start_work(job, job.token, ticket)
 
     def _go_on_with_pack(self, job):
         left_s = job.pack_since + 60 * job.minutes - self.now
@@ -344,7 +333,7 @@ class World:
             fate = "oom"
         ends = self.now + self.random.choice((0, 3, 20, 150))
         pulse = Pulse(job.id, restart=job.restarts, started=self.now, mem_mb=job.mem_mb)
-        pulse = pulse._replace(peak_mb=min(job.mem_mb, self._need_mb), revision=ticket.revision)
+        pulse = pulse._replace(peak_mb=min(job.mem_mb, self._need_mb))
         job.work = self.latest[output] = Work(output, definition, token, pulse, fate, ends)
         self._write_pulse(job)
 
