@@ -4,6 +4,7 @@ Snakemake is imported only inside functions: an old release must reach `check`, 
 turn plugins off before the first import.
 """
 
+import copy
 import gc
 import importlib
 import inspect
@@ -14,6 +15,7 @@ import queue
 import re
 import shlex
 import signal
+import sys
 import threading
 from collections.abc import Callable, Collection, Container, Coroutine, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,6 +24,7 @@ from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ..errors import UsageError
+from ..jobstep import nfs
 from .launch import Launch
 
 _T = TypeVar("_T")
@@ -255,10 +258,19 @@ def is_cached(rule: Any) -> bool:
     return workflow.workflow_settings.cache is not None and bool(rule.cache and rule.cache.output)
 
 
-def is_incomplete(workflow: Any, outputs: Sequence[Any]) -> bool:
-    """Whether one of them exists and is marked as incomplete."""
-    found = _run(workflow, workflow.persistence.incomplete(SimpleNamespace(output=outputs)))
-    return any(found) if isinstance(found, list) else bool(found)
+def is_marked(workflow: Any, path: Any) -> bool:
+    """Whether the file is marked as incomplete. It need not exist."""
+    persistence = workflow.persistence
+    if has_record_files(workflow):
+        [marker] = marker_files(SimpleNamespace(dag=workflow.dag, output=[path]))
+        return nfs.exists(marker)
+    persistence.deactivate_cache()
+    return bool(persistence._filter_incomplete_keys([persistence._get_key(path)]))
+
+
+def warn(message: str) -> None:
+    if message:
+        _load("snakemake.logging:logger").warning(message)
 
 
 def as_file(workflow: Any, path: str) -> Any:
@@ -280,11 +292,12 @@ def _without_updates(jobs: Sequence[Any]) -> Iterator[None]:
 
 
 def guard_updates(
-    job: Any, members: Sequence[Any], accept: Callable[[], None], restore: Callable[[], None]
+    job: Any, members: Sequence[Any], accept: Callable[[], None], restore: Callable[[], bool]
 ) -> None:
     """Take the `update()` outputs out of Snakemake's hands when it concludes the job or group.
 
     After a failure it would remove them, or record the old content as the job's result.
+    `restore` says whether files and metadata are as before the job. If not, they stay marked.
     """
     workflow = job.dag.workflow
 
@@ -293,17 +306,15 @@ def guard_updates(
             await type(job).postprocess(job, **options)
             accept()
             return
-        restored = members
-        try:
-            restore()
-        except OSError as problem:
-            _load("snakemake.logging:logger").error(str(problem))
-            restored = []
+        as_before = restore()
         with _replaced(workflow.execution_settings, "keep_metadata", False):
             with _without_updates(members):
                 await type(job).postprocess(job, error=True, **options)
-            for member in restored:
-                await workflow.persistence.finished(member)  # only clears the incomplete marks
+            for member in members:
+                if as_before:
+                    await workflow.persistence.finished(member)  # only clears the marks
+                else:
+                    member.register()
 
     job.postprocess = postprocess
 
@@ -580,7 +591,7 @@ class CommandBuilder:
             raise _Started(command, options.get("executable") or "/bin/sh", env)
 
         shell = self._module.shell
-        copy = _copy(
+        private = _copy(
             shell.__new__,
             sp=_like(self._module.sp, Popen=popen),
             os=_like(os, environ=self._inherited),
@@ -588,7 +599,7 @@ class CommandBuilder:
             logger=SimpleNamespace(info=_ignore, debug=_ignore, shellcmd=_ignore),
             MAX_ARG_LEN=math.inf,  # the runner writes a long command's script, on the node
         )
-        return partial(copy, shell)  # adds no frame: `shell()` reads its caller's variables
+        return partial(private, shell)  # adds no frame: `shell()` reads its caller's variables
 
     def _capture(self, call: Callable[[], None]) -> ShellCall:
         try:
@@ -632,13 +643,17 @@ class CommandBuilder:
 def _copy(function: FunctionType, **names: object) -> FunctionType:
     """The same function, but with other values for some of its global names."""
     space = function.__globals__ | names
-    copy = FunctionType(function.__code__, space, None, function.__defaults__, function.__closure__)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
+    twin = FunctionType(function.__code__, space, None, function.__defaults__, function.__closure__)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
 
 
 def _like(module: object, **names: object) -> SimpleNamespace:
     return SimpleNamespace(**(vars(module) | names))
+
+
+async def _ignore_async(*_: object) -> None:
+    pass
 
 
 def _ignore(*_: object, **__: object) -> None:
@@ -660,6 +675,9 @@ class JobHooks(Protocol):
 
     def spawn(self, job: Any) -> bool:
         """Run a rule in a process of its own; True if it succeeded."""
+
+    def concluded(self, job: Any, *, failed: bool) -> Sequence[Any]:
+        """A rule has ended. Return the jobs whose outputs are no longer to count as incomplete."""
 
     def exit_if_stopped(self, *, failed: bool) -> None:
         """Called before Snakemake checks and marks a rule's outputs, or removes them."""
@@ -692,8 +710,6 @@ def install(hooks: JobHooks, *, cores: int | None, keep_updates: bool) -> None:
         hooks.starting()
         with suppress(OSError):
             register(job)  # Snakemake itself does so only once the command is running
-        if keep_updates:
-            job.dag.workflow.persistence.backup_output = lambda path: None
         return prepare(executor, job)
 
     def run(executor: Any, job: Any, function: Callable[..., None], *args: Any) -> None:
@@ -710,7 +726,19 @@ def install(hooks: JobHooks, *, cores: int | None, keep_updates: bool) -> None:
         hooks.exit_if_stopped(failed=error)
         with _without_updates([job] if error and keep_updates else []):
             await postprocess(job, error=error, **options)
+        workflow = job.dag.workflow
+        for each in hooks.concluded(job, failed=error):
+            # Later releases leave the metadata to the submit host, unless it does not wait.
+            with _replaced(workflow.remote_execution_settings, "immediate_submit", not error):
+                await type(workflow.persistence).finished(workflow.persistence, each)
 
+    def take_over_records(dag: Any) -> None:
+        persistence = dag.workflow.persistence
+        persistence.finished = _ignore_async
+        if keep_updates:
+            persistence.backup_output = persistence.cleanup = _ignore
+
+    before_dag(take_over_records)
     rules.restart_times = property(lambda _: 0, lambda _, __: None)
     rules.expand_resources = expand_resources
     jobs.register, jobs.postprocess = lambda *_, **__: None, conclude
@@ -720,19 +748,41 @@ def install(hooks: JobHooks, *, cores: int | None, keep_updates: bool) -> None:
         _load("snakemake.workflow:Workflow").cores = cores
 
 
+def has_record_files(workflow: Any) -> bool:
+    """False if a database holds the metadata and the incomplete markers."""
+    return hasattr(workflow.persistence, "_incomplete_path")
+
+
 def marker_files(job: Any) -> list[str]:
-    """The files that mark the job's outputs as incomplete; none if a database holds the marks."""
+    """The files that mark the job's outputs as incomplete."""
     persistence = job.dag.workflow.persistence
-    if not hasattr(persistence, "_incomplete_path"):
+    if not has_record_files(job.dag.workflow):
         return []
     keys = map(getattr(persistence, "_get_key", lambda path: path), job.output)
     return [str(persistence._record_path(persistence._incomplete_path, key)) for key in keys]
+
+
+def metadata_files(job: Any) -> dict[str, Any]:
+    """What Snakemake would write if the job succeeded now, by path. Nothing is written."""
+    workflow, records = job.dag.workflow, {}
+    recorder = cached(workflow, metadata_files, lambda: copy.copy(workflow.persistence))
+
+    def keep(folder: str, record: Any, key: Any) -> None:
+        records[str(recorder._record_path(folder, key))] = record
+
+    recorder._io_write = recorder._record = keep
+    recorder._unmark_incomplete = recorder._remove_incomplete_marker = _ignore
+    _run(workflow, recorder.finished(job))
+    return records
 
 
 def run_snakemake(launch: Launch) -> bool:
     """Run exactly its targets."""
     cli = _load("snakemake.cli")
     target_spec = _load("snakemake_interface_executor_plugins.utils:TargetSpec")
+    # A Snakefile may read its command line. Only there are the targets given as text.
+    specs = (f"{t.rule}:" + ",".join(map("=".join, t.wildcards.items())) for t in launch.targets)
+    sys.argv = ["snakemake", "--target-jobs", *specs, *launch.argv]
     try:
         parser, args = cli.parse_args(launch.argv)
         gc.freeze()

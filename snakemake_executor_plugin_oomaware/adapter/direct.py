@@ -66,6 +66,7 @@ class DirectLauncher:
             latency_wait=self._workflow.execution_settings.latency_wait,
             mem_mb=mem_mb if follows_mem and isinstance(mem_mb, int) else None,
             fallback=fallback,
+            metadata=compat.metadata_files(job),
         )
 
     def _traits(self, job: Any) -> JobTraits:
@@ -89,6 +90,7 @@ class DirectLauncher:
         return replace(
             self._common,
             action=action,
+            has_record_files=compat.has_record_files(self._workflow),
             directives=tuple(name for name, is_used in used.items() if is_used),
             node_resources=_node_resources(rule) if action == "shell" else (),
         )

@@ -21,7 +21,7 @@ from typing import Any, NoReturn
 from msgspec.structs import replace
 
 from ..errors import UsageError
-from ..jobstep import allocation, processes
+from ..jobstep import allocation, nfs
 from ..jobstep.leftovers import wait_for_writers
 from ..jobstep.outputs import note_markers
 from ..jobstep.relay import Relay
@@ -62,6 +62,7 @@ class Work:
         self._is_member = False  # if so, the parent process runs the relay
         self._snakefile_threads: list[threading.Thread] | None = None  # known once it is loaded
         self._started: list[Any] = []
+        self._succeeded: list[Any] = []
         self._stopping = threading.Lock()
 
     def run_all(self) -> bool:
@@ -69,10 +70,10 @@ class Work:
         self._relay.start()
         succeeded = False
         try:
+            nfs.renew([*launch.wait_for, *self._ticket.written, *self._ticket.logs])
             self._save_backups()
             add_note(self._notes, loading=True)
             succeeded = self._snakemake(launch)
-            self._settle_backups(succeeded)
         finally:
             self._relay.finish(succeeded=succeeded)
         return succeeded
@@ -129,6 +130,19 @@ class Work:
         command = [sys.executable, "-m", __spec__.name, self._claim, self._notes, str(number)]
         return subprocess.call(command, cwd=self._ticket.workdir) == 0
 
+    def concluded(self, job: Any, *, failed: bool) -> list[Any]:
+        """A job with `update()` outputs is undone as a whole, so it is recorded as a whole."""
+        if self._is_member:
+            return []
+        if not self._launch.backups:
+            return [job]
+        self._succeeded += [] if failed else [job]
+        if len(self._succeeded) < len(self._launch.targets):
+            return []
+        for backup in self._launch.backups:
+            backup.mark_succeeded()
+        return self._succeeded
+
     def _snakemake(self, launch: Launch) -> bool:
         compat.skip_idle_plugins()
         compat.install(self, cores=launch.cores, keep_updates=bool(launch.backups))
@@ -138,19 +152,10 @@ class Work:
         for backup in self._launch.backups:
             self.exit_if_stopped()
             try:
-                backup.save()
+                if message := backup.save():
+                    say(message)
             except OSError as error:
                 raise UsageError(f"could not back up {backup.path}: {error}") from None
-
-    def _settle_backups(self, succeeded: bool) -> None:
-        """The submit host does this too, but its Snakemake may have been killed."""
-        for backup in self._launch.backups:
-            self.exit_if_stopped(failed=not succeeded)
-            if succeeded:
-                backup.mark_succeeded()
-            else:
-                with suppress(OSError):
-                    backup.restore(keep=bool(processes.offspring()))
 
     def exit_if_stopped(self, *, failed: bool = False) -> None:
         if not self._relay.is_stopped(failed=failed):

@@ -10,6 +10,7 @@ from typing import Any
 from snakemake_interface_executor_plugins.settings import SharedFSUsage
 
 from ..errors import UsageError
+from ..jobstep.backups import Backup, backups_of
 from ..jobstep.outputs import is_protected
 from ..model.attempts import Identity
 from ..model.job import FAR_ATTEMPT, Declared, JobSpec, LaunchKind, OomOptions, Resources
@@ -18,7 +19,6 @@ from ..policy.resources import read_declared, read_request
 from ..policy.sbatch_options import NO_OPTIONS, SbatchOptions
 from ..store.runs import state_dir
 from . import compat, digests, groups
-from .backups import Backup, backups_of
 from .direct import DirectLauncher
 from .grants import grant_for, with_grant
 
@@ -52,7 +52,8 @@ class JobView:
         self._done: list[Any] = []
         self.spec = self._describe(direct)
         if will_run and self.spec.updates_in_place:
-            self._guard_updates()
+            self._backups = {member: _backups(member) for member in self.members}
+            compat.guard_updates(job, self.members, self._keep_updates, self.restore_updates)
 
     def resources(self, attempt: int) -> list[Resources]:
         """Each member's, as the Snakefile has them."""
@@ -88,17 +89,26 @@ class JobView:
         """Those of the members that are to run."""
         return [b for member, own in self._backups.items() if member not in self._done for b in own]
 
-    def restore_updates(self, *, gone: bool = True) -> None:
-        """Give `update()` outputs their old content, after an attempt that did not succeed.
+    def recover_updates(self) -> None:
+        """Deal with the backups that an earlier attempt has left. It must be gone."""
+        workflow = self.job.dag.workflow
+        for member, backups in self._backups.items():
+            for backup in () if member in self._done else backups:
+                marked = any(compat.is_marked(workflow, path) for path in _updates(member))
+                compat.warn(backup.recover(incomplete=marked))
 
-        Unless the job is `gone` it may write again, so the backups stay for the next attempt.
-        """
+    def restore_updates(self) -> bool:
+        """Undo an attempt, if its companion has not. True if all is now as before the attempt."""
+        self._done = []  # Snakemake removes the outputs of every member
+        as_before = True
         for backup in self.backups():
+            as_before &= not backup.succeeded  # such a job has written metadata
             try:
-                backup.restore(keep=not gone)
+                compat.warn(backup.restore())
             except OSError as error:
-                cause = f"{backup.path} could not be restored from {backup.copy}: {error}"
-                raise OSError(cause) from None
+                compat.warn(f"{backup.path} could not be restored from {backup.copy}: {error}")
+                as_before = False
+        return as_before
 
     def _describe(self, direct: DirectLauncher | None) -> JobSpec:
         job, members = self.job, self.members
@@ -134,7 +144,11 @@ class JobView:
         if SharedFSUsage.INPUT_OUTPUT not in self.job.dag.workflow.storage_settings.shared_fs_usage:
             return ()
         spent = ["temp"] if self.group else []  # a group may remove these itself
-        return local_outputs(self.members, "pipe", "service", "nodelocal", *spent)
+        benchmarks = (member.benchmark for member in self.members if member.benchmark)
+        return (
+            *local_outputs(self.members, "pipe", "service", "nodelocal", *spent),
+            *(str(path) for path in benchmarks if not path.is_storage),
+        )
 
     def _by_attempt(self, current: int, retries: int) -> dict[int, Declared | str]:
         far = max(FAR_ATTEMPT, retries)
@@ -207,26 +221,11 @@ class JobView:
         command = next(iter(self.spec.commands), None)
         return self._by_key(lambda member, own: digests.old_definition(member, command, own))
 
-    def _guard_updates(self) -> None:
-        self._backups = {member: _backups(member) for member in self.members}
-        left_over = [backup for backup in self.backups() if backup.exists]
-        outputs = [path for member in self.members for path in member.output]
-        unfinished = left_over and compat.is_incomplete(self.job.dag.workflow, outputs)
-        for backup in left_over:
-            # Without Snakemake's mark, a later run or the user has made the file good.
-            if backup.succeeded or (os.path.lexists(backup.path) and not unfinished):
-                backup.drop()
-        compat.guard_updates(self.job, self.members, self._keep_updates, self._undo_updates)
-
     def _keep_updates(self) -> None:
         self._done = []
         for backup in self.backups():
             with suppress(OSError):
                 backup.drop()
-
-    def _undo_updates(self) -> None:
-        self._done = []  # Snakemake removes the outputs of every member
-        self.restore_updates()
 
 
 def local_outputs(members: Iterable[Any], *but: str) -> tuple[str, ...]:
@@ -241,7 +240,7 @@ def protected_outputs(job: Any) -> list[str]:
     return [
         path
         for path in filter(is_protected, paths)
-        if not compat.is_incomplete(workflow, [compat.as_file(workflow, path)])
+        if not compat.is_marked(workflow, compat.as_file(workflow, path))
     ]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from ..errors import UsageError
-from .backups import Backup
+from ..jobstep.backups import Backup
 
 VERSION = 2
 

@@ -122,6 +122,7 @@ class WorkflowView:
     ) -> Ticket:
         """`done` are the definitions' keys of members that must not run again."""
         members = view.leave_out(done)
+        view.recover_updates()
         keep_incomplete = self._workflow.execution_settings.keep_incomplete
         disposable = [] if keep_incomplete else members
         files = local_outputs(disposable, "update", "directory")
@@ -151,7 +152,7 @@ class WorkflowView:
         in_storage = {str(path): path for job in jobs for path in job.output if path.is_storage}
         for name in names:
             path = in_storage.get(name) or compat.as_file(workflow, name)
-            if compat.is_incomplete(workflow, [path]):
+            if compat.is_marked(workflow, path) and (path.is_storage or os.path.lexists(path)):
                 yield name
 
     def _absolute(self, paths: Iterable[str]) -> tuple[str, ...]:
@@ -168,7 +169,7 @@ class WorkflowView:
                 for job, grant, resources in rows
                 if job in members
             ],
-            wait_for=list(map(str, inputs)),
+            wait_for=list(self._absolute(inputs)),
             unneeded_temp=self._unneeded_temp(view),
             cores=self._workflow.resource_settings.cores,
             asks_checkpoints=any(map(compat.may_ask_checkpoints, members)),
@@ -197,14 +198,12 @@ class WorkflowView:
     def _options(self) -> list[str]:
         general = compat.job_options(self._workflow, common_settings, _quoted_argument)
         # --directory overrules a Snakefile's `workdir:`, and must do so in the job as well.
-        directory = [f"--directory={self.start_dir}"] if self._workflow.overwrite_workdir else []
-        snakefile = f"--snakefile={self._workflow.main_snakefile}"
-        return [*general, *directory, snakefile, "--mode=remote"]
+        directory = ["--directory", str(self.start_dir)] if self._workflow.overwrite_workdir else []
+        snakefile = ["--snakefile", str(self._workflow.main_snakefile)]
+        return [*general, *directory, *snakefile, "--mode", "remote"]
 
     def _job_options(self, view: JobView, attempt: int, request: Request) -> list[str]:
-        options = [f"--cores={request.threads}", f"--attempt={attempt}"]
-        if view.backups():  # the submit host writes it; a job can't while it hides an output
-            options.append("--drop-metadata")
+        options = ["--cores", str(request.threads), "--attempt", str(attempt)]
         declared = view.spec.at(attempt)
         needs = {**(declared.other_resources if declared else {}), "mem_mb": request.node_mem_mb}
         limits = dict(self.limits)

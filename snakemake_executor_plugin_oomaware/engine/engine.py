@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from ..config.options import Config
-from ..jobstep.spool import Ticket
+from ..jobstep.spool import Ticket, Verdict
 from ..model.attempts import AttemptRecord, Cause, Diagnosis
 from ..model.job import Declared, JobSpec
 from ..model.request import Request
@@ -328,7 +328,7 @@ class Engine:
         elif (record := self._learn(end, diagnosis)).outcome == Cause.SUCCESS:
             self._recorder.store(record, keep_log=False)
             self._messages.succeeded(record, could_be_direct=bool(job.spec.commands))
-            self._succeed(job)
+            self._succeed(job, end.verdict)
         else:
             job.proven = job.plan.request if end.pulse else job.proven
             job.alone |= record.packed and record.outcome == Cause.PREEMPTED
@@ -379,9 +379,9 @@ class Engine:
         else:
             self._move(job, JobState.FAILED)
 
-    def _succeed(self, job: ActiveJob) -> None:
+    def _succeed(self, job: ActiveJob, verdict: Verdict | None = None) -> None:
         self._move(job, JobState.AWAITING_OUTPUT)
-        self._output_wait.add(job, self._clock())
+        self._output_wait.add(job, (verdict and verdict.sizes) or {}, self._clock())
 
     def _move(self, job: ActiveJob, state: JobState) -> None:
         del self._jobs[job.state][job]

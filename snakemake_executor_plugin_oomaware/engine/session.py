@@ -12,6 +12,7 @@ from ..adapter.compat import IdleWork, handle_sigterm_aside
 from ..adapter.job import JobView
 from ..adapter.workflow import WorkflowView
 from ..config import options
+from ..jobstep import nfs
 from ..jobstep.spool import Ticket
 from ..policy.sizing.planner import Plan
 from ..reporting.failures import closing_summary
@@ -201,17 +202,15 @@ class Session:
         run.files.note_progress(progress, final=final)
 
     def _restore_updates(self) -> None:
-        """After Ctrl-C, Snakemake does not. A job that is still dying could write again."""
+        """After Ctrl-C, Snakemake does not. A job that is still dying is left to its companion."""
         deadline = time.monotonic() + _KILL_WAIT_S
         for job, view in self._views.items():
             if job.spec.updates_in_place and job.attempt and job.state in _UNFINISHED:
                 while not (gone := job.attempt.is_gone()) and time.monotonic() < deadline:
                     self._messages.warn_once("Waiting for jobs to end, to restore update() files.")
                     time.sleep(0.2)
-                try:
-                    view.restore_updates(gone=gone)
-                except OSError as error:
-                    self._messages.warn(str(error))
+                if gone:
+                    view.restore_updates()
 
     def _ticket(self, job: ActiveJob, plan: Plan) -> Ticket:
         ticket = self._workflow.ticket(self._views[job], plan.values_of, plan.request, job.done)
@@ -233,7 +232,10 @@ class Session:
                     self._host.job_submitted(view.job, slurm_id)
                 case Succeeded():
                     self._host.job_succeeded(view.job)
-                case Failed(_, message, slurm_id, log):
+                case Failed(job, message, slurm_id, log):
+                    nfs.renew([*job.spec.outputs, *job.spec.logs])  # Snakemake removes what it sees
+                    if job.attempt is None:  # so any backup is an earlier run's
+                        view.recover_updates()
                     self._host.job_failed(view.job, message, slurm_id, log)
 
 

@@ -1,9 +1,10 @@
 """The runner of a direct job: it does around a ready shell command what Snakemake would do.
 
-The submit host checks and touches the outputs once more, records their metadata and removes
-`temp()` files. All else happens here, so that a job also ends well if its controller is dead.
+The submit host checks and touches the outputs once more, and removes `temp()` files.
+All else happens here, so that a job also ends well if its controller is dead.
 """
 
+import json
 import os
 import re
 import signal
@@ -12,7 +13,7 @@ import time
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from . import allocation
+from . import allocation, nfs
 from .decoding import decode
 from .leftovers import wait_for_writers
 from .outputs import is_protected, note_markers, remove_outputs
@@ -56,6 +57,7 @@ class DirectLaunch(NamedTuple):
     latency_wait: float
     mem_mb: int | None  # the memory that the command was built for, if that matters to it
     fallback: list[str]  # starts Snakemake on the same Ticket
+    metadata: dict[str, Any] | None = None  # Snakemake's records of a success, by their paths
     version: int = VERSION
 
     def encode(self) -> dict[str, Any]:
@@ -127,7 +129,7 @@ class Runner:
     ) -> None:
         self._launch, self._ticket, self._tmpdir = launch, ticket, tmpdir
         self._notes, self._relay = notes, Relay(claim, notes, ticket)
-        self._began = False  # from then on, what is at the outputs' paths is this job's
+        self._began = 0.0  # from then on, what is at the outputs' paths is this job's
 
     def run(self) -> bool:
         self._relay.start()
@@ -147,6 +149,8 @@ class Runner:
 
     def _prepare(self) -> None:
         launch = self._launch
+        files = [*launch.outputs, *launch.logs]
+        nfs.renew([*launch.inputs, *launch.markers, *(file.path for file in files)])
         self._await(launch.inputs, "input")
         self._fail_if_stopped()
         if protected := [file.path for file in launch.outputs if is_protected(file.path)]:
@@ -155,8 +159,7 @@ class Runner:
             with suppress(OSError):  # Snakemake too goes on without them
                 _mark(marker)
         note_markers(self._notes, launch.markers)
-        self._began = True
-        files = [*launch.outputs, *launch.logs]
+        self._began = time.time()
         for file in files:
             _remove_old(file)
         for folder in {self._tmpdir, *launch.folders, *(os.path.dirname(f.path) for f in files)}:
@@ -189,6 +192,8 @@ class Runner:
             _touch(file)
             if file.protected:
                 _protect(file.path)
+        for path, record in (launch.metadata or {}).items():
+            _record(path, {**record, "starttime": self._began, "endtime": time.time()})
         for marker in launch.markers:
             remove(marker)
 
@@ -212,6 +217,7 @@ class Runner:
                     "If the file system is only slow, raise --latency-wait"
                 )
             time.sleep(0.2)
+            nfs.renew(paths)
 
     def _localised(self, text: str) -> str:
         return text.replace(TMPDIR, self._tmpdir)
@@ -245,6 +251,13 @@ def _mark(marker: str) -> None:
     with suppress(FileExistsError), open(marker, "x") as file:
         file.write('{"external_jobid": null}')
     os.utime(marker)
+
+
+def _record(path: str, metadata: dict[str, Any]) -> None:
+    nfs.renew([path])
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "w", opener=lambda name, flags: os.open(name, flags, 0o660)) as file:
+        json.dump(metadata, file)
 
 
 def _remove_old(file: File) -> None:

@@ -1,11 +1,11 @@
-"""Removing the outputs of a job that did not succeed: never more than Snakemake would."""
+"""Undoing a job that did not succeed. No more is removed than Snakemake would remove."""
 
 import os
 import stat
 from collections.abc import Iterable
 from contextlib import suppress
 
-from .spool import Notes, add_note, remove
+from .spool import Notes, Ticket, add_note, remove, say
 
 
 def remove_outputs(files: Iterable[str], directories: Iterable[str] = ()) -> None:
@@ -16,6 +16,18 @@ def remove_outputs(files: Iterable[str], directories: Iterable[str] = ()) -> Non
         path = each.rstrip("/")  # with the slash, a symlink would stand for its target
         if not _remove_file(path) and _is_own_folder(path):
             _remove_tree(path)
+
+
+def undo_updates(ticket: Ticket, log: int) -> None:
+    """Give `update()` outputs their old content. Call it when the job's last process has ended."""
+    for fields in ticket.launch.get("backups", ()):
+        from .backups import Backup  # only for such a job, and now that its memory is free again
+
+        try:
+            if not (backup := Backup(**fields)).succeeded:
+                backup.restore(witnessed=True)
+        except (OSError, TypeError) as error:
+            say(f"could not undo an update, which is left to the submit host: {error}", log)
 
 
 def is_protected(path: str) -> bool:

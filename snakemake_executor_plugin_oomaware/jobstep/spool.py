@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
+from . import nfs
 from .decoding import decode
 
 FORMAT = 2  # 0.1.0 wrote none, which is 1. Raise it when an older reader would go wrong.
@@ -79,6 +80,7 @@ class Verdict(NamedTuple):
     loading: bool = False  # it ended while the Snakefile was being loaded
     log_tail: str = ""  # the ends of rule logs that only the node can see
     start_error: str = ""  # why the companion could not start the command
+    sizes: dict[str, int] | None = None  # of the files that a success has made, by path
 
     @property
     def clean(self) -> bool:
@@ -140,6 +142,7 @@ class Spool:
 
     def claim(self, token: str, slurm_id: str) -> Ticket | None:
         """Take the Ticket for this job. A requeued job finds its own claim again."""
+        nfs.reopen(self._path("tickets"))
         with suppress(FileNotFoundError):
             os.rename(self._path("tickets", token), self.claim_path(token, slurm_id))
         return self.claimed(token, slurm_id)
@@ -149,6 +152,7 @@ class Spool:
 
     def release(self, token: str, slurm_id: str) -> None:
         """End the claim, so that SLURM could rerun the job only as a no-op."""
+        nfs.reopen(self._path("running"))
         remove(self.claim_path(token, slurm_id))
 
     def claim_path(self, token: str, slurm_id: str) -> str:
@@ -285,6 +289,8 @@ def owner_only(path: str, flags: int) -> int:
 
 
 def _read(kind: type[_Message], path: str, warn: Warn) -> _Message | None:
+    if not (os.path.lexists(path) or nfs.exists(path)):  # only an absence needs a second look
+        return None
     try:
         fields = _load(path)
         if (stored := decode(int, fields.get("format", 1))) > FORMAT:

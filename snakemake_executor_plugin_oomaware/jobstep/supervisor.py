@@ -6,10 +6,10 @@ import signal
 import time
 from contextlib import suppress
 
-from . import allocation, processes
+from . import allocation, nfs, processes
 from .leftovers import announce_end
 from .node import Node
-from .outputs import remove_outputs, still_ours
+from .outputs import remove_outputs, still_ours, undo_updates
 from .sentry import Sentries
 from .spool import (
     EXIT_OOM,
@@ -138,8 +138,12 @@ class Supervisor:
             say(f"job {self._pulse.slurm_id} ran out of memory: {verdict.oom}", self._log)
         # The work removes its outputs after a plain failure, but not if it was killed or stopped.
         spoiled = still_ours(notes) if verdict.terminated else verdict.oom or verdict.timed_out
-        if spoiled and is_claimed(self._claim):
+        claimed = is_claimed(self._claim)
+        if spoiled and claimed:
             remove_outputs(self._ticket.outputs, self._ticket.directories)
+        ours = (claimed and not verdict.terminated) or still_ours(notes)
+        if ours and all_gone and not verdict.clean:
+            undo_updates(self._ticket, self._log)
         return self._report(verdict, release=all_gone and not verdict.terminated)
 
     def _got_no_step(self) -> bool:
@@ -232,6 +236,7 @@ class Supervisor:
             startup_s=None if began is None else max(0.0, began - self._pulse.started),
             loading=notes.loading[-1:] == (True,) and not succeeded,
             log_tail="\n".join(notes.log_tail)[-_TAIL_LENGTH:],
+            sizes=nfs.sizes(self._ticket.written) if succeeded else None,
         )
 
     def _is_certain(self, *, succeeded: bool, quiet: bool) -> bool:

@@ -31,6 +31,7 @@ class JobTraits:
     input_flags: frozenset[str] = frozenset()
     output_flags: frozenset[str] = frozenset()  # with those of its logs
     shared: frozenset[str] = _SHARED  # `--shared-fs-usage`
+    has_record_files: bool = True  # Snakemake keeps its metadata in files, not in a database
     node_resources: tuple[str, ...] = ()  # those that it uses and that only its node can work out
     source_caches: tuple[str, ...] = ()
     secrets: Mapping[str, str] = field(default_factory=dict)  # environment variables
@@ -54,6 +55,8 @@ def obstacle(job: JobTraits) -> str:
         return f"one of its files uses {_FLAG_NAMES.get(min(flags), min(flags))}()"
     if unshared := _SHARED - job.shared:
         return f"--shared-fs-usage leaves out {min(unshared)}"
+    if not job.has_record_files:
+        return "only Snakemake can write to the database of --persistence-backend"
     if job.node_resources:
         return f"its resource {job.node_resources[0]} is worked out on the node"
     if job.error:

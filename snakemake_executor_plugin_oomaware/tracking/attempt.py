@@ -1,11 +1,11 @@
 """Attempts, and the SLURM allocations that they run in."""
 
-import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Protocol
 
+from ..jobstep import nfs
 from ..jobstep.spool import Pulse, Spool, Ticket, Verdict
 from ..model.attempts import Diagnosis, SlurmStatus
 from ..model.request import Request
@@ -177,7 +177,7 @@ class Allocation:
         """The job that has claimed its Ticket: another than sbatch named, if it was sent twice."""
         pulse = self.spool.pulse(self.token)  # only that job writes one, so it saves a listing
         slurm_id = pulse.slurm_id if pulse else self.job.slurm_id
-        if os.path.exists(self.spool.claim_path(self.token, slurm_id)):
+        if nfs.exists(self.spool.claim_path(self.token, slurm_id)):
             return slurm_id
         return "" if pulse else self.journal.claims().get(self.token, "")
 

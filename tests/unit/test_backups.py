@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from snakemake_executor_plugin_oomaware.adapter.backups import backups_of
+from snakemake_executor_plugin_oomaware.jobstep.backups import backups_of
 
 
 def saved(tmp_path, name="out", is_directory=False):
@@ -21,21 +21,57 @@ def test_a_writer_that_is_still_alive_does_not_reach_the_restored_file(tmp_path)
     (backup,) = saved(tmp_path)
 
     with out.open("a") as dying:
-        backup.restore(keep=True)
+        backup.restore(witnessed=True)
         dying.write(" half")
 
     assert (out.read_text(), out.stat().st_mtime) == ("old", 5)
-    assert backup.exists
 
 
-def test_the_next_attempt_starts_from_the_first_ones_copy(tmp_path):
+def kept(tmp_path):
+    return [path.read_text() for path in tmp_path.glob("backups/kept-*/out")]
+
+
+def test_a_requeued_job_starts_from_its_first_runs_copy(tmp_path):
     (tmp_path / "out").write_text("old")
     saved(tmp_path)
     (tmp_path / "out").write_text("half")
 
     saved(tmp_path)
 
-    assert (tmp_path / "out").read_text() == "old"
+    assert ((tmp_path / "out").read_text(), kept(tmp_path)) == ("old", ["half"])
+
+
+@pytest.mark.parametrize(
+    ("attempt", "user", "incomplete", "stays", "aside"),
+    [
+        pytest.param("never began", None, True, "old", [], id="untouched"),
+        pytest.param("died", None, True, "old", ["new"], id="nobody saw what it left"),
+        pytest.param("died", "repaired", True, "old", ["repaired"], id="repaired"),
+        pytest.param("died", "repaired", False, "repaired", ["old"], id="declared good"),
+        pytest.param("died", "deleted", True, None, ["old"], id="started afresh"),
+        pytest.param("succeeded", None, False, "new", [], id="done"),
+        pytest.param("succeeded", "deleted", False, None, [], id="done, then deleted"),
+        pytest.param("succeeded", None, True, "old", [], id="its success was not accepted"),
+        pytest.param("succeeded", "repaired", True, "old", ["repaired"], id="nor is it the same"),
+    ],
+)
+def test_an_old_backup_destroys_nothing(tmp_path, attempt, user, incomplete, stays, aside):
+    out = tmp_path / "out"
+    out.write_text("old")
+    os.utime(out, (5, 5))
+    (backup,) = saved(tmp_path)
+    if attempt != "never began":
+        out.write_text("new")
+    if attempt == "succeeded":
+        backup.mark_succeeded()
+    if user:
+        out.unlink() if user == "deleted" else out.write_text(user)
+
+    message = backup.recover(incomplete=incomplete)
+
+    assert (out.read_text() if out.exists() else None, kept(tmp_path)) == (stays, aside)
+    assert all(str(path) in message for path in tmp_path.glob("backups/kept-*/out"))
+    assert bool(message) == bool(aside) and not backup.exists
 
 
 @pytest.mark.parametrize("other_file_system", [False, True])
@@ -51,7 +87,7 @@ def test_a_folder_comes_back_and_nothing_else_stays(tmp_path, monkeypatch, other
         os.rename(source, target)
 
     monkeypatch.setattr(os, "replace", replace)
-    backup.restore()
+    backup.restore(witnessed=True)
 
     left = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*")}
     assert left == {"backups", "out", "out/kept"}

@@ -28,6 +28,7 @@ class Run:
         for job in jobs:
             view = JobView(job, lambda request: request)
             self.views.append(view)
+            view.recover_updates()  # making a Ticket does that, before the job is submitted
             self._host.job_submitted(job, "1")
             if self._act(self, view):
                 self._host.job_succeeded(job)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -164,3 +165,40 @@ def test_an_output_is_checked_only_once_a_filter_has_finished_it(play):
 
     assert play(snakefile, act=execute).succeeded
     assert Path("out").read_text() == "whole\n"
+
+
+@pytest.mark.parametrize("output", ['"out"', 'update("out")'])
+def test_a_job_records_what_it_ran_with_although_its_controller_is_dead(play, output):
+    snakefile = f"""
+        rule work:
+            output: {output}
+            params: config["cutoff"]
+            shell: "echo {{params}} >> out"
+    """
+
+    def run_and_die(run, view):
+        assert execute(run, view)
+        raise KeyboardInterrupt
+
+    play(snakefile, "--config", "cutoff=old", act=run_and_die)
+
+    assert play(snakefile, "--config", "cutoff=old").rules == []
+    assert play(snakefile, "--config", "cutoff=new").rules == ["work"]
+
+
+def test_the_snakefile_finds_a_snakemake_command_line_in_a_job(play):
+    Path("chosen.yaml").write_text("a: 1")
+    snakefile = """
+        rule work:
+            output: "{name}.txt"
+            run: json.dump(sys.argv, open(output[0], "w"))
+        import json
+    """
+
+    play(snakefile, "a.txt", "--configfile", "chosen.yaml", act=execute)
+
+    argv = json.loads(Path("a.txt").read_text())
+    after = dict(pairwise(argv))
+    assert (after["snakemake"], after["--target-jobs"]) == ("--target-jobs", "work:name=a")
+    assert Path(after["--configfiles"]).samefile("chosen.yaml")
+    assert Path(after["--snakefile"]).samefile("Snakefile")

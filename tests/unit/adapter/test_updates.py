@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.unit.adapter.stand_in import execute, touch
+from snakemake_executor_plugin_oomaware.jobstep.outputs import undo_updates
+from tests.unit.adapter.stand_in import execute, start, touch
 
 UPDATE = """
     rule work:
@@ -39,16 +40,22 @@ def test_an_update_is_undone_if_snakemake_rejects_its_success(play):
 
     assert not play(UPDATE, act=act).succeeded
     assert Path("db").read_text() == "old"
+    assert any(Path(".snakemake/incomplete").iterdir())  # its metadata is the job's
 
 
 @pytest.mark.usefixtures("outdated")
-def test_a_failed_job_undoes_its_update_without_the_submit_host(play):
+def test_a_failed_job_leaves_its_update_marked_for_the_companion_to_undo(play):
     touch("fail")
     seen = []
 
-    play(UPDATE, act=lambda run, view: execute(run, view) or seen.append(Path("db").read_text()))
+    def act(run, view):
+        start(ticket := run.ticket(view))[0].wait()
+        seen.append(any(Path(".snakemake/incomplete").iterdir()))
+        undo_updates(ticket, 2)
 
-    assert seen == [Path("db").read_text()] == ["old"]
+    play(UPDATE, act=act)
+
+    assert seen == [True] and Path("db").read_text() == "old"
 
 
 @pytest.mark.usefixtures("outdated")
@@ -56,7 +63,6 @@ def test_a_failed_job_undoes_its_update_without_the_submit_host(play):
 def test_a_backup_outlives_its_run_unless_the_file_is_made_good(play, repaired, expected):
     def interrupt(_, view):
         view.backups()[0].save()
-        view.restore_updates(gone=False)
         Path("db").write_text("spoilt by the dying job")
         raise KeyboardInterrupt
 
