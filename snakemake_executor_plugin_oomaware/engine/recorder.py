@@ -46,7 +46,10 @@ class Recorder:
         return record
 
     def store(self, record: AttemptRecord, *, keep_log: bool = True) -> None:
-        """A log that is kept is deleted once it is old."""
+        """Add the record to history. With `keep_log`, its SLURM log stays until it is old."""
+        if record.log_tail:
+            path = self._files.logs.save_tail(record.log_tail)
+            record = replace(record, log_tail="", log_tail_file=path)
         self._files.history.append(record)
         if keep_log:
             self._files.logs.keep(record.log)

@@ -1,4 +1,8 @@
-"""A tool's own out-of-memory errors, which involve no kernel kill and nothing of SLURM's."""
+"""A tool's own out-of-memory errors, which involve no kernel kill and nothing of SLURM's.
+
+A diagnosis names the pattern and never quotes the log: it goes to history and to Snakemake's log,
+which more people may be able to read.
+"""
 
 import math
 import re
@@ -24,6 +28,7 @@ PRESETS = {
     **_LANGUAGES,
     "common": "|".join([*_LANGUAGES.values(), r"Cannot allocate memory|memory exhausted"]),
 }
+_PRESET_NAMES = {pattern: name for name, pattern in PRESETS.items()}
 _GPU = (
     r"(?:CUDA|HIP)(?: error:)? out of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
     r"|CU(?:BLAS|DNN)_STATUS_ALLOC_FAILED|(?:torch\.(?:cuda\.)?|cupy\.cuda\.memory\.)OutOfMemoryError"
@@ -73,12 +78,14 @@ def refine(
     if outcome.cause != Cause.FAILED:
         return outcome
     lines = _without_echoes(logs, commands)
-    if line := _find(_GPU, lines):
-        return Diagnosis(Cause.GPU_OOM, f"its log says {line!r}")
+    if _matches(_GPU, lines):
+        return Diagnosis(Cause.GPU_OOM, "its log has a GPU's out-of-memory error")
     for pattern in dict.fromkeys(matchers.patterns):
-        found = _find(pattern, lines) if pattern in PRESETS.values() else _try(pattern, lines)
+        preset = _PRESET_NAMES.get(pattern)
+        found = _matches(pattern, lines) if preset else _matches_in_time(pattern, lines)
         if found:
-            return Diagnosis(Cause.OOM, f"oom_patterns matches {found!r} in its log", by_tool=True)
+            evidence = f"oom_patterns {preset or pattern!r} matches its log"
+            return Diagnosis(Cause.OOM, evidence, by_tool=True)
         if found is None:
             advice = "Write one without nested repeats, such as 'heap.*full'."
             hint = f"oom_patterns {pattern!r} took too long to match, and was given up. {advice}"
@@ -88,9 +95,10 @@ def refine(
             Cause.OOM, f"its command exited with {min(codes)}, one of oom_exit_codes", by_tool=True
         )
     for name, pattern in PRESETS.items():
-        if line := _find(pattern, lines):
+        if _matches(pattern, lines):
+            seen = "Its log has an out-of-memory error."
             remedy = f'To have such a failure retried with more memory, set oom_patterns="{name}".'
-            return replace(outcome, hint=f"{outcome.hint} Its log says {line!r}. {remedy}".lstrip())
+            return replace(outcome, hint=f"{outcome.hint} {seen} {remedy}".lstrip())
     return outcome
 
 
@@ -120,23 +128,22 @@ def _without_echoes(logs: str, commands: Iterable[str]) -> list[str]:
     return [line for line in lines if not (starts and is_echo(shape(line)))]
 
 
-def _try(pattern: str, lines: list[str]) -> str | None:
-    """`_find` for a user's pattern; None if it takes too long."""
+def _matches_in_time(pattern: str, lines: list[str]) -> bool | None:
+    """Whether a user's pattern matches any line; None if finding out takes too long."""
     if _timeouts[pattern] < _MOST_TIMEOUTS:
         try:
-            return _find(pattern, lines, time.monotonic() + _SEARCH_S)
+            return _matches(pattern, lines, time.monotonic() + _SEARCH_S)
         except (TimeoutError, MemoryError):
             _timeouts[pattern] += 1
     return None
 
 
-def _find(pattern: str, lines: list[str], deadline: float | None = None) -> str:
-    """The matching part of the last line that matches, with a little context."""
+def _matches(pattern: str, lines: list[str], deadline: float | None = None) -> bool:
     search = regex.compile(pattern).search
     for line in reversed(lines):
         left = deadline and deadline - time.monotonic()
         if left is not None and left <= 0:
             raise TimeoutError
-        if match := search(line, timeout=left):
-            return line[max(0, match.start() - 60) : match.end() + 100].strip()
-    return ""
+        if search(line, timeout=left):
+            return True
+    return False

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from ..model.attempts import AttemptRecord, Cause
 from ..units import counted
-from .job_logs import LogEnd, rule_log_ends, slurm_log_ends
+from .job_logs import LogEnd, MayQuote, rule_log_ends, slurm_log_ends
 from .jobs import in_order, job_key, was_refused
+from .permissions import may_copy, open_outputs
 from .text import ending_name, escape_controls
 
 _CLOSING_ENTRIES = 10
@@ -37,8 +38,14 @@ def final_failures(records: Iterable[AttemptRecord]) -> list[AttemptRecord]:
 
 
 def closing_summary(records: Iterable[AttemptRecord], directory: Path) -> str:
-    """For the end of a run, given the last record of each job that failed. Empty if none did."""
-    failures = _folded(records, directory, _CLOSING_LINES)
+    """For the end of a run, given the last record of each job that failed. Empty if none did.
+
+    It quotes a log only if all who can read this process's output can also read that log.
+    """
+    outputs = open_outputs()
+    failures = _folded(
+        records, directory, _CLOSING_LINES, lambda log: log is not None and may_copy(log, outputs)
+    )
     if not failures:
         return ""
     lines = list(_describe(failures, _CLOSING_ENTRIES, _CLOSING_NAMES))
@@ -46,13 +53,17 @@ def closing_summary(records: Iterable[AttemptRecord], directory: Path) -> str:
 
 
 def full_summary(records: Iterable[AttemptRecord], directory: Path, log_lines: int) -> str:
-    return "\n".join(_describe(_folded(records, directory, log_lines), None, None))
+    """For `explain --failed`, whose user asked to see the logs."""
+    return "\n".join(_describe(_folded(records, directory, log_lines, lambda _: True), None, None))
 
 
-def _folded(records: Iterable[AttemptRecord], directory: Path, count: int) -> list[_Failure]:
+def _folded(
+    records: Iterable[AttemptRecord], directory: Path, count: int, may_quote: MayQuote
+) -> list[_Failure]:
     failures: dict[object, _Failure] = {}
     for record in in_order(records):
-        logs = rule_log_ends(record, directory, count) or slurm_log_ends(record, directory, count)
+        logs = rule_log_ends(record, directory, count, may_quote)
+        logs = logs or slurm_log_ends(record, directory, count, may_quote)
         failure = failures.setdefault(_likeness(record, logs), _Failure(record, logs))
         if failure.record is not record:
             failure.alike.append(record)
@@ -97,7 +108,7 @@ def _entry(failure: _Failure, most_names: int | None) -> Iterator[str]:
     if record.evidence:
         yield f"    Cause: {record.evidence}"
     for log in failure.logs:
-        yield f"    {log.title}:"
+        yield f"    {log.title}{':' if log.lines else '.'}"
         yield from (f"      | {line}" for line in log.lines)
     # After a plain failure, the executor's own word is only about retries or the request.
     remedy = _remedy(record) if record.outcome is Cause.FAILED or not record.next_step else ""

@@ -1,7 +1,7 @@
-"""The last words of a job: the ends of its logs, without what Snakemake itself wrote there."""
+"""The ends of a job's logs, without what Snakemake itself wrote there."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -27,19 +27,38 @@ _PROGRESS = re.compile(
 )
 _NOT_SNAKEMAKE = ("oomaware:", "slurmstepd", "srun:")
 
+# Whether text from this file may be shown. None stands for text that an older history holds.
+MayQuote = Callable[[Path | None], bool]
+
 
 @dataclass(frozen=True, slots=True)
 class LogEnd:
     title: str
-    lines: list[str]
+    lines: list[str]  # none if the log may not be quoted
 
 
-def rule_log_ends(record: AttemptRecord, directory: Path, count: int) -> list[LogEnd]:
-    """The ends of the rule's `log:` files that have any text. Of many, the last written."""
+def _anything(_: Path | None) -> bool:
+    return True
+
+
+def rule_log_ends(
+    record: AttemptRecord, directory: Path, count: int, may_quote: MayQuote = _anything
+) -> list[LogEnd]:
+    """The end of the rule's `log:`, from the copy made when the job failed, else from its files."""
     if was_refused(record):
         return []
-    if lines := _last(record.log_tail.splitlines(), count):
+    copy = Path(record.log_tail_file) if record.log_tail_file else None
+    lines = _last((logs.tail(str(copy)) if copy else record.log_tail).splitlines(), count)
+    if lines and may_quote(copy):
         return [LogEnd("The rule's log, on the node, ended", lines)]
+    ends = _file_ends(record, directory, count, may_quote)
+    return ends or ([_withheld("The rule's log on the node")] if lines else [])
+
+
+def _file_ends(
+    record: AttemptRecord, directory: Path, count: int, may_quote: MayQuote
+) -> list[LogEnd]:
+    """The ends of the rule's `log:` files that have any text. Of many, the last written."""
     written = {}
     for name in record.rule_logs:
         with suppress(OSError, ValueError):
@@ -51,16 +70,24 @@ def rule_log_ends(record: AttemptRecord, directory: Path, count: int) -> list[Lo
         changed = written[name] > record.ended + _CLOCKS_DIFFER_S
         title = f"{name} was written again later, and now ends" if changed else f"{name} ends"
         if lines := _last(logs.tail(str(directory / name)).splitlines(), count):
-            ends.append(LogEnd(title, lines))
+            ends.append(LogEnd(title, lines) if may_quote(directory / name) else _withheld(name))
     return ends
 
 
-def slurm_log_ends(record: AttemptRecord, directory: Path, count: int) -> list[LogEnd]:
+def slurm_log_ends(
+    record: AttemptRecord, directory: Path, count: int, may_quote: MayQuote = _anything
+) -> list[LogEnd]:
     """The end of the job's SLURM log, if more than Snakemake's routine is in it."""
     text = logs.tail(str(directory / record.log)) if record.log else ""
     lines = logs.latest_run(text).splitlines()[RUN_MARK in text :]
-    lines = _last(list(_without_snakemake(lines)), count)
-    return [LogEnd(f"{record.log.removeprefix(f'{directory}/')} ends", lines)] if lines else []
+    if not (lines := _last(list(_without_snakemake(lines)), count)):
+        return []
+    name = record.log.removeprefix(f"{directory}/")
+    return [LogEnd(f"{name} ends", lines) if may_quote(directory / record.log) else _withheld(name)]
+
+
+def _withheld(name: str) -> LogEnd:
+    return LogEnd(f"{name} is not quoted, since it may be more private than this output", [])
 
 
 def _without_snakemake(lines: list[str]) -> Iterator[str]:

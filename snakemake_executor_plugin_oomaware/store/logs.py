@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import tempfile
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -40,6 +41,17 @@ class Logs:
     def keep(self, path: str) -> None:
         with suppress(OSError), open(self.run_dir / LEDGER, "ab", opener=owner_only) as ledger:
             ledger.write(os.fsencode(path) + b"\0")
+
+    def save_tail(self, text: str) -> str:
+        """Save the end of a rule's log for its owner alone. Return the file, or "" on an error."""
+        try:
+            descriptor, path = tempfile.mkstemp(".txt", "log-tail-", self.run_dir)
+            self.keep(path)
+            with open(descriptor, "w", encoding="utf-8", errors="replace") as file:
+                file.write(text)
+        except OSError:
+            return ""
+        return path
 
     def succeeded(self, path: str) -> None:
         if self.keep_successful:

@@ -37,9 +37,11 @@ def test_a_run_ends_with_what_failed_and_the_commands_show_it_later(project):
     later = project.run("oomaware", "explain", "--failed").stdout
     for summary in (run.output[run.output.index("4 jobs failed:") :], later):
         assert "Likewise 1 more job: sample=S1" in summary
-        assert "| NO READS FOR S1" in summary and "| DISK IS FULL" in summary
         assert "huge: not submitted" in summary and "900000" in summary
         assert "Building DAG" not in summary
+    assert "| NO READS FOR S1" in later and "| DISK IS FULL" in later
+    # The project is in a private folder, and nobody knows where the run's pipe leads.
+    assert "NO READS" not in run.output and ".log is not quoted" in run.output
     assert "of its CPU time" not in run.output
     story = project.run("oomaware", "explain", "sample=S11").stdout
     assert "| NO READS FOR S11" in story and "S10" not in story and "Building DAG" not in story
@@ -102,3 +104,39 @@ def test_what_the_slurm_executor_left_sizes_our_first_run(project):
         (ours,) = attempts(project)
         assert ours["outcome"] == "success" and ours["mem_mb"] > 500
         assert "Imported 0 records" in project.run(*command).stdout
+
+
+def test_a_private_log_reaches_its_owner_and_no_file_that_others_can_read(project):
+    project.snakefile("""
+        SAY = "echo patient-$((6 * 7)) MemoryError > {log}"
+        rule by_mode:
+            output: "by_mode"
+            log: "own.log"
+            resources: oom_patterns="python"
+            shell: "umask 077; " + SAY + "; exit 1"
+        rule by_folder:
+            output: "by_folder"
+            log: "closed/open.log"
+            shell: "chmod 700 closed; " + SAY + "; exit 1"
+        rule on_node:
+            output: "on_node"
+            log: "/scratch/private.log"
+            shell: "umask 077; " + SAY + "; exit 1"
+        rule public:
+            output: "public"
+            log: "public.log"
+            shell: "echo sample-$((6 * 7)) > {log}; exit 1"
+    """)
+    rules = ("by_mode", "by_folder", "on_node", "public")
+    options = ("--keep-going", "--oomaware-efficiency-report", *QUICK)
+    to_a_file = 'umask 022; snakemake --executor oomaware --jobs 8 "$@" >run.txt 2>&1'
+
+    project.run("sh", "-c", to_a_file, "sh", *rules, *options, ok=False)
+
+    holders = project.run("grep", "-rl", "patient-42", ".").stdout.split()
+    open_to_others = [name for name in holders if (project.path / name).stat().st_mode & 0o077]
+    assert open_to_others == ["./closed/open.log"]
+    summary = project.read("run.txt").partition("4 jobs failed:")[2]
+    assert "| sample-42" in summary and "oom_patterns 'python' matches its log" in summary
+    assert summary.count("is not quoted") == 3
+    assert project.run("oomaware", "explain", "--failed").stdout.count("| patient-42") == 3

@@ -8,7 +8,12 @@ import pytest
 
 from snakemake_executor_plugin_oomaware.engine.wording import after_refusal
 from snakemake_executor_plugin_oomaware.model.attempts import Cause, Sizing
-from snakemake_executor_plugin_oomaware.reporting.failures import closing_summary, final_failures
+from snakemake_executor_plugin_oomaware.reporting import failures
+from snakemake_executor_plugin_oomaware.reporting.failures import (
+    closing_summary,
+    final_failures,
+    full_summary,
+)
 from tests.unit.made_up_history import START, attempt
 
 # Captured from Snakemake 9.27.2 on SLURM 24.11, with most lines of the banner left out.
@@ -48,6 +53,15 @@ WorkflowError:
 At least one job did not complete successfully.
 srun: error: n1: task 0: Exited with exit code 1
 """
+
+
+@pytest.fixture(autouse=True)
+def own_log(tmp_path, monkeypatch):
+    """The one file that the closing summary goes to."""
+    path = tmp_path / "snakemake.log"
+    path.touch()
+    monkeypatch.setattr(failures, "open_outputs", lambda: [path])
+    return path
 
 
 @pytest.fixture
@@ -122,8 +136,34 @@ def test_another_runs_log_is_not_passed_off_as_this_jobs(failed, tmp_path):
 
 def test_a_log_that_only_the_node_saw_is_shown_as_text(tmp_path):
     record = attempt(sample="\x1b[2J", outcome=Cause.FAILED, log_tail="\x1b[31mbad\n")
-    summary = closing_summary([record], tmp_path)
+    summary = full_summary([record], tmp_path, 8)
     assert quoted(summary) == [r"\x1b[31mbad"] and "\x1b" not in summary
+    assert quoted(closing_summary([record], tmp_path)) == []
+
+
+@pytest.mark.parametrize(
+    ("texts", "private", "named"),
+    [
+        ({"said": "secret"}, "a.log", "a.log"),
+        ({"slurm_log": "secret"}, "a.slurm", "a.slurm"),
+        ({}, "copy", "The rule's log on the node"),
+    ],
+)
+def test_a_private_log_is_named_at_the_end_and_quoted_on_request(
+    failed, tmp_path, own_log, texts, private, named
+):
+    (tmp_path / "copy").write_text("" if texts else "secret")
+    records = [failed("a", log_tail_file=str(tmp_path / "copy"), **texts)]
+    (tmp_path / private).chmod(0o600)
+    own_log.chmod(0o644)
+
+    summary = closing_summary(records, tmp_path)
+
+    assert "secret" not in summary
+    assert f"Cause: its command exited with 1\n    {named} is not quoted" in summary
+    assert quoted(full_summary(records, tmp_path, 8)) == ["secret"]
+    own_log.chmod(0o600)
+    assert quoted(closing_summary(records, tmp_path)) == ["secret"]
 
 
 def test_only_jobs_that_were_given_up_count_also_in_old_records():

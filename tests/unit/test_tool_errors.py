@@ -43,11 +43,26 @@ def test_presets_combine_and_other_text_is_a_regular_expression():
     assert judge("the heap is full", "heap.{1,9}full").cause == Cause.OOM
 
 
-def test_a_match_deep_inside_one_long_line_is_found_and_quoted_briefly():
+def test_a_match_deep_inside_one_long_line_is_found():
     outcome = judge("x" * 100_999 + " MemoryError " + "x" * 100_000, "python")
 
-    assert outcome.cause == Cause.OOM
-    assert len(outcome.evidence) < 250
+    assert outcome == Diagnosis(Cause.OOM, "oom_patterns 'python' matches its log", by_tool=True)
+
+
+@pytest.mark.parametrize(
+    ("error", "patterns"),
+    [
+        ("MemoryError", ""),
+        ("MemoryError", "python"),
+        ("full", ".*full"),
+        ("CUDA out of memory", ""),
+    ],
+)
+def test_a_diagnosis_holds_no_text_from_the_log(error, patterns):
+    outcome = judge(f"patient-42 {error} patient-43", patterns)
+
+    assert outcome != FAILED
+    assert "patient" not in repr(outcome)
 
 
 @pytest.mark.parametrize("cause", sorted(set(Cause) - {Cause.FAILED}))

@@ -18,6 +18,7 @@ def encode(record: AttemptRecord) -> bytes:
     """What precedes `run_id` is the line's head, by which start-up sorts it without parsing."""
     fields = asdict(record)
     job = fields.pop("job")
+    fields["log_tail"] = ""  # more people may read the history than the rule's log
     head = {"v": VERSION, "rule": job["rule"], "code": job["code"], "outcome": record.outcome}
     return json.dumps(head | {"run_id": record.run_id} | job | fields).encode() + b"\n"
 
