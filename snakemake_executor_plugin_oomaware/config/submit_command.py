@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
-from ..policy.sbatch_options import FIELD, RESOURCES, SbatchOptions
+from ..policy.sbatch_options import FIELD, RESOURCES, TASK_OPTIONS, SbatchOptions, has_ranks
 from ..slurm.extra import parse_options
 
 _SEPARATORS = {"&&", ";", "|"}
@@ -18,10 +18,14 @@ _WITHOUT_VALUE = re.compile(
 )
 # What the executor does by itself.
 _IMPLIED = {
-    *("parsable", "quiet", "wait", "verbose", "export=ALL", "nodes=1", "ntasks=1"),
-    *("open-mode=append", "ntasks-per-node=1", "cpus-per-task={threads}", "mem={resources.mem}"),
+    *("parsable", "quiet", "wait", "verbose", "export=ALL", "open-mode=append"),
+    *("cpus-per-task={threads}", "mem={resources.mem}"),
     *("mem={resources.mem_mb}M", "mem={resources.mem_mb}MB", "time={resources.runtime}:00"),
-    *(f"{option}={{resources.{resource}}}" for option, resource in RESOURCES.items()),
+    *(
+        f"{option}={{resources.{resource}}}"
+        for option, resource in RESOURCES.items()
+        if not TASK_OPTIONS.fullmatch(option)
+    ),
 }
 _NAME_FIELD = re.compile(r"\{(rule|wildcards(\.\w+)?)\}")
 
@@ -37,7 +41,7 @@ def convert(command: str) -> Conversion:
     """Raise ValueError unless the command is a plain call of sbatch."""
     result = Conversion()
     options = dict(_options(_sbatch_words(command, result)))
-    _take_threads(options, result)
+    _keep_tasks(options, result)
     _take_name(options, result)
     _take_logs(options, result)
     for name in ("requeue", "no-requeue"):
@@ -85,14 +89,19 @@ def _options(words: list[str]) -> Iterator[tuple[str, str]]:
         yield (value, "") if flag == "--field" else (flag.lstrip("-"), value)
 
 
-def _take_threads(options: dict[str, str], result: Conversion) -> None:
-    """A job script that was given N tasks on one node used them as N CPUs."""
-    if "cpus-per-task" in options or options.get("nodes", "1") != "1":
+def _keep_tasks(options: dict[str, str], result: Conversion) -> None:
+    """Ask for the same tasks as before: the line does not tell MPI ranks from threads."""
+    if not has_ranks(options):
+        for name in ("nodes", "ntasks", "ntasks-per-node"):  # each is 1, which is the default
+            options.pop(name, None)
         return
-    for name in ("ntasks", "ntasks-per-node"):
-        if options.get(name, "1") not in ("1", "{resources.tasks}"):
-            options["cpus-per-task"] = cpus = options.pop(name)
-            result.notes.append(f"--{name}={cpus} becomes one task with that many CPUs.")
+    tasks = {name: value for name, value in options.items() if name != "nodes"}
+    if has_ranks(tasks) and options.keys().isdisjoint({"cpus-per-task", "cpus-per-gpu"}):
+        options["cpus-per-task"] = "1"  # sbatch's default, where ours is `threads`
+        result.notes.append(
+            "Jobs keep their tasks, with one CPU each. If no rule starts MPI ranks, replace the "
+            "entries for tasks and CPUs with cpus-per-task=N, which keeps a job on one node."
+        )
 
 
 def _take_name(options: dict[str, str], result: Conversion) -> None:

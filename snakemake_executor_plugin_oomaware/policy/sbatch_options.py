@@ -8,7 +8,7 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -33,11 +33,14 @@ RESOURCES = {
     "cpus-per-task": "cpus_per_task",
     "nodes": "nodes",
     "ntasks": "tasks",
+    "ntasks-per-node": "tasks_per_node",
     "gres": "gres",
     "gpus": "gpu",
 }
+# The options that decide how many tasks, or MPI ranks, a job has.
+TASK_OPTIONS = re.compile(r"nodes|n?tasks(-per-\w+)?")
 _GROWING = ("mem", "mem-per-cpu", "time")
-# Another option may use one of these too, as in `qos={resources.slurm_partition}`, and it stays.
+# These keep their usual effect if a template names them, as in `qos={resources.slurm_partition}`.
 _KEPT = set(RESOURCES.values()) - {"cpus_per_task", "tasks", "gpu"}
 _MEMORY_NAMES = {"mem", "mem_mb", "mem_mib", "mem_mb_per_cpu"}
 
@@ -87,6 +90,12 @@ class SbatchOptions:
             result["slurm_extra"] = " ".join([*extra, str(result.get("slurm_extra", ""))]).strip()
         if given.keys() & {"mem", "mem-per-cpu"}:
             result = {name: value for name, value in result.items() if name not in _MEMORY_NAMES}
+        if has_ranks(given):
+            # As an MPI job, it gets its tasks as written and runs in the batch step, where the
+            # rule has all of the first node's CPUs and its own srun starts every task.
+            result["mpi"] = result.get("mpi") or "srun"
+        elif "ntasks" in given:
+            result["tasks_per_gpu"] = 0  # or `tasks` would count for each GPU
         return result | {RESOURCES[o]: _read(o, given[o]) for o in given if o in RESOURCES}
 
     def own_grant(self, resources: Resources, grant: Resources) -> Resources:
@@ -116,6 +125,15 @@ class SbatchOptions:
 
 
 NO_OPTIONS = SbatchOptions()
+
+
+def has_ranks(options: Mapping[str, str]) -> bool:
+    """Whether these sbatch options, by long name, may give a job more than one task."""
+    return any(
+        value != "1" or name == "ntasks-per-gpu"
+        for name, value in options.items()
+        if TASK_OPTIONS.fullmatch(name)
+    )
 
 
 def _names(template: str) -> list[str]:
@@ -159,7 +177,7 @@ def _check(option: str, text: str) -> None:
 
 
 def _rewrite(option: str, written: int | str, asked: int, granted: int) -> int | str:
-    """The granted amount, spelled as the rule spelled its own, and rounded down."""
+    """The granted amount in the unit and form of the value that the rule wrote, rounded down."""
     if isinstance(written, int):
         return max(1, written * granted // asked)
     if written.isdecimal():

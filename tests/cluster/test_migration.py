@@ -22,7 +22,7 @@ def test_resources_with_own_names_reach_slurm_and_grow(project):
             output: "grows"
             threads: 2
             resources: partition="big", mem_gb=3, time="1:30:00", more="--nice=7", oom_exit_codes=9
-            shell: "echo {resources.mem_gb} {resources.time} >> runs; [ {resources.mem_gb} = 6 ] || exit 9; touch {output}"
+            shell: "echo {resources.mem_gb} {resources.time} >> runs; [ {resources.mem_gb} = 6 ] || exit 9; srun printenv SLURM_PROCID | sort > {output}"
         rule plain:
             input: "grows"
             output: "plain"
@@ -33,6 +33,7 @@ def test_resources_with_own_names_reach_slurm_and_grow(project):
     output = project.snakemake("plain", "--profile=old", *QUICK, executor=None).output
 
     assert project.read("runs") == "3 1:30:00\n6 1:30:00\n"
+    assert project.read("grows") == "0\n1\n"
     jobs = project.settled_jobs()
     assert [(job.partition, job.mem_mb, job.cpus, job.raw["TimeLimit"]) for job in jobs] == [
         ("big", 3072, 2, "01:30:00"),

@@ -6,6 +6,8 @@ import yaml
 from snakemake_executor_plugin_oomaware import cli
 from snakemake_executor_plugin_oomaware.config.migration import migrate
 from snakemake_executor_plugin_oomaware.errors import UsageError
+from snakemake_executor_plugin_oomaware.policy.resources import read_request
+from snakemake_executor_plugin_oomaware.policy.sbatch_options import SbatchOptions
 
 TEMPLATE = """\
 # Größe 🐍: slurm-logdir and executor: slurm
@@ -196,9 +198,10 @@ def test_a_cluster_generic_profile_is_converted_once(profile, capsys, newline):
         ("|\n  mkdir -p x\n  sbatch -p a \\\n    -t 5\n", ["partition=a", "time=5"]),
         (">\n  sbatch -p a \\\n  -t 5\n", ["partition=a", "time=5"]),
         ("sbatch -p a | awk '{{print $4}}'", ["partition=a"]),
-        ("sbatch -N 1 -n {resources.cpus}", ["cpus-per-task={resources.cpus}"]),
+        ("sbatch -N 1 -n 1 --ntasks-per-node=1", None),
+        ("sbatch -N 1 -n {threads}", ["nodes=1", "ntasks={threads}", "cpus-per-task=1"]),
         ("sbatch -w n1 -L matlab -v", ["nodelist=n1", "licenses=matlab"]),
-        ("sbatch -N 2 -n 8", ["nodes=2", "ntasks=8"]),
+        ("sbatch -N 2 -n 8", ["nodes=2", "ntasks=8", "cpus-per-task=1"]),
         ("sbatch --exclusive {resources.more}", ["exclusive", "{resources.more}"]),
         ("sbatch --mail-user=${{USER}}@x --export=ALL", ["mail-user=${USER}@x"]),
     ],
@@ -211,6 +214,34 @@ def test_forms_of_the_sbatch_line(command, options, monkeypatch):
     assert migration.problems == ()
 
 
+@pytest.mark.parametrize(
+    ("line", "nodes", "tasks", "per_node", "cpus"),
+    [
+        ("-n 3", None, 3, None, 1),
+        ("-n {threads}", None, 4, None, 1),
+        ("-N 1 --ntasks={resources.ranks}", 1, 3, None, 1),
+        ("--ntasks={resources.ranks} -c {threads}", None, 3, None, 4),
+        ("-n {resources.ranks} --gres=gpu:2", None, 3, None, 1),
+        ("-n {resources.one} --gres=gpu:2", None, 1, None, 1),
+        ("--ntasks-per-node={resources.ranks}", None, None, 3, 1),
+        ("-N 2 --ntasks-per-node=1 -c 2", 2, None, 1, 2),
+        ("-N 2 --tasks-per-node=3", 2, None, None, 1),
+        ("--nodes=2", 2, None, None, 4),
+        ("{resources.more}", 2, 6, None, 4),
+    ],
+)
+def test_a_job_asks_for_the_tasks_that_the_old_line_asked_for(line, nodes, tasks, per_node, cpus):
+    migration = migrated(f"cluster: sbatch {line}")
+    options = SbatchOptions.parse(yaml.safe_load(migration.text)["oomaware-sbatch-options"])
+    written = {"_cores": 4, "ranks": 3, "one": 1, "more": "-N2 -n6"}
+
+    request = read_request(options.apply(written, "a"), "a")
+
+    assert (request.nodes, request.tasks, request.tasks_per_node) == (nodes, tasks, per_node)
+    assert (request.cpus_per_task, request.tasks_per_gpu, migration.problems) == (cpus, None, ())
+    assert request.mpi == (tasks != 1)
+
+
 def test_snakemake_7s_own_slurm_support():
     text = migrated("slurm: true\nreason: true\nslurm-qos: a\n").text
     assert yaml.safe_load(text) == {"executor": "oomaware", "oomaware-qos": "a"}
@@ -220,6 +251,8 @@ def test_snakemake_7s_own_slurm_support():
     ("text", "left"),
     [
         ("cluster: sbatch --mem={cluster.mem}", "--mem={cluster.mem} is left out"),
+        ("cluster: sbatch -n {cluster.n}", "--ntasks={cluster.n} is left out"),
+        ("cluster: sbatch --ntasks-per-node={params.n}", "--ntasks-per-node={params.n} is left"),
         ("cluster: sbatch --export=NONE", "--export=NONE is left out"),
         ("cluster: sbatch --mem=0", "--mem=0 is left out"),
         ("cluster: sbatch --nodes=1-4", "--nodes=1-4 is left out: write a number"),
