@@ -10,7 +10,7 @@ from typing import Any, Self
 from tests.lab import config, venvs
 from tests.lab.container import Container, own_cgroups
 from tests.lab.debian import UID, USER
-from tests.lab.host import LAB, LabError, require_root
+from tests.lab.host import LAB, LabError, Unavailable, require_root
 from tests.lab.machine import Machine
 from tests.lab.process import Process, Result
 from tests.lab.site import Site
@@ -26,10 +26,11 @@ DAEMONS = {
     "slurmdbd": "slurmdbd -D",
     "slurmctld": "slurmctld -D",
 }
-# Each node has a host name and a /scratch of its own.
+# Each node has a host name and a /scratch of its own, and the nodes' view of cached folders.
 SLURMD = (
-    "unshare --uts --mount sh -ec 'hostname {0}; install -d -m 1777 /var/scratch/{0};"
-    " mount --bind /var/scratch/{0} /scratch; exec slurmd -D -N {0}'"
+    "unshare --uts --mount --propagation=slave sh -ec 'hostname {node};"
+    " install -d -m 1777 /var/scratch/{node}; mount --bind /var/scratch/{node} /scratch;"
+    " mount --rbind /mnt/nodes {cached}; exec slurmd -D -N {node}'"
 )
 PROBES = {
     "munged": "munge --no-input",
@@ -51,6 +52,7 @@ class Cluster:
         self.venv = venvs.environment(snakemake)
         self.machine = _boot(self.site)
         self.logs = self.machine.share / "logs"
+        self.cached = self.machine.share / "cached"  # see `serve_cached`
         self._daemons: dict[str, Process] = {}
         try:
             self._set_up()
@@ -122,7 +124,7 @@ class Cluster:
         """Start those of `daemons` that are not running, and wait until they answer."""
         stopped = [name for name in daemons if name not in self._daemons]
         for name in stopped:
-            command = DAEMONS.get(name) or SLURMD.format(name)
+            command = DAEMONS.get(name) or SLURMD.format(node=name, cached=self.cached)
             self._daemons[name] = self.popen(*shlex.split(command), admin=True)
         for name in stopped:
             probe = PROBES.get(name) or SLURMD_PROBE.format(config.port(self.site, name))
@@ -151,8 +153,25 @@ class Cluster:
             self._write_config()
             self._start_slurm()
 
+    def equip(self, site: Site) -> None:
+        """Take on those parts of `site` that need no restart. They apply to new projects."""
+        self.site = replace(self.site, cached_fs=site.cached_fs)
+
+    def serve_cached(self, folder: Path) -> Process:
+        """Put a folder in `cached` behind two NFS caches: the submit host's, and the nodes'."""
+        if self.site.vm or not Path("/dev/fuse").exists():
+            raise Unavailable("/dev/fuse, for a cached file system")
+        views = (folder, f"/mnt/nodes/{folder.name}")
+        self.admin("mkdir", views[1])
+        python = (self.venv / "bin/python", "-BESm", "nfs", str(self.site.cached_fs))
+        server = self.popen(*python, f"/mnt/server/{folder.name}", *views, admin=True, cwd=LAB)
+        server.wait_for_output("mounted")
+        return server
+
     def _set_up(self) -> None:
         self.logs.mkdir()
+        self.cached.mkdir()
+        self.cached.chmod(0o755)
         self._prepare_machine()
         self._write_config()
         self.start("munged", *(["mariadbd"] if self.site.accounting else []))
@@ -168,6 +187,9 @@ class Cluster:
             f"""
             echo 127.0.0.1 localhost login {" ".join(self.site.node_names)} >/etc/hosts
             install -d /scratch /var/spool/slurmctld
+            mount --mkdir --bind {self.cached} /mnt/server
+            mount --mkdir -t tmpfs -o mode=755 --make-shared tmpfs /mnt/nodes
+            [ -e /dev/fuse ] || mknod -m 666 /dev/fuse c 10 229
             install -d -o munge /run/munge
             install -d -o mysql /run/mysqld
             install {shlex.quote(str(LAB / "mpi_hello.py"))} /usr/bin/mpi-hello

@@ -15,6 +15,7 @@ MARKERS = (
     "vm: runs on SLURM with cgroup v2, in qemu (all of tests/vm)",
     "core: also run on other releases of SLURM and Snakemake, and with OverMemoryKill",
     "cgroups: needs a cluster with cgroups, so it is skipped where the lab can make none",
+    "cached_fs(seconds): the project lies behind a model of NFS's caches, of 30 s by default",
     "slow: takes long, so it starts early",
     "site(site=None, fresh=False): run on this Site; with fresh=True, on a cluster of its own",
 )
@@ -58,9 +59,10 @@ class Clusters:
 
     def shared(self, site: Site) -> Cluster:
         site = feasible(site)
-        if site not in self._shared:
-            self._shared[site] = self.fresh(site)
-        return self._shared[site]
+        if site.bare not in self._shared:
+            self._shared[site.bare] = self.fresh(site.bare)
+        self._shared[site.bare].equip(site)
+        return self._shared[site.bare]
 
     def fresh(self, site: Site) -> Cluster:
         """A cluster for the caller to close. Without one, CI fails and a developer's run skips."""
@@ -91,6 +93,8 @@ def cluster(request: pytest.FixtureRequest, clusters: Clusters) -> Iterator[Clus
     if request.node.get_closest_marker("vm"):
         site = site or replace(SITES["vm"], suite=clusters.default_site.suite)
     site = site or clusters.default_site
+    if marker := request.node.get_closest_marker("cached_fs"):
+        site = replace(site, cached_fs=marker.args[0] if marker.args else 30)
     if request.node.get_closest_marker("cgroups"):
         site = replace(site, enforcement="cgroup")
         if feasible(site) != site:

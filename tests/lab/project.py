@@ -24,20 +24,26 @@ printf '%s\036' "$words" >>"${0%/*}/calls"
 
 
 class Project:
-    """The folder `path`, a home folder and a folder of wrappers, all the ordinary user's."""
+    """The folder `path`, a home folder and a folder of wrappers, all the ordinary user's.
+
+    On a site with `cached_fs`, the first two lie on the cached file system. The test itself has no
+    cache: it reads what is really there, and the cluster sees its changes at once.
+    """
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
-        self._base = Path(tempfile.mkdtemp(prefix="user-", dir=cluster.machine.share))
+        local = Path(tempfile.mkdtemp(prefix="user-", dir=cluster.machine.share))
+        self._base = cluster.cached / local.name if cluster.site.cached_fs else local
         self.path = self._base / "project"
         self.home = self._base / "home"
-        self.bin = self._base / "bin"  # first on PATH
+        self.bin = local / "bin"  # first on PATH
         self.env: dict[str, str | None] = {}  # for every command
         self._wrappers: dict[str, str] = {}
         self._logging = False
-        os.chown(self._base, UID, UID)
+        os.chown(local, UID, UID)
         for folder in (self.path, self.home, self.bin):
             _make_folder(folder)
+        self._file_server = cluster.serve_cached(self._base) if cluster.site.cached_fs else None
 
     def write(self, name: str | Path, text: str, mode: int = 0o644) -> Path:
         """Write `text`, dedented and without a leading blank line, making folders as needed."""
@@ -160,6 +166,8 @@ class Project:
             self.cluster.admin("kill", "-KILL", *pids, ok=None)
         self.cluster.restore()
         wait_until(self._cancel_jobs, self.cluster.machine.patience, "the jobs to be cancelled")
+        if self._file_server:
+            self._file_server.kill()
 
     def _cancel_jobs(self) -> bool:
         """Return whether there was nothing left to cancel."""

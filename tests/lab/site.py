@@ -1,6 +1,6 @@
 """What tells one test cluster from another."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 
@@ -13,7 +13,7 @@ class Partition:
 
 @dataclass(frozen=True)
 class Site:
-    """A cluster's set-up. Tests that ask for equal sites share one cluster."""
+    """A cluster's set-up. Tests whose sites are equal when `bare` share one cluster."""
 
     suite: Literal["bookworm", "trixie", "forky"] = "trixie"  # SLURM 22.05, 24.11 and 26.05
     accounting: bool = True
@@ -32,6 +32,12 @@ class Site:
     cgroup_conf: tuple[str, ...] = ()  # likewise
     job_submit: str = ""  # the body of a Lua submit plugin, with the request in `job`
     vm: bool = False  # in qemu, on cgroup v2
+    cached_fs: float = 0  # seconds for which a model of NFS trusts a folder; Linux's default is 30
+
+    @property
+    def bare(self) -> "Site":
+        """Without the parts that a running cluster can be given, and can lose again."""
+        return replace(self, cached_fs=0)
 
     @property
     def node_names(self) -> tuple[str, ...]:

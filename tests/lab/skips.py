@@ -16,12 +16,14 @@ def left_out(error: LabError) -> BaseException:
     return pytest.skip.Exception(f"needs a cluster that starts (see `make demo`)\n{error}")
 
 
-def pytest_runtest_setup(item: pytest.Item) -> None:
-    if "clusters" in item.fixturenames:
-        try:
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
+    try:
+        if "clusters" in item.fixturenames:
             require_root()
-        except Unavailable as error:
-            raise left_out(error) from None
+        return (yield)
+    except Unavailable as error:
+        raise left_out(error) from None
 
 
 @pytest.hookimpl(wrapper=True)
