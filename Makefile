@@ -19,7 +19,7 @@ unit: venv
 	$(PYTEST) --numprocesses=2 tests/unit
 
 test: venv
-	$(LAB) prepare trixie incumbent browser conda
+	$(LAB) prepare trixie incumbent browser conda apptainer
 	$(PYTEST) --ignore=tests/vm
 
 test-matrix: prepare
@@ -43,7 +43,7 @@ bench: venv
 
 # All that CI downloads, side by side.
 prepare: venv
-	$(LAB) prepare trixie incumbent browser conda bookworm oldest 9.6.1 vm
+	$(LAB) prepare trixie incumbent browser conda apptainer bookworm oldest 9.6.1 vm
 
 venv: .venv/installed
 

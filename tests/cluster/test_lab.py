@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab import Cluster, Project, Site, wait_until
+from tests.lab.fixtures import Clusters
 from tests.lab.host import CHECKOUT
 
 GREEDY = "python -c 'import time; x = b\"a\" * (400 << 20); time.sleep(30)'"
@@ -89,6 +90,34 @@ def test_a_submit_plugin_rewrites_and_refuses_requests(project: Project) -> None
 
     assert [job.partition for job in project.jobs()] == ["big"]
     assert "too long" in refusal.stderr
+
+
+@pytest.mark.site(Site(apptainer=True, cached_fs=30))
+def test_a_job_enters_a_container_without_privileges(project: Project) -> None:
+    inside = "readlink /bin/ls; whoami; echo $BASH >out"
+    result = project.run("srun", "apptainer", "exec", "/opt/image.sif", "bash", "-c", inside)
+
+    assert result.stdout.split() == ["busybox", "labuser"]
+    assert project.read("out") == "/bin/bash\n"
+
+
+def test_a_shared_cluster_has_lmod_only_while_it_is_asked_for(clusters: Clusters) -> None:
+    load = ("srun", "bash", "-c", "hello; module load hello/1.0 && hello")
+
+    assert clusters.shared(Site(lmod=True)).run(*load).stdout == "hello 1.0\n"
+    assert "module: command not found" in clusters.shared(Site()).run(*load, ok=False).stderr
+
+
+@pytest.mark.site(Site(two_clusters=True), fresh=True)
+def test_a_second_cluster_has_its_own_node_and_the_same_accounting(project: Project) -> None:
+    for name in ("lab", "other"):
+        project.run("sbatch", f"--clusters={name}", "--wrap=srun true")
+
+    jobs = [(job.cluster, job.id, job.nodes, job.state) for job in project.settled_jobs()]
+    assert jobs == [("lab", "1", ("n1",), "COMPLETED"), ("other", "1", ("o1",), "COMPLETED")]
+    sacct = ("sacct", "--allclusters", "-nPX", "--format=cluster,state")
+    ended = {"lab|COMPLETED", "other|COMPLETED"}
+    wait_until(lambda: set(project.run(*sacct).stdout.split()) == ended)
 
 
 def test_daemons_stop_and_start(cluster: Cluster) -> None:

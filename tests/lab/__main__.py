@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from tests.lab import SITES, Cluster, LabError, Project, conda, debian, venvs, vm
+from tests.lab import SITES, Cluster, LabError, Project, apptainer, conda, debian, venvs, vm
 from tests.lab.container import Container
 from tests.lab.host import IN_CI, Unavailable, require_programs, require_root
 
@@ -23,6 +23,7 @@ PREPARATIONS = {
     **dict.fromkeys(venvs.REQUIREMENTS, venvs.environment),
     "vm": lambda _: vm.image("trixie"),
     "conda": lambda _: conda.installation(),
+    "apptainer": lambda _: apptainer.files(),
     "browser": lambda _: require_programs(BROWSER),
 }
 
@@ -34,6 +35,9 @@ def parser() -> argparse.ArgumentParser:
     site.add_argument("--conf", action="append", default=[], help="a line for slurm.conf")
     site.add_argument("--cgroup-conf", action="append", default=[], help="one for cgroup.conf")
     site.add_argument("--gpus", type=int, default=0, help="dummy GPUs on each node")
+    site.add_argument("--cached-fs", type=float, default=0, metavar="SECONDS")
+    for part in ("--apptainer", "--lmod", "--two-clusters"):
+        site.add_argument(part, action="store_true")
     site.add_argument("--copy", type=Path, help="start in a copy of this folder")
     site.add_argument("--admin", action="store_true", help="be root")
 
@@ -54,6 +58,10 @@ def visit(options: argparse.Namespace) -> int:
         slurm_conf=tuple(options.conf),
         cgroup_conf=tuple(options.cgroup_conf),
         gpus=options.gpus,
+        cached_fs=options.cached_fs,
+        apptainer=options.apptainer,
+        lmod=options.lmod,
+        two_clusters=options.two_clusters,
     )
     with Cluster(site, options.snakemake) as cluster:
         if cluster.site != site:

@@ -7,7 +7,7 @@ from pathlib import Path
 from signal import SIGTERM
 from typing import Any, Self
 
-from tests.lab import config, venvs
+from tests.lab import apptainer, config, venvs
 from tests.lab.container import Container, own_cgroups
 from tests.lab.debian import UID, USER
 from tests.lab.host import LAB, LabError, Unavailable, require_root
@@ -25,6 +25,7 @@ DAEMONS = {
     "mariadbd": "mariadbd --user=mysql --skip-networking --innodb-flush-log-at-trx-commit=0",
     "slurmdbd": "slurmdbd -D",
     "slurmctld": "slurmctld -D",
+    "other": "slurmctld -D",
 }
 # Each node has a host name and a /scratch of its own, and the nodes' view of cached folders.
 SLURMD = (
@@ -37,8 +38,18 @@ PROBES = {
     "mariadbd": "mariadb-admin ping",
     "slurmdbd": "ss -Hltn sport = 6819 | grep -q . && sacctmgr -n list cluster",
     "slurmctld": "ss -Hltn sport = 6817 | grep -q . && scontrol ping | grep -q UP",
+    "other": "ss -Hltn sport = 6827 | grep -q . && sinfo --clusters=other",
 }
 OPEN_MPI = "pml=ob1 btl=self,tcp btl_tcp_if_include=lo"  # it shuns loopback unless told
+# What a login shell does at a site with Lmod. The site's one module is hello/1.0.
+LMOD_LOGIN = r"""
+mkdir -p /opt/modules/hello /opt/hello
+echo 'prepend_path("PATH", "/opt/hello")' >/opt/modules/hello/1.0.lua
+printf '#!/bin/sh\necho hello 1.0\n' | install /dev/stdin /opt/hello/hello
+export MODULEPATH=/opt/modules
+source /usr/share/lmod/lmod/init/bash
+env --null --unset=PATH --unset=PWD --unset=SHLVL --unset=_
+"""
 SLURMD_PROBE = "ss -Hltn sport = {0} | grep -q ."
 
 
@@ -53,9 +64,12 @@ class Cluster:
         self.machine = _boot(self.site)
         self.logs = self.machine.share / "logs"
         self.cached = self.machine.share / "cached"  # see `serve_cached`
+        self._login: dict[str, str] = {}  # what the user's login shell would export
+        self._links: dict[str, Path] = {}
         self._daemons: dict[str, Process] = {}
         try:
             self._set_up()
+            self.equip(site)
         except BaseException as error:
             said = "".join(f"\n{name}:\n{it.output[-2000:]}" for name, it in self._daemons.items())
             self.close()
@@ -89,6 +103,7 @@ class Cluster:
             "LOGNAME": name,
             "LANG": "C.UTF-8",
             "OPENBLAS_NUM_THREADS": "1",  # or numpy's idle threads spin in each Snakemake start
+            **({} if admin else self._login),
             **self._env,
             **(env or {}),
         }
@@ -114,7 +129,7 @@ class Cluster:
         return self.run(*argv, admin=True, **how)
 
     def stop(self, *daemons: str) -> None:
-        """Stop "slurmctld", "slurmdbd", or a node's slurmd by the node's name."""
+        """Stop "slurmctld", "slurmdbd", "other" (the second slurmctld), or a node by its name."""
         for name in daemons:
             daemon = self._daemons.pop(name)
             daemon.signal(SIGTERM)
@@ -125,7 +140,8 @@ class Cluster:
         stopped = [name for name in daemons if name not in self._daemons]
         for name in stopped:
             command = DAEMONS.get(name) or SLURMD.format(node=name, cached=self.cached)
-            self._daemons[name] = self.popen(*shlex.split(command), admin=True)
+            env = {"SLURM_CONF": config.OTHER_CONF} if name in self.site.other_daemons else {}
+            self._daemons[name] = self.popen(*shlex.split(command), admin=True, env=env)
         for name in stopped:
             probe = PROBES.get(name) or SLURMD_PROBE.format(config.port(self.site, name))
             self._wait_for(probe, self._daemons[name].pid)
@@ -134,7 +150,7 @@ class Cluster:
         """Start whatever was stopped."""
         if self.site.accounting:
             self.start("slurmdbd")
-        self.start("slurmctld", *self.site.node_names)
+        self.start("slurmctld", *self.site.node_names, *self.site.other_daemons)
 
     def reconfigure(
         self,
@@ -148,25 +164,46 @@ class Cluster:
             self.site, slurm_conf=slurm_conf, cgroup_conf=cgroup_conf, job_submit=job_submit
         )
         if site != self.site:
-            self.stop(*self.site.node_names, "slurmctld")
+            self.stop(*self.site.node_names, "slurmctld", *reversed(self.site.other_daemons))
             self.site = site
             self._write_config()
             self._start_slurm()
 
     def equip(self, site: Site) -> None:
-        """Take on those parts of `site` that need no restart. They apply to new projects."""
-        self.site = replace(self.site, cached_fs=site.cached_fs)
+        """Take on those parts of `site` that need no restart. See `Site.bare`."""
+        if site.apptainer:
+            self._require_fuse("Apptainer")
+        self._link(apptainer.files() if site.apptainer else {})
+        self._login = self._lmod_variables() if site.lmod else {}
+        self.site = replace(
+            self.site, cached_fs=site.cached_fs, apptainer=site.apptainer, lmod=site.lmod
+        )
 
     def serve_cached(self, folder: Path) -> Process:
         """Put a folder in `cached` behind two NFS caches: the submit host's, and the nodes'."""
-        if self.site.vm or not Path("/dev/fuse").exists():
-            raise Unavailable("/dev/fuse, for a cached file system")
+        self._require_fuse("a cached file system")
         views = (folder, f"/mnt/nodes/{folder.name}")
         self.admin("mkdir", views[1])
         python = (self.venv / "bin/python", "-BESm", "nfs", str(self.site.cached_fs))
         server = self.popen(*python, f"/mnt/server/{folder.name}", *views, admin=True, cwd=LAB)
         server.wait_for_output("mounted")
         return server
+
+    def _require_fuse(self, purpose: str) -> None:
+        if self.site.vm or not Path("/dev/fuse").exists():
+            raise Unavailable(f"/dev/fuse, for {purpose}")
+
+    def _link(self, links: dict[str, Path]) -> None:
+        """Make these symbolic links, in place of those made before."""
+        if links != self._links:
+            commands = [("rm", path) for path in self._links]
+            commands += [("ln", "-s", str(target), path) for path, target in links.items()]
+            self._script("\n".join(map(shlex.join, commands)))
+            self._links = links
+
+    def _lmod_variables(self) -> dict[str, str]:
+        settings = self.admin("env", "-i", "bash", "-ec", LMOD_LOGIN).stdout.split("\0")[:-1]
+        return dict(setting.split("=", 1) for setting in settings)
 
     def _set_up(self) -> None:
         self.logs.mkdir()
@@ -177,7 +214,8 @@ class Cluster:
         self.start("munged", *(["mariadbd"] if self.site.accounting else []))
         if self.site.accounting:
             self.start("slurmdbd")
-            records = ("cluster lab", "account lab", f"user {USER} account=lab")
+            names = "lab,other" if self.site.two_clusters else "lab"
+            records = (f"cluster {names}", "account lab", f"user {USER} account=lab")
             self._script("\n".join(f"sacctmgr -i add {record}" for record in records))
         self._start_slurm()
 
@@ -185,8 +223,9 @@ class Cluster:
         devices = config.gpu_devices(self.site)
         self._script(
             f"""
-            echo 127.0.0.1 localhost login {" ".join(self.site.node_names)} >/etc/hosts
-            install -d /scratch /var/spool/slurmctld
+            echo 127.0.0.1 localhost login {" ".join(self.site.node_names)} o1 >/etc/hosts
+            touch /etc/localtime /etc/resolv.conf  # Apptainer binds them
+            install -d /scratch /var/spool/slurmctld /var/spool/other
             mount --mkdir --bind {self.cached} /mnt/server
             mount --mkdir -t tmpfs -o mode=755 --make-shared tmpfs /mnt/nodes
             [ -e /dev/fuse ] || mknod -m 666 /dev/fuse c 10 229
@@ -212,6 +251,10 @@ class Cluster:
         self.start(*self.site.node_names)
         ready = "scontrol -o show node | grep -cE 'State=(IDLE|MIXED|ALLOCATED) '"
         self._wait_for(f"[ $({ready}) = {self.site.nodes} ]", self._daemons["slurmctld"].pid)
+        if self.site.two_clusters:
+            self.start("other")
+            self.start("o1")
+            self._wait_for("sinfo -M other -ho %T | grep -qx idle", self._daemons["other"].pid)
 
     def _wait_for(self, probe: str, daemon: int) -> None:
         """Repeat a shell command until it succeeds, or fail once `daemon` is dead."""

@@ -1,5 +1,6 @@
 """The files in /etc/slurm that make a `Site`."""
 
+from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 
@@ -54,6 +55,13 @@ SLURMDBD = (
     "StorageHost=localhost",
     "StorageUser=root",
 )
+OTHER_CONF = "/etc/slurm/other.conf"
+OTHER = (
+    "ClusterName=other",
+    "SlurmctldPort=6827",
+    "SlurmctldPidFile=/run/other.pid",
+    "StateSaveLocation=/var/spool/other",
+)
 JOB_SUBMIT = """\
 function slurm_job_submit(job, partitions, uid)
     do {body}
@@ -75,11 +83,13 @@ def render(site: Site, logs: Path) -> dict[str, str]:
         "gres.conf": [f"Name=gpu Type={site.gpu_type} File={path}" for path in gpu_devices(site)],
         "job_submit.lua": [JOB_SUBMIT.format(body=site.job_submit)],
     }
+    if site.two_clusters:
+        files["other.conf"] = _override(_other_conf(site, logs), site.slurm_conf)
     return {name: "".join(f"{line}\n" for line in lines) for name, lines in files.items()}
 
 
 def port(site: Site, node: str) -> int:
-    return 7001 + site.node_names.index(node)
+    return 7001 + (*site.node_names, "o1").index(node)
 
 
 def gpu_devices(site: Site) -> list[str]:
@@ -106,12 +116,27 @@ def _slurm_conf(site: Site, logs: Path) -> list[str]:
         lines.append(f"AccountingStorageTRES=gres/gpu,gres/gpu:{site.gpu_type}")
     for name, features in zip_longest(site.node_names, site.features):
         lines.append(
-            f"NodeName={name} NodeAddr=127.0.0.1 Port={port(site, name)}"
-            f" CPUs={site.cpus} RealMemory={site.mem_mb}"
+            _node(site, name)
             + (f" Gres=gpu:{site.gpu_type}:{site.gpus}" if site.gpus else "")
             + (f" Features={features}" if features else "")
         )
     return lines + [f"PartitionName={p.name} Nodes={p.nodes} {p.options}" for p in site.partitions]
+
+
+def _other_conf(site: Site, logs: Path) -> list[str]:
+    """Like the first cluster, with one plain node. Both count their job ids from 1."""
+    nodeless = replace(site, nodes=0, features=(), partitions=(), gpus=0)
+    own = (f"SlurmctldLogFile={logs}/other.log", f"JobCompLoc={logs}/other-jobs.log")
+    return [
+        *_override(_slurm_conf(nodeless, logs), (*OTHER, *own)),
+        _node(site, "o1"),
+        *(f"PartitionName={p.name} Nodes=ALL {p.options}" for p in site.partitions),
+    ]
+
+
+def _node(site: Site, name: str) -> str:
+    size = f"CPUs={site.cpus} RealMemory={site.mem_mb}"
+    return f"NodeName={name} NodeAddr=127.0.0.1 Port={port(site, name)} {size}"
 
 
 def _cgroup_conf(site: Site) -> list[str]:

@@ -24,4 +24,9 @@ done
 bash "${0%/*}/expose.sh" "" "$root" "$@"
 mount --mkdir --bind "$state/share" "$root$state/share"
 
-exec chroot "$root" /bin/bash "$state/share/serve.sh"
+# Under chroot, the kernel would give Apptainer no user namespace.
+cd "$root"
+pivot_root . .
+/usr/bin/umount --lazy .
+cd /
+exec /bin/bash "$state/share/serve.sh"

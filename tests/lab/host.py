@@ -76,9 +76,9 @@ def locked(name: str) -> Iterator[None]:
         yield
 
 
-def built_once(name: str, build: Callable[[Path], None]) -> Path:
+def built_once(name: str, build: Callable[[Path], None], within: str = "images") -> Path:
     """Return the cached folder `name`. It gets that name only once `build` has filled it."""
-    target = cache_folder("images") / name
+    target = cache_folder(within) / name
     with locked(name):
         if not target.exists():
             draft = target.with_name(f"{name}.draft")

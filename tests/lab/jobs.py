@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from tests.lab.cluster import Cluster
+from tests.lab.config import OTHER_CONF
 
 ENDED = {
     *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY"),
@@ -18,6 +19,7 @@ COMPLETION_LOG_NAMES = {"Name": "JobName", "Tres": "TRES", "ProcCnt": "NumCPUs"}
 @dataclass(frozen=True)
 class Job:
     id: str  # "12", or "12_3" for an array task
+    cluster: str  # "lab" or "other"
     name: str
     state: str
     mem_mb: int | None  # of the whole job
@@ -35,15 +37,30 @@ class Job:
 
 
 def all_jobs(cluster: Cluster) -> list[Job]:
-    """Every job, oldest first. Those that slurmctld has forgotten come from its completion log."""
-    shown = cluster.admin("scontrol", "-o", "show", "job", env={"SLURM_BITSTR_LEN": "0"}).stdout
-    log = cluster.logs / "jobs.log"
+    """Every job, oldest first. Those of a second cluster follow those of the first."""
+    jobs = _jobs_of(cluster, "lab", "jobs.log")
+    return (
+        jobs + _jobs_of(cluster, "other", "other-jobs.log") if cluster.site.two_clusters else jobs
+    )
+
+
+def addressing(name: str) -> dict[str, str]:
+    """The environment in which SLURM's commands ask the cluster `name`, without slurmdbd."""
+    return {"SLURM_CONF": OTHER_CONF} if name == "other" else {}
+
+
+def _jobs_of(cluster: Cluster, name: str, completion_log: str) -> list[Job]:
+    """Jobs that slurmctld has forgotten come from its completion log."""
+    env = {"SLURM_BITSTR_LEN": "0", **addressing(name)}
+    shown = cluster.admin("scontrol", "-o", "show", "job", env=env).stdout
+    log = cluster.logs / completion_log
     logged = log.read_text(errors="replace") if log.exists() else ""
     records = [
         {COMPLETION_LOG_NAMES.get(key, key): value for key, value in record.items()}
         for record in _records(logged)
     ]
-    newest = {job.id: job for record in [*records, *_records(shown)] for job in _jobs(record)}
+    records += _records(shown)
+    newest = {job.id: job for record in records for job in _jobs(name, record)}
     return sorted(newest.values(), key=lambda job: [int(part) for part in job.id.split("_")])
 
 
@@ -53,13 +70,15 @@ def _records(text: str) -> Iterator[dict[str, str]]:
         yield {key: value.strip() for key, value in zip(parts[::2], parts[1::2], strict=True)}
 
 
-def _jobs(raw: dict[str, str]) -> Iterator[Job]:
+def _jobs(cluster: str, raw: dict[str, str]) -> Iterator[Job]:
     """One job, or one for each task of a pending array."""
     ids = [f"{raw['ArrayJobId']}_{task}" for task in _numbers(raw.get("ArrayTaskId", ""))]
-    nodes = tuple(f"n{number}" for number in _numbers(raw.get("NodeList", "")))
+    node_list = raw.get("NodeList", "")
+    nodes = tuple(f"{node_list[0]}{number}" for number in _numbers(node_list))
     for job_id in ids or [raw["JobId"]]:
         yield Job(
             id=job_id,
+            cluster=cluster,
             name=raw["JobName"],
             state=raw["JobState"],
             mem_mb=_memory(raw),

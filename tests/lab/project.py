@@ -12,7 +12,7 @@ from tests.lab import venvs
 from tests.lab.cluster import SYSTEM_PATH, Cluster, Environment
 from tests.lab.debian import UID
 from tests.lab.host import wait_until
-from tests.lab.jobs import Job, all_jobs
+from tests.lab.jobs import Job, addressing, all_jobs
 from tests.lab.process import Process, Result
 
 SLURM_COMMANDS = ("sbatch", "srun", "squeue", "sacct", "scancel", "scontrol", "sinfo", "sacctmgr")
@@ -171,8 +171,10 @@ class Project:
 
     def _cancel_jobs(self) -> bool:
         """Return whether there was nothing left to cancel."""
-        if live := [job.id for job in self.jobs() if not job.ended]:
-            self.cluster.admin("scancel", *live, ok=None)
+        live = [job for job in self.jobs() if not job.ended]
+        for name in {job.cluster for job in live}:
+            ids = [job.id for job in live if job.cluster == name]
+            self.cluster.admin("scancel", *ids, env=addressing(name), ok=None)
         return not live
 
 

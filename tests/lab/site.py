@@ -33,15 +33,23 @@ class Site:
     job_submit: str = ""  # the body of a Lua submit plugin, with the request in `job`
     vm: bool = False  # in qemu, on cgroup v2
     cached_fs: float = 0  # seconds for which a model of NFS trusts a folder; Linux's default is 30
+    apptainer: bool = False  # with /opt/image.sif, which has bash and BusyBox
+    lmod: bool = False  # the user has `module`, and hello/1.0 brings the command `hello`
+    two_clusters: bool = False  # with the cluster `other` and its node `o1`, in the same slurmdbd
 
     @property
     def bare(self) -> "Site":
         """Without the parts that a running cluster can be given, and can lose again."""
-        return replace(self, cached_fs=0)
+        return replace(self, cached_fs=0, apptainer=False, lmod=False)
 
     @property
     def node_names(self) -> tuple[str, ...]:
         return tuple(f"n{number}" for number in range(1, self.nodes + 1))
+
+    @property
+    def other_daemons(self) -> tuple[str, ...]:
+        """The second cluster's slurmctld and node, by the names that `Cluster.stop` takes."""
+        return ("other", "o1") if self.two_clusters else ()
 
 
 SITES = {
