@@ -1,5 +1,7 @@
 """Reading the files that a rule's `benchmark:` writes, as TSV or JSON Lines."""
 
+import csv
+import io
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -9,6 +11,8 @@ from pathlib import Path
 _LARGEST_FILE = 16 << 20
 _LARGEST_NUMBER = 1e12
 _UNMEASURED = (None, "NA", "-", "")
+
+_Row = tuple[int, Mapping[str, object]]  # a line's number, and its values by column
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +31,8 @@ def read_benchmark(path: Path) -> Benchmark:
     stat = path.stat()
     if stat.st_size > _LARGEST_FILE:
         raise ValueError(f"it is larger than {_LARGEST_FILE >> 20} MB")
-    rows = dict(_rows(path.read_text(encoding="utf-8-sig")))
+    text = path.read_text(encoding="utf-8-sig")
+    rows = dict(_json_rows(text) if text.lstrip().startswith("{") else _tsv_rows(text))
 
     def column(name: str) -> list[float]:
         numbers = (_number(row.get(name), name, line) for line, row in rows.items())
@@ -45,18 +50,28 @@ def read_benchmark(path: Path) -> Benchmark:
     )
 
 
-def _rows(text: str) -> Iterator[tuple[int, Mapping[str, object]]]:
-    header: list[str] = []
+def _json_rows(text: str) -> Iterator[_Row]:
     for number, line in enumerate(text.split("\n"), start=1):
-        cells = [cell.strip() for cell in line.split("\t")]
+        if not line.strip():
+            continue
+        try:
+            yield number, {**json.loads(line)}
+        except (ValueError, TypeError, RecursionError):
+            raise ValueError(f"line {number} is not valid JSON") from None
+
+
+def _tsv_rows(text: str) -> Iterator[_Row]:
+    csv.field_size_limit(_LARGEST_FILE)  # --benchmark-extended lists all inputs in one cell
+    reader = csv.reader(io.StringIO(text), csv.excel_tab, strict=True)
+    try:
+        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    except csv.Error as error:
+        raise ValueError(f"line {reader.line_num} is not valid TSV: {error}") from None
+    header: list[str] = []
+    for number, cells in rows:
         if not any(cells) or cells == header:
             continue
-        if cells[0].startswith("{") and not header:
-            try:
-                yield number, json.loads(line)
-            except (ValueError, RecursionError):
-                raise ValueError(f"line {number} is not valid JSON") from None
-        elif not header:
+        if not header:
             header = cells
             if not {"s", "max_rss"} <= set(header):
                 raise ValueError(f"line {number} is not a tab-separated header with s and max_rss")

@@ -60,6 +60,12 @@ def workflow(tmp_path, monkeypatch):
         (tsv((0.1, 0, 0)), (0.1, None, None, None)),
         ("\ufeff" + tsv((2, 300, 1)).replace("\n", "\r\n\r\n"), (2, 300, 1, None)),
         ('{"s": 2, "max_rss": "NA"}\n{"s": 3, "max_rss": 9.5, "threads": 4}', (5, 9.5, None, 4)),
+        ('"s"\t"max_rss"\t"params"\n"2"\t300\t"a\tb"\n', (2, 300, None, None)),
+        pytest.param(
+            "s\tmax_rss\tinput_size_mb\n2\t300\t{" + "\"it's\": 1, " * 20_000 + "}\n",
+            (2, 300, None, None),
+            id="many inputs",
+        ),
         ('{"s": 2, "max_rss": null}\n', (2, None, None, None)),
     ],
 )
@@ -80,6 +86,8 @@ def test_repeats_add_up_and_what_was_not_measured_stays_unknown(text, expected):
         (HEADER + "2\t0:00:02\t3", "line 2 has 3 columns, not 10"),
         (tsv((2, 1, 1)).replace("\t", ","), "line 1 is not a tab-separated header"),
         ('{"s": 2}\n{"s": ', "line 2 is not valid JSON"),
+        ('{"s": 2}\n[2]', "line 2 is not valid JSON"),
+        ('s\tmax_rss\n2\t"300\n3\t400\n', "is not valid TSV"),
         ('{"s": [2]}', "for s"),
     ],
 )
