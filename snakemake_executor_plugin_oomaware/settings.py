@@ -21,8 +21,6 @@ common_settings = CommonSettings(
     auto_deploy_default_storage_provider=False,
 )
 
-_UNNEEDED = "Accepted for profiles of the slurm executor, and no longer needed."
-
 
 def _flag(default: object, text: str, metavar: str | None = None) -> Any:
     kind = Path if metavar in ("DIR", "FILE") else str if default is None else type(default)
@@ -158,10 +156,6 @@ class ExecutorSettings(ExecutorSettingsBase):
     efficiency_threshold: float = _flag(
         0.8, "With that report, name rules that use less of their CPUs. Default: 0.8.", "FRACTION"
     )
-
-    status_attempts: int = _flag(5, _UNNEEDED, "N")
-    disable_memory_fudge: bool = _flag(False, _UNNEEDED)
-    pass_command_as_script: bool = _flag(False, _UNNEEDED)
 
     def __post_init__(self) -> None:
         """Find the partition file now, before `--directory` leaves the folder it was named in."""

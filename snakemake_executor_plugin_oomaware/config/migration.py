@@ -21,12 +21,11 @@ from .yaml_text import compose
 # What follows `slurm-` in the other executor's settings, and `oomaware-` in ours.
 SHARED_SETTINGS = frozenset(
     {
-        *("array-jobs", "array-limit", "delete-logfiles-older-than", "disable-memory-fudge"),
+        *("array-jobs", "array-limit", "delete-logfiles-older-than"),
         *("efficiency-report", "efficiency-report-path", "efficiency-threshold"),
         *("exclude-failed-nodes", "init-seconds-before-status-checks", "jobname-prefix"),
         *("keep-successful-logs", "logdir", "no-account", "no-requeue", "partition-config"),
-        *("pass-command-as-script", "qos", "requeue", "reservation", "status-attempts"),
-        "status-command",
+        *("qos", "requeue", "reservation", "status-command"),
     }
 )
 _EXECUTORS = ("slurm", "cluster-generic", "cluster-sync")
@@ -34,6 +33,9 @@ _SUBMIT_KEYS = ("cluster", "cluster-sync", "cluster-generic-submit-cmd", "cluste
 # Keys that become comments, with the reason. Nothing is lost with these.
 _UNNEEDED = {
     r"slurm-jobstep-.*": "is internal to the slurm executor",
+    r"(slurm|oomaware)-(status-attempts|disable-memory-fudge|pass-command-as-script)": (
+        "is not needed by this executor"
+    ),
     r"cluster-(generic-)?(status|cancel|sidecar)(-cmd|-nargs)?": "is done by the executor itself",
     r"reason|overwrite-shellcmd|log-service": "is gone since Snakemake 8",
 }
@@ -78,7 +80,10 @@ def migrate(text: str, path: Path) -> Migration:
     after = editor.verified(before, result)
     if set(executors) & set(_EXECUTORS[1:]) and not any(s.name in _SUBMIT_KEYS for s in before):
         editor.problems.append("The profile has no submit command, so none was converted.")
-    notes = [*editor.notes, *_advice(after, changed=result != text)]
+    notes = [
+        *editor.notes,
+        *_advice(after, converted=result != text and "oomaware" not in executors),
+    ]
     return Migration(result, tuple(notes), (*editor.problems, *_misfits(after)))
 
 
@@ -215,11 +220,11 @@ class _Editor:
         self._edits[start, start + len(old)] = added + comment
 
 
-def _advice(settings: list[_Setting], *, changed: bool) -> Iterator[str]:
+def _advice(settings: list[_Setting], *, converted: bool) -> Iterator[str]:
     names = {setting.name for setting in settings}
     if not any(s.name == "executor" and s.text == "oomaware" for s in settings):
         yield "The profile does not name the executor: pass `--executor oomaware`."
-    elif changed:
+    elif converted:
         if "oomaware-array-jobs" not in names:
             yield "Job arrays are on by default. `oomaware-array-jobs: none` turns them off."
         if not names & {"retries", "restart-times"}:

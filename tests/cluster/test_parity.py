@@ -175,10 +175,9 @@ def test_the_settings_for_sbatch_reach_it(project):
     project.cluster.admin("scontrol", "create", "reservation", *reservation, "Duration=60")
     project.snakefile(rules({"align": "slurm_account='other'"}))
     both = ("--oomaware-reservation=course", "--oomaware-exclude-failed-nodes=n2")
-    unneeded = ("--oomaware-disable-memory-fudge", "--oomaware-pass-command-as-script")
 
     submit_held(project, 1, *both, "--oomaware-no-requeue", "--oomaware-jobname-prefix=rna")
-    submit_held(project, 1, *unneeded, "--oomaware-requeue", "--oomaware-no-account")
+    submit_held(project, 1, "--oomaware-requeue", "--oomaware-no-account")
 
     keys = ("Reservation", "ExcNodeList", "Requeue", "Account")
     first, second = project.settled_jobs()

@@ -154,6 +154,15 @@ def test_what_is_refused(text, complaint):
         migrated(text)
 
 
+@pytest.mark.parametrize("executor", ["slurm", "oomaware"])
+def test_settings_that_the_executor_does_not_need_are_removed(profile, executor):
+    unneeded = ("status-attempts: 3", "disable-memory-fudge: true", "pass-command-as-script: false")
+    lines = [f"executor: {executor}", *(f"{executor}-{each}" for each in unneeded), "jobs: 4"]
+    profile.write_text("\n".join(lines))
+    write(profile)
+    assert yaml.safe_load(profile.read_text()) == {"executor": "oomaware", "jobs": 4}
+
+
 GENERIC = """\
 executor: cluster-generic
 cluster-generic-submit-cmd:
