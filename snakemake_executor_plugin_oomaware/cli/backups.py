@@ -2,8 +2,9 @@
 
 import itertools
 import os
-import stat
 from pathlib import Path
+
+from ..jobstep.spool import owner_only
 
 
 def overwrite(path: Path, data: bytes, *, label: str) -> Path:
@@ -19,8 +20,8 @@ def overwrite(path: Path, data: bytes, *, label: str) -> Path:
 def _back_up(path: Path, data: bytes, label: str) -> Path:
     names = (f"{label}{'' if n == 1 else f'-{n}'}.{path.name}.bak" for n in itertools.count(1))
     backup = next(free for free in map(path.with_name, names) if not os.path.lexists(free))
-    mode = stat.S_IMODE(path.stat().st_mode)
-    with open(backup, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+    # With the original's mode but another group or ACL, it could have more readers.
+    with open(backup, "xb", opener=owner_only) as file:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())

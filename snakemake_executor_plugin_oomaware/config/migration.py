@@ -78,7 +78,8 @@ def migrate(text: str, path: Path) -> Migration:
         editor.convert(setting)
     result = editor.result()
     after = editor.verified(before, result)
-    if set(executors) & set(_EXECUTORS[1:]) and not any(s.name in _SUBMIT_KEYS for s in before):
+    has_command = any(s.name in _SUBMIT_KEYS and not s.is_off for s in before)
+    if set(executors) & set(_EXECUTORS[1:]) and not has_command:
         editor.problems.append("The profile has no submit command, so none was converted.")
     notes = [
         *editor.notes,

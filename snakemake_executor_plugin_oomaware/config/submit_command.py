@@ -119,14 +119,16 @@ def _take_name(options: dict[str, str], result: Conversion) -> None:
 
 def _take_logs(options: dict[str, str], result: Conversion) -> None:
     paths = [options.pop(name) for name in ("output", "error") if name in options]
-    if not paths:
+    kept = [path for path in paths if not path.startswith("/dev/")]
+    if paths and not kept:
         return
-    fixed = re.split(r"[{%]", paths[0])[0].rpartition("/")[0]
-    if folder := "" if fixed == "/dev" else fixed:
+    old = kept[0] if kept else "slurm-%j.out"
+    if folder := re.split(r"[{%]", old)[0].rpartition("/")[0]:
         result.settings["oomaware-logdir"] = folder
+    # sbatch deleted none, and for a rule without `log:` they are the only record.
+    result.settings["oomaware-keep-successful-logs"] = True
     result.notes.append(
-        f"SLURM's logs move from {paths[0]} to {folder or '.snakemake/slurm_logs'}/rule_NAME/. "
-        "Those of successful jobs are deleted, unless `oomaware-keep-successful-logs: true` is set."
+        f"SLURM's logs move from {old} to {folder or '.snakemake/slurm_logs'}/rule_NAME/."
     )
 
 

@@ -124,7 +124,7 @@ class AttemptRecord:
     next_step: str = ""  # after a failure: what the executor did, or what the user can do
     gave_up: bool = False  # the job failed for good with this attempt
     rule_logs: tuple[str, ...] = ()  # the rule's `log:` files
-    log_tail: str = ""  # after a failure, their ends. Only 0.1.0 and 0.2.0 wrote this to history
+    log_tail: str = ""  # after a failure, their ends. Only 0.2.0 wrote this to history
     log_tail_file: str = ""  # holds that text instead, and only its owner can read it
     launch: str = "snakemake"  # a LaunchKind; the peak of a "direct" job holds no Snakemake
     launch_reason: str = ""  # why it was not launched directly

@@ -62,7 +62,7 @@ def workflow(tmp_path, monkeypatch):
         ('{"s": 2, "max_rss": "NA"}\n{"s": 3, "max_rss": 9.5, "threads": 4}', (5, 9.5, None, 4)),
         ('"s"\t"max_rss"\t"params"\n"2"\t300\t"a\tb"\n', (2, 300, None, None)),
         pytest.param(
-            "s\tmax_rss\tinput_size_mb\n2\t300\t{" + "\"it's\": 1, " * 20_000 + "}\n",
+            "s\tmax_rss\tinput_size_mb\n2\t300\t{" + '"it\'s": 1, ' * 20_000 + "}\n",
             (2, 300, None, None),
             id="many inputs",
         ),

@@ -65,7 +65,7 @@ def test_an_encoding_that_snakemake_cannot_read_is_refused(profile, capsys, enco
 
 
 def test_links_modes_and_earlier_backups_survive(profile, tmp_path):
-    profile.chmod(0o600)
+    profile.chmod(0o640)
     link = tmp_path / "linked" / "config.yaml"
     link.parent.mkdir()
     link.symlink_to(profile)
@@ -74,7 +74,7 @@ def test_links_modes_and_earlier_backups_survive(profile, tmp_path):
     backup = link.with_name("slurm-2.config.yaml.bak")
     assert link.is_symlink()
     assert (profile.read_text(), backup.read_text()) == (AFTER, BEFORE)
-    assert {path.stat().st_mode & 0o777 for path in (profile, backup)} == {0o600}
+    assert [path.stat().st_mode & 0o777 for path in (profile, backup)] == [0o640, 0o600]
     assert link.with_name("slurm.config.yaml.bak").read_text() == "earlier"
 
 
@@ -189,6 +189,7 @@ def test_a_cluster_generic_profile_is_converted_once(profile, capsys, newline):
         "executor": "oomaware",
         "oomaware-jobname": "smk-{rule}-{wildcards}",
         "oomaware-logdir": "logs",
+        "oomaware-keep-successful-logs": True,
         "oomaware-sbatch-options": ["partition={resources.partition}", "mem={resources.mem_gb}G"],
         "jobs": 5,
     }
@@ -251,6 +252,16 @@ def test_a_job_asks_for_the_tasks_that_the_old_line_asked_for(line, nodes, tasks
     assert request.mpi == (tasks != 1)
 
 
+@pytest.mark.parametrize(
+    ("line", "folder", "kept"),
+    [("", None, True), ("-o /dev/null", None, None), ("-o /dev/null -e err/%j", "err", True)],
+)
+def test_logs_that_sbatch_kept_are_still_kept(line, folder, kept):
+    settings = yaml.safe_load(migrated(f"cluster: sbatch {line}").text)
+    assert settings.get("oomaware-logdir") == folder
+    assert settings.get("oomaware-keep-successful-logs") == kept
+
+
 def test_snakemake_7s_own_slurm_support():
     text = migrated("slurm: true\nreason: true\nslurm-qos: a\n").text
     assert yaml.safe_load(text) == {"executor": "oomaware", "oomaware-qos": "a"}
@@ -271,6 +282,7 @@ def test_snakemake_7s_own_slurm_support():
         ("oomaware-sbatch-options: {mem: 4G}", "unless it is a list"),
         ("cluster: module load slurm && sbatch", "`module load slurm` is no longer run"),
         ("cluster: sbatch\ncluster-config: cluster.yaml", "move its values"),
+        ("executor: cluster-generic\ncluster-generic-submit-cmd:", "no submit command"),
         ("executor: cluster-generic", "no submit command"),
         ("executor: oomaware\nimmediate-submit: true", "Snakemake must keep running"),
         ("executor: oomaware\nkubernetes-namespace: x", "refuses the key `kubernetes-namespace`"),
