@@ -97,7 +97,7 @@ def _import(args: argparse.Namespace, workflow: Any) -> tuple[int, list[AttemptR
             os.path.realpath(each): str(view.workdir) for each in (view.start_dir, view.workdir)
         }
         projects = {folder: folder for folder in args.folders} | ours
-        found = list(_accounted(args, lookup, run_id, projects))
+        found = list(_from_sacct(args, lookup, run_id, projects))
     if new := imports.not_yet_known(found, history.read_records(folder)):
         runs.end(state, runs.begin(state, run_id, folder))
         Journal(runs.run_dir(state, run_id)).remove_if_done()
@@ -120,10 +120,10 @@ def _benchmarks(lookup: "JobLookup", run_id: str, project: str) -> Iterator[Atte
             terminal.warn(f"{path} is skipped: {error}.")
 
 
-def _accounted(
+def _from_sacct(
     args: argparse.Namespace, lookup: "JobLookup", run_id: str, projects: dict[str, str]
 ) -> Iterator[AttemptRecord]:
-    """`projects` has the project of each directory whose jobs count."""
+    """Records of the past jobs in sacct. `projects` maps each wanted folder to its project."""
     try:
         jobs = past_jobs(Commands(), args.since or _SINCE, args.clusters)
     except CommandError as error:

@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 class Project:
-    """It lists its folders once, so a command that watches them needs a new one each time."""
+    """A working directory's runs and history. Make a new one to see newer history files."""
 
     def __init__(self, directory: Path, history_dir: Path | None) -> None:
         self.directory = directory.absolute()
@@ -98,7 +98,7 @@ class Project:
         return list(history.read_files(files))
 
     def latest_records(self) -> list[AttemptRecord]:
-        """Those of the latest run that has any."""
+        """The records of the latest run that has any."""
         return next(filter(None, map(self.records, reversed(self.run_groups()))), [])
 
     def remembered(self) -> list[AttemptRecord]:

@@ -74,7 +74,7 @@ def _show(here: project.Project, limit: int | None) -> Exit:
     progress = None
     if latest:
         together = chain.own(found) if chain and chain.own([latest]) else [latest]
-        progress = _in_all([here.progress(run) for run in together])
+        progress = _total_progress([here.progress(run) for run in together])
         _print_run(latest, progress, here.records(run.run_id for run in together))
     if jobs:
         _print_jobs(jobs, progress.reasons if progress else {}, limit)
@@ -91,15 +91,15 @@ def _show(here: project.Project, limit: int | None) -> Exit:
 
 
 def _last_submitted(here: project.Project, latest: Run | None) -> chains.Chain | None:
-    """None once it has ended and Snakemake has been run by hand since."""
+    """The latest `oomaware submit`, unless it has ended and Snakemake was run by hand since."""
     chain = next(reversed(chains.started_in(here.directory)), None)
     if chain and chain.has_ended and latest and latest.started > chain.began:
         return chain if chain.own([latest]) else None
     return chain
 
 
-def _in_all(each: Sequence[Progress | None]) -> Progress | None:
-    """Each controller's Snakemake counts only the jobs that its predecessors have left."""
+def _total_progress(each: Sequence[Progress | None]) -> Progress | None:
+    """Add up the controllers' progress. Each counts only the jobs that earlier ones left."""
     if (last := each[-1]) is None:
         return None
     done, total = 0, 0
@@ -110,7 +110,7 @@ def _in_all(each: Sequence[Progress | None]) -> Progress | None:
 
 
 def _silent_s(progress: Progress | None) -> float:
-    """0 unless it is long enough to suggest that Snakemake has died."""
+    """Seconds since the run last wrote its progress, or 0 if that is too short to worry about."""
     silent_s = time.time() - progress.written if progress else 0
     return silent_s if silent_s > _RUN_SILENT_AFTER_S else 0
 

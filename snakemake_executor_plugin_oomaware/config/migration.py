@@ -62,7 +62,7 @@ class Migration:
 
 
 def migrate(text: str, path: Path) -> Migration:
-    """`path` is for messages only. Raise UsageError if the profile can't be converted safely."""
+    """Convert a profile's text, or raise UsageError if that is not safe. Errors name `path`."""
     root = compose(text, path)
     if not isinstance(root, yaml.MappingNode):
         raise UsageError(f"{path}: not a profile; expected lines such as `executor: slurm`")
@@ -85,7 +85,7 @@ def migrate(text: str, path: Path) -> Migration:
         *editor.notes,
         *_advice(after, converted=result != text and "oomaware" not in executors),
     ]
-    return Migration(result, tuple(notes), (*editor.problems, *_misfits(after)))
+    return Migration(result, tuple(notes), (*editor.problems, *_bad_values(after)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,12 +109,12 @@ class _Setting:
 
 
 def _name(key: yaml.Node) -> str:
-    """Snakemake takes `--jobs` for `jobs`."""
+    """A key without leading dashes, since Snakemake takes `--jobs` for `jobs`."""
     return str(key.value).removeprefix("--")
 
 
 def _settings(node: yaml.Node | None) -> Iterator[_Setting]:
-    """Also those in a template's `?if` or `?for`, and in a YAML merge."""
+    """The profile's settings, also those in a template's `?if` or `?for` or in a YAML merge."""
     if isinstance(node, yaml.MappingNode):
         names = {_name(key) for key, _ in node.value}
         for key, value in node.value:
@@ -141,7 +141,7 @@ class _Editor:
             self._touched.add(name)
             self._replace(setting.value, setting.text, "oomaware")
         elif name in ("slurm", *_SUBMIT_KEYS):
-            self._comment_out(setting, {} if setting.is_off else self._in_place_of(setting))
+            self._comment_out(setting, {} if setting.is_off else self._replacement(setting))
         elif name.startswith("slurm-") and name.removeprefix("slurm-") in SHARED_SETTINGS:
             if ours in setting.siblings:
                 self._comment_out(setting, {})
@@ -166,7 +166,7 @@ class _Editor:
         return text
 
     def verified(self, before: list[_Setting], result: str) -> list[_Setting]:
-        """The settings in `result`, if no other has changed than those that were meant to."""
+        """Parse the edited text. Raise UsageError if an edit changed another setting too."""
 
         def untouched(settings: list[_Setting]) -> list[tuple[str, str]]:
             kept = (each for each in settings if each.name not in self._touched)
@@ -181,8 +181,8 @@ class _Editor:
             "`{...}`. Write each setting as a plain `key: value` line, and try again."
         )
 
-    def _in_place_of(self, setting: _Setting) -> dict[str, object]:
-        """What stands for `slurm: true` or a submit command."""
+    def _replacement(self, setting: _Setting) -> dict[str, object]:
+        """The settings that replace `slurm: true` or a submit command."""
         new: dict[str, object] = {} if self.has_executor else {"executor": "oomaware"}
         self.has_executor |= not setting.key.start_mark.column  # not in a template's branch
         if setting.name == "slurm":
@@ -234,8 +234,8 @@ def _advice(settings: list[_Setting], *, converted: bool) -> Iterator[str]:
         yield "The profile does not say how many jobs may run at once: pass `--jobs 100`."
 
 
-def _misfits(settings: list[_Setting]) -> Iterator[str]:
-    """Values that Snakemake loads, and that fail later. An expression is checked only in a run."""
+def _bad_values(settings: list[_Setting]) -> Iterator[str]:
+    """Describe values that Snakemake loads but that fail in a run. Expressions are skipped."""
     options = [s.value for s in settings if s.name == "oomaware-sbatch-options"]
     if any(isinstance(node, yaml.MappingNode) for node in options):
         yield "Snakemake skips `oomaware-sbatch-options` unless it is a list of NAME=VALUE."

@@ -43,7 +43,7 @@ class Config:
     default_clusters: str | None
 
     def complete(self, request: Request) -> Request:
-        """The request with what the run says for every job."""
+        """Apply the run's settings for QOS, account and cluster to a job's request."""
         return replace(
             request,
             qos=request.qos or self.settings.qos,
@@ -65,7 +65,7 @@ class Config:
 
 
 def load(settings: ExecutorSettings, limits: Mapping[str, int], base: Path) -> Config:
-    """`limits` are Snakemake's `--resources`; relative paths start at `base`."""
+    """Check the settings. `limits` are Snakemake's `--resources`; paths start at `base`."""
 
     def read(name: str, parse: Callable[[str], _T]) -> _T | None:
         return _read(settings, name, parse)
@@ -207,7 +207,7 @@ def _time(text: str) -> int:
 
 
 def _nodes(text: str) -> tuple[str, ...]:
-    """A host list, for SLURM to read."""
+    """Join node names into one host list. SLURM expands any ranges in it."""
     return (",".join(_names(text)),)
 
 

@@ -19,7 +19,7 @@ _PROGRESS_S = 30.0
 
 @dataclass(slots=True)
 class _Shortage:
-    """One rule's troubles with one resource."""
+    """How often one rule's jobs ran out of memory, or of time, and what they finished with."""
 
     times: int = 0
     largest: int = 0
@@ -47,21 +47,21 @@ class Messages:
         self._logger.warning(message)
 
     def warn_once(self, message: str) -> None:
-        if self._is_news(message):
+        if self._is_first_time(message):
             self.warn(message)
 
     def resized(self, rule: str, plan: Plan) -> None:
-        """Say it once for all of a rule's jobs that get the same."""
+        """Announce a changed size, once for all of a rule's jobs that get it."""
         size = (plan.request.node_mem_mb, plan.request.runtime, plan.request.partition)
-        if plan.reason and self._is_news((rule, size)):
+        if plan.reason and self._is_first_time((rule, size)):
             self.info(wording.resized(rule, plan))
 
     def held(self, rule: str, why: Callable[[str], str]) -> None:
-        if self._is_news((rule, "scouts")):
+        if self._is_first_time((rule, "scouts")):
             self.info(why(rule))
 
     def polled(self, statuses: Collection[SlurmStatus]) -> None:
-        """Each held job is announced once, and each reason that may last."""
+        """Warn once about each held job, and about each pending reason that may last."""
         reasons: Counter[str] = Counter()
         stuck: dict[tuple[bool, str], list[str]] = {}
         none_runs = all(status.state != State.RUNNING for status in statuses)
@@ -71,13 +71,13 @@ class Messages:
             reasons[reason] += pending
             at_a_limit = pending and none_runs and reason.startswith(("QOS", "Assoc", "Max"))
             if is_held(status):
-                if self._is_news(status.slurm_id):
+                if self._is_first_time(status.slurm_id):
                     stuck.setdefault((True, reason or status.state), []).append(status.slurm_id)
             elif at_a_limit or may_wait_long(status) or lasting_reason(status):
                 stuck.setdefault((False, reason), []).append(status.slurm_id)
         self.pending_reasons = +reasons
         for (held, reason), ids in stuck.items():
-            if not (held or self._is_news((State.PENDING, reason))):
+            if not (held or self._is_first_time((State.PENDING, reason))):
                 continue
             named = wording.name_some(ids)
             self.warn(
@@ -136,7 +136,7 @@ class Messages:
             )
             self.info("\n".join(["What ran out:", *lines, closing]))
 
-    def _is_news(self, key: object) -> bool:
+    def _is_first_time(self, key: object) -> bool:
         news = key not in self._said
         self._said.add(key)
         return news

@@ -35,7 +35,7 @@ class Recorder:
         return evidence.diagnosis_of(end, job.spec if job else None, matchers)
 
     def learn(self, end: EndEvent, entry: JournalEntry, diagnosis: Diagnosis) -> AttemptRecord:
-        """Return the record, which is yet to be stored."""
+        """Make an ended attempt's record and show it to sizing. The caller then stores it."""
         run_id = end.attempt.allocation.journal.run_id
         record = evidence.with_measurements(self._record(run_id, entry, diagnosis), end)
         self._planner.observe(record)
@@ -56,7 +56,7 @@ class Recorder:
         self._messages.ended(record)
 
     def gave_up(self, entry: JournalEntry, why: str, next_step: str = "") -> None:
-        """For a failure that is not the end of an attempt."""
+        """Record that a job failed for good, for a reason other than how an attempt ended."""
         record = self._record(self._files.run.run_id, entry, Diagnosis(Cause.FAILED, why))
         self.store(replace(record, next_step=next_step, gave_up=True))
 

@@ -72,7 +72,10 @@ def resized(rule: str, plan: Plan) -> str:
 
 
 def after_refusal(job: JobSpec, words: str, advice: str, doubt: str) -> str:
-    """`advice` is the planner's, and `doubt` our own reading of the limit that was broken."""
+    """What to do after sbatch refused a job with `words`.
+
+    `advice` comes from sizing, and `doubt` names the limit that we think the job broke.
+    """
     sentences = [advice, doubt and f"Note that {doubt}."]
     if job.group:
         sentences.append("The request is the sum of the group's members that run side by side.")

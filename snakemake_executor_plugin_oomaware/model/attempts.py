@@ -36,7 +36,7 @@ class Identity:
 
 @dataclass(frozen=True, slots=True)
 class SlurmStatus:
-    """SLURM's word on one job, from squeue or sacct."""
+    """What squeue or sacct says about one job."""
 
     slurm_id: str
     state: str
@@ -88,7 +88,7 @@ class Sizing:
 
     @classmethod
     def guessed(cls, attempt: int, mem_mb: int | None, asked_mb: int | None) -> Self:
-        """For an attempt of 0.1.0, which did not keep it."""
+        """Work out the sizing of an attempt of 0.1.0, which did not store it."""
         return cls(lowered=attempt == 1 and 0 < (mem_mb or 0) < (asked_mb or 0))
 
 

@@ -28,7 +28,7 @@ _MB_PER_MIB = 1.048576
 
 
 def mistakes(resources: Resources, rule: str) -> Iterator[str]:
-    """A warning for each. Those about a name are worded alike for all rules, to be said once."""
+    """A warning for each likely mistake. One about a name omits the rule, so it is said once."""
     for name, meant in {**MISTAKEN, **_unconverted(resources)}.items():
         if name in resources:
             yield f"The resource {name} is not passed to SLURM. Use {meant} for that."
@@ -41,7 +41,7 @@ def mistakes(resources: Resources, rule: str) -> Iterator[str]:
 
 
 def _unconverted(resources: Resources) -> dict[str, str]:
-    """Snakemake 9.9 derives `mem_mb` neither from `mem_mib` nor from a `mem` without a unit."""
+    """`mem_mib`, or a `mem` without a unit, from which Snakemake 9.9 has derived no `mem_mb`."""
     mem, mem_mb, mem_mib = (resources.get(name) for name in ("mem", "mem_mb", "mem_mib"))
     if isinstance(mem, int) and mem != mem_mb:
         return {"mem": "mem_mb"}

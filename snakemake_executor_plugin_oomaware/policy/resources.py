@@ -16,20 +16,24 @@ from .tool_errors import parse_exit_codes, parse_patterns
 
 _T = TypeVar("_T")
 
-# A change in one of these can't help a job that is stuck at a ceiling.
+# Sizes and our own options. A job at a ceiling is retried only if another resource changes.
 _SIZED = re.compile(r"(mem|disk)(_mb|_mib|_mb_per_cpu)?|runtime|tmpdir|oom_\w+|_nodes")
 _GRES = re.compile(r"[\w/.-]+(:[\w.=-]+){0,3}")
 
 
 def read_declared(resources: Resources, rule: str, first: Resources) -> Declared:
-    """`first` are the same job's resources at its first attempt."""
+    """Read what a job asks for. `first` are the same job's resources at its first attempt."""
     first_mem_mb = _Reader(first, rule).value("mem_mb", parse_size)
     request = read_request(resources, rule, first_mem_mb)
     return Declared(request, read_oom_options(resources, rule), read_other_resources(resources))
 
 
 def read_request(resources: Resources, rule: str, first_mem_mb: int | None = None) -> Request:
-    """Given both, `mem_mb_per_cpu` rules until `mem_mb` has grown past it from `first_mem_mb`."""
+    """Read a job's request to SLURM.
+
+    If both are set, `mem_mb_per_cpu` counts until `mem_mb` has grown above both it and
+    `first_mem_mb`.
+    """
     read = _Reader(resources, rule)
     request = Request(
         runtime=read.value("runtime", parse_minutes) or None,
@@ -129,7 +133,7 @@ def _with_tasks(request: Request, read: _Reader) -> Request:
 
 
 def _with_cpus(request: Request, read: _Reader) -> Request:
-    """A negative number asks for no CPU flag at all."""
+    """Add the CPUs per task or per GPU. A negative number asks for no CPU flag at all."""
     per_task = read.number("cpus_per_task")
     per_gpu = read.number("cpus_per_gpu") if request.gpus and not per_task else 0
     if min(per_task, per_gpu) < 0:
@@ -140,7 +144,7 @@ def _with_cpus(request: Request, read: _Reader) -> Request:
 
 
 def _with_extra(request: Request, read: _Reader) -> Request:
-    """Take out of `slurm_extra` what sizing and tracking must know of."""
+    """Move the options that sizing and tracking need from `slurm_extra` into the request."""
     clusters, extra = take(request.extra, "--clusters")
     account, extra = take(extra, "--account")
     qos, extra = take(extra, "--qos")

@@ -71,7 +71,7 @@ class SbatchOptions:
         return cls(templates)
 
     def apply(self, resources: Resources, rule: str) -> Resources:
-        """The resources under our names, without the user's. Raise UsageError for a bad value."""
+        """Replace the user's resource names with ours. Raise UsageError for a bad value."""
         try:
             return self._renamed(resources) if self.templates else resources
         except ValueError as error:
@@ -99,7 +99,7 @@ class SbatchOptions:
         return result | {RESOURCES[o]: _read(o, given[o]) for o in given if o in RESOURCES}
 
     def own_grant(self, resources: Resources, grant: Resources) -> Resources:
-        """The user's resources for memory and time, in their own units, in step with the grant."""
+        """Convert granted memory and time back to the user's own resource names and units."""
         own: dict[str, int | str] = {}
         for template in self.templates:
             option, _, value = template.partition("=")
@@ -154,7 +154,7 @@ def _fill(template: str, resources: Resources) -> str | None:
 
 
 def _read(option: str, text: str) -> int | str:
-    """Sizes and times mean what they mean to sbatch: 1G is 1024 MB, and 10:30 is 11 minutes."""
+    """Read an option's value as sbatch does: 1G is 1024 MB, and 10:30 is 11 minutes."""
     if option == "time":
         try:
             return parse_minutes(f"0:{text}" if re.fullmatch(r"\d+:\d+", text) else text)

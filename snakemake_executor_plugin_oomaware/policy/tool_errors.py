@@ -43,7 +43,7 @@ _timeouts: Counter[str] = Counter()
 
 
 def parse_patterns(text: str) -> tuple[str, ...]:
-    """A list of presets, or else one regular expression. Raises ValueError."""
+    """Read `oom_patterns`: a list of presets, or one regular expression. Raise ValueError."""
     names = re.split(r"[\s,|]+", text.strip().lower())
     if all(name in PRESETS for name in names):
         return tuple(PRESETS[name] for name in names)
@@ -103,7 +103,7 @@ def refine(
 
 
 def _without_echoes(logs: str, commands: Iterable[str]) -> list[str]:
-    """Snakemake repeats a failed command in the log, and a command may name an error."""
+    """The logs' lines, without those that repeat the command, which may itself name an error."""
 
     def shape(line: str) -> str:
         return re.sub(r"\d+|\s+", "", line)

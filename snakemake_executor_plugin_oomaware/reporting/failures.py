@@ -27,9 +27,9 @@ class _Failure:
 
 
 def final_failures(records: Iterable[AttemptRecord]) -> list[AttemptRecord]:
-    """Of the records of one run, or of one chain of controllers, the last of each job given up.
+    """The last record of each job that failed for good, in one run or chain of controllers.
 
-    0.1.0 did not mark those, so there it is each job that neither succeeded nor was cancelled.
+    0.1.0 did not mark those jobs, so there it is each that neither succeeded nor was cancelled.
     """
     lasts = {job_key(record): record for record in records}.values()
     if any(last.gave_up or last.sizing or last.imported for last in lasts):
@@ -38,12 +38,12 @@ def final_failures(records: Iterable[AttemptRecord]) -> list[AttemptRecord]:
 
 
 def closing_summary(records: Iterable[AttemptRecord], directory: Path) -> str:
-    """For the end of a run, given the last record of each job that failed. Empty if none did.
+    """List the failed jobs at the end of a run, from the last record of each. Empty if none.
 
     It quotes a log only if all who can read this process's output can also read that log.
     """
     outputs = open_outputs()
-    failures = _folded(
+    failures = _grouped(
         records, directory, _CLOSING_LINES, lambda log: log is not None and may_copy(log, outputs)
     )
     if not failures:
@@ -53,25 +53,28 @@ def closing_summary(records: Iterable[AttemptRecord], directory: Path) -> str:
 
 
 def full_summary(records: Iterable[AttemptRecord], directory: Path, log_lines: int) -> str:
-    """For `explain --failed`, whose user asked to see the logs."""
-    return "\n".join(_describe(_folded(records, directory, log_lines, lambda _: True), None, None))
+    """List all failed jobs and quote their logs, private or not, for `explain --failed`."""
+    return "\n".join(_describe(_grouped(records, directory, log_lines, lambda _: True), None, None))
 
 
-def _folded(
+def _grouped(
     records: Iterable[AttemptRecord], directory: Path, count: int, may_quote: MayQuote
 ) -> list[_Failure]:
     failures: dict[object, _Failure] = {}
     for record in in_order(records):
         logs = rule_log_ends(record, directory, count, may_quote)
         logs = logs or slurm_log_ends(record, directory, count, may_quote)
-        failure = failures.setdefault(_likeness(record, logs), _Failure(record, logs))
+        failure = failures.setdefault(_group_key(record, logs), _Failure(record, logs))
         if failure.record is not record:
             failure.alike.append(record)
     return list(failures.values())
 
 
-def _likeness(record: AttemptRecord, logs: Sequence[LogEnd]) -> object:
-    """Failures are alike if only wildcards, nodes and numbers differ, other than exit codes."""
+def _group_key(record: AttemptRecord, logs: Sequence[LogEnd]) -> object:
+    """A key that is equal for failures that differ only in wildcards, nodes and numbers.
+
+    Exit codes must be the same.
+    """
     text = "\n".join([record.evidence, record.next_step, *(x for log in logs for x in log.lines)])
     names = filter(None, [*record.job.wildcards.values(), record.node])
     for name in sorted(names, key=len, reverse=True):
@@ -110,13 +113,13 @@ def _entry(failure: _Failure, most_names: int | None) -> Iterator[str]:
     for log in failure.logs:
         yield f"    {log.title}{':' if log.lines else '.'}"
         yield from (f"      | {line}" for line in log.lines)
-    # After a plain failure, the executor's own word is only about retries or the request.
+    # After a plain failure, `next_step` speaks only of retries, so add what the user can do.
     remedy = _remedy(record) if record.outcome is Cause.FAILED or not record.next_step else ""
     yield f"    Next: {' '.join(filter(None, (record.hint, remedy, record.next_step)))}"
 
 
 def short_cause(record: AttemptRecord) -> str:
-    """`out of memory at 4000 MB`."""
+    """A few words on how an attempt ended, such as `out of memory at 4000 MB`."""
     limit = {
         Cause.OOM: record.mem_mb and f" at {record.mem_mb} MB",
         Cause.TIMEOUT: record.runtime and f" at {record.runtime} min",

@@ -22,7 +22,7 @@ class PlannedJob:
 
 @dataclass(frozen=True, slots=True)
 class RuleForecast:
-    """The names are those of `oomaware plan --json`."""
+    """What one rule's jobs would ask for. The field names are those of `oomaware plan --json`."""
 
     rule: str
     jobs: int
@@ -71,13 +71,13 @@ def forecast_rule(rule: str, jobs: Sequence[PlannedJob]) -> RuleForecast:
         partitions=sorted({job.partition for job in jobs if job.partition}),
         cpu_hours=_hours(jobs, _cpus),
         gb_hours=_hours(jobs, _gigabytes),
-        reasons=_folded([job.reason for job in jobs]),
-        problems=_folded([job.problem for job in jobs], "at least "),
+        reasons=_commonest([job.reason for job in jobs]),
+        problems=_commonest([job.problem for job in jobs], "at least "),
     )
 
 
 def _cpus(request: Request) -> float:
-    """With those that SLURM is known to add."""
+    """The job's CPUs, including those that SLURM is known to add."""
     return max(request.job_cpus, request.mem_cpus * (request.nodes or 1))
 
 
@@ -88,7 +88,7 @@ def _gigabytes(request: Request) -> float:
 
 
 def _hours(jobs: Sequence[PlannedJob], amount: Callable[[Request], float]) -> float | None:
-    """None unless it is known for every job."""
+    """Sum `amount` times the expected hours over the jobs. None if any job's is unknown."""
     total = 0.0
     for job in jobs:
         if job.request is None or job.expected_s is None or not amount(job.request):
@@ -97,8 +97,8 @@ def _hours(jobs: Sequence[PlannedJob], amount: Callable[[Request], float]) -> fl
     return total
 
 
-def _folded(texts: Sequence[str], bound: str = "") -> list[str]:
-    """The commonest, each with its number of jobs unless it holds for all."""
+def _commonest(texts: Sequence[str], bound: str = "") -> list[str]:
+    """The commonest texts, each with its number of jobs unless it holds for all."""
     counts = Counter(filter(None, texts))
     shown = counts.most_common(_MOST_REASONS)
     lines = [t if n == len(texts) else f"{bound}{n} of {len(texts)} jobs: {t}" for t, n in shown]

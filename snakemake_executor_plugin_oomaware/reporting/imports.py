@@ -44,7 +44,7 @@ def from_benchmark(benchmark: Benchmark, job: Identity, run_id: str, project: st
 
 
 def from_sacct(past: PastJob, job: Identity, run_id: str, project: str) -> AttemptRecord | None:
-    """None for an end that says nothing of the job's needs."""
+    """A record of a past job. None unless it succeeded or ran out of memory or time."""
     if past.state not in _CAUSES:
         return None
     return AttemptRecord(
@@ -72,7 +72,7 @@ def from_sacct(past: PastJob, job: Identity, run_id: str, project: str) -> Attem
 
 
 def with_rule(record: AttemptRecord, job: JobSpec | None) -> AttemptRecord:
-    """With what `suggest` must know of the rule, as any `job` of it shows."""
+    """Add how the rule asks for memory, which `suggest` needs. `job` is any job of the rule."""
     if job is None or (declared := job.at(job.attempt)) is None:
         return replace(record, sizing=Sizing())
     request = declared.request
@@ -84,7 +84,7 @@ def with_rule(record: AttemptRecord, job: JobSpec | None) -> AttemptRecord:
 def not_yet_known(
     found: Iterable[AttemptRecord], history: Iterable[AttemptRecord]
 ) -> list[AttemptRecord]:
-    """Without what was imported before, and what this executor has measured itself."""
+    """Drop the records that were imported before, or whose job this executor has measured."""
     slurm_jobs, benchmarks, measured = set(), set(), set()
     for record in history:
         slurm_jobs.add((record.slurm_id, record.job.rule, record.project))

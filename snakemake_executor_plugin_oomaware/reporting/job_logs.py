@@ -91,7 +91,7 @@ def _withheld(name: str) -> LogEnd:
 
 
 def _without_snakemake(lines: list[str]) -> Iterator[str]:
-    """Snakemake's banner and its report of a failed command would hide what the command said."""
+    """Drop Snakemake's banner, progress and error report, which would hide the command's words."""
     in_heading = in_report = False
     for line, following in pairwise([*lines, ""]):
         in_heading = bool(_HEADING.fullmatch(line) or (in_heading and _DETAIL.fullmatch(line)))

@@ -28,12 +28,12 @@ class Job:
 
 
 def was_refused(record: AttemptRecord) -> bool:
-    """SLURM never took the job, so its sizes are only a request."""
+    """Whether SLURM never accepted the job, in which case its sizes are only a request."""
     return not record.slurm_id and record.wall_s is None
 
 
 def in_order(records: Iterable[AttemptRecord]) -> list[AttemptRecord]:
-    """By submission. History has them in the order in which they ended."""
+    """Sort by submission. History has records in the order in which they ended."""
     return sorted(records, key=lambda record: record.submitted)
 
 
@@ -49,7 +49,7 @@ def job_key(record: AttemptRecord) -> object:
 
 
 def jobs_of(records: Iterable[AttemptRecord]) -> list[Job]:
-    """Attempts with the same rule and wildcards are one job; after a success it is a new one."""
+    """Group attempts into jobs by rule and wildcards. After a success, a new job begins."""
     jobs: list[list[AttemptRecord]] = []
     unfinished: dict[object, list[AttemptRecord]] = {}
     for record in in_order(records):

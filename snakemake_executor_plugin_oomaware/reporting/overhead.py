@@ -14,7 +14,7 @@ _SHORT_S = 600.0
 
 @dataclass(slots=True)
 class Overhead:
-    """Sums over the jobs that succeeded. Only those that a setting could help count as overhead."""
+    """The time that successful jobs spent starting and queueing, where a setting could cut it."""
 
     wall_s: float = 0.0
     queue_s: float = 0.0

@@ -45,7 +45,7 @@ def _draw(
     rules: Mapping[str, Summary],
     attempts: Mapping[str, list[AttemptRecord]],
 ) -> dict[str, object]:
-    """Matplotlib has escaped the text in the plots, so they pass as markup."""
+    """Draw the plots. Matplotlib has escaped their text, so they can go into HTML as they are."""
     sized = [rule for rule, summary in rules.items() if summary.max_mem_mb or summary.max_peak_mb]
     shown = {rule: rules[rule] for rule in sized[:_MOST_RULE_ROWS]}
     with_input = [rule for rule in rules if _plottable_jobs(attempts[rule]) > 1]
@@ -75,7 +75,7 @@ def _plottable_jobs(records: Sequence[AttemptRecord]) -> int:
 
 
 def _of_each_kind(records: Sequence[AttemptRecord]) -> list[AttemptRecord]:
-    """Take turns among rules and causes, so that a common one does not crowd out a rare one."""
+    """Pick records from each rule and cause in turn, so that rare ones are shown too."""
     kinds: dict[tuple[str, str], list[AttemptRecord]] = {}
     for record in records:
         kinds.setdefault((record.job.rule, text.ending_name(record)), []).append(record)

@@ -68,7 +68,7 @@ Point = tuple[float, float]
 
 @contextmanager
 def style() -> Iterator[None]:
-    """Draw inside this, whatever the user's matplotlibrc says."""
+    """Use our own plot style within this context, whatever the user's matplotlibrc says."""
     with matplotlib.rc_context(), warnings.catch_warnings():
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_STYLE)  # type: ignore[arg-type]
@@ -148,7 +148,7 @@ def memory_over_time(record: AttemptRecord) -> str:
 
 
 def _bars(records: Sequence[AttemptRecord], starts: list[float], ends: list[float]) -> Axes:
-    """The attempts at one job share a row."""
+    """Draw a bar for each attempt, with a row for each job."""
     names = [str(record.job) for record in records]
     rows = list(dict.fromkeys(names))
     colours = [COLOURS[ending_name(record)] for record in records]
@@ -170,7 +170,7 @@ def _bars(records: Sequence[AttemptRecord], starts: list[float], ends: list[floa
 
 
 def _stack(records: Sequence[AttemptRecord], starts: list[float], ends: list[float]) -> Axes:
-    """Setbacks lie at the bottom, where even a thin layer can be read."""
+    """Draw how many attempts ran at a time, failed ones at the bottom, where a few still show."""
     axes = _axes(_WIDE, 2.8)
     edges = np.linspace(0, max(ends), _TIME_SLICES + 1)
     below = np.zeros(_TIME_SLICES)

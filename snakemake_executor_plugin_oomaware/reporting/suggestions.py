@@ -26,7 +26,7 @@ _INPUT_EXISTS = "all(map(__import__('os').path.exists, input))"
 
 @dataclass(slots=True)
 class Suggestion:
-    """For one rule. If it changes nothing, the notes say why."""
+    """The sizes to set for one rule. If there are none, the notes say why."""
 
     rule: str
     notes: list[str] = field(default_factory=list)
@@ -38,11 +38,11 @@ class Suggestion:
 
 def suggest(records: Sequence[AttemptRecord]) -> list[Suggestion]:
     rules = by_rule(in_order(records))
-    return [_Rule(name, rules[name]).suggestion() for name in sorted(rules)]
+    return [_RuleAdviser(name, rules[name]).suggestion() for name in sorted(rules)]
 
 
 def profile_block(suggestions: Sequence[Suggestion]) -> str:
-    """YAML for a profile's config.yaml. All that is not YAML is a comment."""
+    """The suggestions as YAML for a profile's config.yaml, with their notes as comments."""
     changes = [each for each in suggestions if each.resources]
     rethreaded = [each for each in suggestions if each.threads]
     lines = ["set-resources:"] if changes else [] if rethreaded else ["# Nothing to change."]
@@ -64,8 +64,11 @@ def profile_block(suggestions: Sequence[Suggestion]) -> str:
     return "\n".join(lines).rstrip()
 
 
-class _Rule:
-    """The jobs that ran a rule's latest code, and imported ones that have not run since."""
+class _RuleAdviser:
+    """Works out one rule's suggestion.
+
+    It uses the jobs that ran the rule's latest code, and imported ones that have not run since.
+    """
 
     def __init__(self, name: str, records: Sequence[AttemptRecord]) -> None:
         own = [record for record in records if not record.imported]
@@ -74,7 +77,7 @@ class _Rule:
         self._sizing = self._latest.sizing or Sizing(follows_mem=False)
         direct = own and self._latest.launch == LaunchKind.DIRECT
         self._launch = LaunchKind.DIRECT if direct else LaunchKind.SNAKEMAKE
-        self._older_failures = _unresolved(ran, self._latest.job.code)
+        self._older_failures = _older_kills(ran, self._latest.job.code)
         current = _by_job([record for record in own if record.job.code == self._latest.job.code])
         imported = _by_job([record for record in records if record.imported])
         self._jobs = list((imported | current).values())
@@ -98,7 +101,7 @@ class _Rule:
         return result
 
     def _add_threads(self, result: Suggestion) -> None:
-        """Not where memory comes with the CPUs, or where threads rose to let a job pass."""
+        """Suggest fewer threads, unless they bring the memory or had to rise for a job to pass."""
         if self._latest.asked_mb and not self._sizing.values_of:
             result.threads = fewer_threads(self._successes)
         if result.threads:
@@ -153,7 +156,7 @@ class _Rule:
             result.resources["runtime"] = minutes
 
     def _least_mb(self) -> tuple[int, str]:
-        """The size that no job goes below whatever its peak, and why."""
+        """The least memory to suggest for any job, whatever its peak, and the reason."""
         limits = [(self._launch.floor_mb, "")]
         passed = [record.mem_mb for record in self._successes if record.mem_mb]
         if self._sizing.follows_mem and passed:
@@ -167,7 +170,7 @@ class _Rule:
         return max(limits)
 
     def _cpus(self, record: AttemptRecord, threads: int | None) -> int:
-        """What the suggested memory will be multiplied by."""
+        """The CPUs that a size per CPU is multiplied by; 1 if the rule asks per node."""
         if self._sizing.mem_per != "cpu":
             return 1
         per_cpu = record.sizing and record.sizing.mb_per_cpu
@@ -175,7 +178,7 @@ class _Rule:
         return max(1, threads or granted)
 
     def _gb_hours(self, line: Line, cpus: Sequence[int]) -> tuple[float, float]:
-        """What the finished jobs cost, kills included, and what they would have with this line."""
+        """The GB-hours of the finished jobs with their kills, and with the sizes of `line`."""
         spent = expected = 0.0
         for attempts, count in zip(self._jobs, cpus, strict=True):
             if passed := [r for r in attempts if r.outcome is Cause.SUCCESS and r.mem_mb]:
@@ -215,8 +218,8 @@ def _by_job(records: Sequence[AttemptRecord]) -> dict[object, list[AttemptRecord
     return jobs
 
 
-def _unresolved(records: Sequence[AttemptRecord], code: str) -> list[AttemptRecord]:
-    """Kills under older code, at less than any job has passed with under this one."""
+def _older_kills(records: Sequence[AttemptRecord], code: str) -> list[AttemptRecord]:
+    """OOM kills under older code, at a size below every success of the current `code`."""
     passed = (r.mem_mb or 0 for r in records if r.job.code == code and r.outcome is Cause.SUCCESS)
     least = min(passed, default=0)
     killed = (r for r in records if r.job.code != code and r.outcome is Cause.OOM)
@@ -224,12 +227,12 @@ def _unresolved(records: Sequence[AttemptRecord], code: str) -> list[AttemptReco
 
 
 def _ceiling(seen: int | None, jobs: Sequence[Bounds]) -> int | None:
-    """A first request is not held to a ceiling, so a job may have passed above it."""
+    """The memory or time limit that a run met, raised to any size at which a job passed."""
     return seen and max(seen, *(bounds.enough for bounds in jobs))
 
 
 def _was_missized(record: AttemptRecord) -> bool:
-    """It ran out, went over a limit that is not enforced, or did not get the Snakefile's size."""
+    """Whether the attempt ran out of memory, used more than its grant, or was resized."""
     if record.outcome is Cause.OOM or (record.peak_mb or 0) > (record.mem_mb or 0):
         return True
     return bool(record.reason) and record.mem_mb != record.asked_mb and not was_refused(record)

@@ -14,7 +14,7 @@ _MB_SECONDS_PER_GB_HOUR = 1000 * 3600
 
 @dataclass(frozen=True, slots=True)
 class Summary:
-    """The field names are those of `report --json`. docs/formats.md defines them."""
+    """Totals over a set of attempts, named as in `report --json` and docs/formats.md."""
 
     jobs: int
     succeeded: int
@@ -106,13 +106,13 @@ def summarize(records: Sequence[AttemptRecord]) -> Summary:
 
 
 def summarize_rules(records: Iterable[AttemptRecord]) -> dict[str, Summary]:
-    """By rule, the costliest first."""
+    """A summary for each rule, the costliest first."""
     summaries = {rule: summarize(its) for rule, its in by_rule(records).items()}
     return dict(sorted(summaries.items(), key=lambda item: (-item[1].gb_hours_granted, item[0])))
 
 
 def memory_row(summary: Summary) -> dict[str, str]:
-    """A summary for people, by column heading. Each heading has two lines."""
+    """The memory columns of the report's table, by their two-line headings."""
     return {
         "\njobs": str(summary.jobs),
         "\ndone": str(summary.succeeded),
@@ -128,7 +128,7 @@ def memory_row(summary: Summary) -> dict[str, str]:
 
 
 def time_row(summary: Summary) -> dict[str, str]:
-    """Likewise for CPUs and time."""
+    """The CPU and time columns of the report's table, by their two-line headings."""
     return {
         "\nthreads": str(summary.max_threads or MISSING),
         "CPUs\ngranted": str(summary.max_cpus or MISSING),

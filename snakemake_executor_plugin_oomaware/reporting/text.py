@@ -24,7 +24,7 @@ REFUSED = "not submitted"
 
 
 def ending_name(record: AttemptRecord) -> str:
-    """The cause, but with a tool's error told from a kill, and a refusal from a failure."""
+    """Name how an attempt ended. A tool's memory error and a refusal have names of their own."""
     if record.outcome is Cause.OOM and record.by_tool:
         return TOOL_ERROR
     if record.outcome is Cause.FAILED and was_refused(record):

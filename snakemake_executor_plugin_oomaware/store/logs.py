@@ -21,7 +21,7 @@ _LONGEST_NAME = 200  # bytes; file systems allow 255
 
 @dataclass
 class Logs:
-    """Only a log that a run's ledger names is ever deleted for its age."""
+    """A run's job logs. Only those listed in a run's ledger are deleted for their age."""
 
     root: Path
     run_dir: Path
@@ -74,7 +74,7 @@ class Logs:
                     self._sweep(run_dir / LEDGER, before=time.time() - self.max_age_days * 86400)
 
     def remove_empty_folders(self) -> None:
-        """Those of single jobs, from which this run has deleted a log."""
+        """Remove the per-job log folders that this run has emptied."""
         for folder in self._emptied:
             if Path(folder).parent.parent == self.root:
                 with suppress(OSError):
@@ -93,7 +93,7 @@ class Logs:
 
 
 def _unstage(entry: JournalEntry) -> None:
-    """Finish what the companion does with an array task's log, in case it never ran."""
+    """Give an array task's log its final name, in case its companion never ran to do so."""
     staged = entry.staged_log
     if not os.path.basename(staged).startswith(f".{entry.name}."):
         return  # none, or a damaged record
@@ -116,7 +116,7 @@ def tail(path: str) -> str:
 
 
 def latest_run(text: str) -> str:
-    """A requeued job appends to its log. Only the last run's part is evidence."""
+    """The part of a log that the job's last start wrote. A requeued job appends to its log."""
     return text.rpartition(RUN_MARK)[2]
 
 

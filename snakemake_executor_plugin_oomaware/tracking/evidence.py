@@ -16,14 +16,14 @@ _LOG_TAIL_KEPT = 4000  # characters
 
 
 def diagnosis_of(end: EndEvent, job: JobSpec | None, matchers: OomMatchers) -> Diagnosis:
-    """`job` is None for an earlier run's attempt that this run has not adopted."""
+    """Name the cause of an attempt's end. `job` is None for one that this run has not adopted."""
     if end.refusal:
         return Diagnosis(Cause.FAILED, end.refusal)
     attempt, verdict, status = end.attempt, end.verdict, end.status
     if attempt.cancelled_for and not (verdict and verdict.oom):
         return attempt.cancelled_for
     entry = attempt.entry
-    text = "\n".join(logs.latest_run(logs.tail(path)) for path in _telling_logs(end))
+    text = "\n".join(logs.latest_run(logs.tail(path)) for path in _logs_to_search(end))
     raw_id = (end.pulse and end.pulse.raw_id) or (status and status.raw_id) or ""
     evidence = Evidence(
         verdict=verdict,
@@ -44,7 +44,7 @@ def diagnosis_of(end: EndEvent, job: JobSpec | None, matchers: OomMatchers) -> D
     return refine(diagnosis, matchers, exit_codes, text, job.commands if job else ())
 
 
-def _telling_logs(end: EndEvent) -> list[str]:
+def _logs_to_search(end: EndEvent) -> list[str]:
     entry, verdict = end.attempt.entry, end.verdict
     if end.pulse is None and end.attempt.allocation.job.restart > end.requeued:
         return []  # it was requeued and did not start again, so they are about an earlier run
@@ -55,7 +55,7 @@ def _telling_logs(end: EndEvent) -> list[str]:
 
 
 def record_of(run_id: str, entry: JournalEntry, diagnosis: Diagnosis, now: float) -> AttemptRecord:
-    """All that is known of an attempt that never ran."""
+    """An attempt's record without measurements, which `with_measurements` adds if it ran."""
     request = entry.request
     return AttemptRecord(
         run_id=run_id,
@@ -87,7 +87,7 @@ def record_of(run_id: str, entry: JournalEntry, diagnosis: Diagnosis, now: float
 
 
 def with_measurements(record: AttemptRecord, end: EndEvent) -> AttemptRecord:
-    """The job's own word counts first, then SLURM's, then what we asked for."""
+    """Add what the attempt had and used: as the job reported it, or else as SLURM did."""
     status, pulse = end.status or SlurmStatus("", ""), end.pulse
     record = replace(
         record,

@@ -48,7 +48,7 @@ def enforcement_of(cluster: Cluster) -> Enforcement:
 
 
 def _poll_s(cluster: Cluster) -> int:
-    """0 where SLURM takes no samples, and so kills nothing."""
+    """Seconds between SLURM's memory samples; 0 if it takes none, and so kills nothing."""
     if not cluster.options("JobAcctGatherType") - {"jobacct_gather/none"}:
         return 0
     found = re.search(r"(?:^|task=)(\d+)", cluster.config.get("JobAcctGatherFrequency", ""), re.I)

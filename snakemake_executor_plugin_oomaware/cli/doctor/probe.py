@@ -72,7 +72,7 @@ class Finding:
 
 
 def probe(overrun: Overrun, timeout_s: float, submitted: Callable[[str], None]) -> Finding:
-    """Run it from a folder below this one. Neither the job nor the folder outlives the call."""
+    """Run a job that exceeds its memory, in a temporary folder. Both are gone afterwards."""
     with _folder() as folder:
         job = _Job(folder)
         try:
@@ -89,7 +89,7 @@ def probe(overrun: Overrun, timeout_s: float, submitted: Callable[[str], None]) 
 
 @contextmanager
 def _folder() -> Iterator[Path]:
-    """Not in /tmp, which the compute nodes don't share."""
+    """A temporary folder in the current one, since compute nodes don't share /tmp."""
     folder = Path(tempfile.mkdtemp(prefix="oomaware-probe-", dir=Path.cwd()))
     try:
         yield folder
@@ -126,7 +126,7 @@ class _Job:
         return self._id
 
     def wait(self, seconds: float) -> bool:
-        """True once SLURM says that it has ended, or no longer lists it."""
+        """Wait until the job has ended or SLURM no longer lists it. False on time-out."""
         began = next_poll = time.monotonic()
         soonest, latest = _POLL_S
         while not self._ended and (now := time.monotonic()) < began + seconds:

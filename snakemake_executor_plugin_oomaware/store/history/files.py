@@ -22,7 +22,7 @@ def file_name(run_id: str, writer: str) -> str:
 
 
 def record_files(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """The folder's files of records, oldest first."""
     return sorted(files_in(folder, _SUFFIX), key=lambda path: path.name.split(".")[:-1])
 
 
@@ -54,7 +54,7 @@ def read_records(folder: Path, run_id: str | None = None) -> Iterator[AttemptRec
 
 
 def read_files(paths: Iterable[Path]) -> Iterator[AttemptRecord]:
-    """Their records in order, without the damaged ones."""
+    """The records in these files, in order, without the damaged ones."""
     for path in paths:
         yield from filter(None, map(decode, read_lines(path)))
 

@@ -43,7 +43,7 @@ def forget(folder: Path, rule: str | None) -> int:
 
 
 def remembered(folder: Path, paths: Sequence[Path]) -> dict[Kind, Places]:
-    """The index of these files, without what the folder's marks cover."""
+    """The index of these files, without the records that `forget` has hidden."""
     marks = _read_marks(folder, paths)
     kinds = {}
     for kind, places in index(paths).items():

@@ -28,7 +28,7 @@ class Kind(NamedTuple):
 
 
 def index(paths: Sequence[Path]) -> dict[Kind, Places]:
-    """The places of all lines, oldest first."""
+    """The file and offset of every line, by rule, code and outcome, oldest first."""
     by_kind: defaultdict[Kind, Places] = defaultdict(partial(array, "Q"))
     by_head: dict[bytes, Places] = {}
     for number, path in enumerate(paths):

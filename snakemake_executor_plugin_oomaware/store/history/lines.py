@@ -15,7 +15,7 @@ _LARGEST = 1e15  # no size or time comes near it, so a larger number is damage
 
 
 def encode(record: AttemptRecord) -> bytes:
-    """What precedes `run_id` is the line's head, by which start-up sorts it without parsing."""
+    """One line. The fields before `run_id` come first so that it can be indexed without parsing."""
     fields = asdict(record)
     job = fields.pop("job")
     fields["log_tail"] = ""  # more people may read the history than the rule's log
@@ -24,7 +24,7 @@ def encode(record: AttemptRecord) -> bytes:
 
 
 def decode(line: bytes) -> AttemptRecord | None:
-    """None for a line that is damaged or of another version. Unknown fields are ignored."""
+    """Parse a line; None if it is damaged or of another version. Unknown fields are ignored."""
     try:
         fields = {name: value for name, value in json.loads(line).items() if value is not None}
         sane = [abs(value) < _LARGEST for value in fields.values() if type(value) in _NUMBERS]

@@ -18,13 +18,14 @@ from .lines import decode
 RECORD_BUDGET = 20_000
 VERSIONS_PER_RULE = 10  # of its code; projects that share a folder may share a rule's name
 
-_TELLING = (Cause.SUCCESS, Cause.OOM, Cause.TIMEOUT, Cause.FAILED)
+_USED_FOR_SIZING = (Cause.SUCCESS, Cause.OOM, Cause.TIMEOUT, Cause.FAILED)
 
 
 def recall(folder: Path, budget: int = RECORD_BUDGET) -> Iterator[tuple[AttemptRecord, bool]]:
     """At most `budget` records, oldest first, each with whether it is typical of its rule.
 
-    Kills from a time whose successes were left out are not, and the other way round.
+    A record is typical if all of its rule's successes, kills and timeouts from then on were read
+    too. Older ones would skew the share of kills.
     """
     paths = record_files(folder)
     kinds = _worth_reading(remembered(folder, paths))
@@ -48,12 +49,14 @@ def read_remembered(folder: Path, run_ids: Iterable[str]) -> Iterator[AttemptRec
 
 
 def _worth_reading(kinds: Mapping[Kind, Places]) -> dict[Kind, Places]:
-    """The kinds that tell about sizes under a rule's latest versions, newest first."""
+    """The kinds of record that can size jobs, for each rule's latest versions, newest first."""
     codes: defaultdict[str, set[str]] = defaultdict(set)
     worth = {}
     for kind in sorted(kinds, key=lambda kind: kinds[kind][-1], reverse=True):
         seen = codes[kind.rule]
-        if kind.outcome in _TELLING and (kind.code in seen or len(seen) < VERSIONS_PER_RULE):
+        if kind.outcome in _USED_FOR_SIZING and (
+            kind.code in seen or len(seen) < VERSIONS_PER_RULE
+        ):
             seen.add(kind.code)
             worth[kind] = kinds[kind]
     return worth
