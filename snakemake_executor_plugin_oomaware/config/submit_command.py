@@ -95,9 +95,14 @@ def _keep_tasks(options: dict[str, str], result: Conversion) -> None:
         for name in ("nodes", "ntasks", "ntasks-per-node"):  # each is 1, which is the default
             options.pop(name, None)
         return
-    tasks = {name: value for name, value in options.items() if name != "nodes"}
-    if has_ranks(tasks) and options.keys().isdisjoint({"cpus-per-task", "cpus-per-gpu"}):
-        options["cpus-per-task"] = "1"  # sbatch's default, where ours is `threads`
+    if options.keys() & {"cpus-per-task", "cpus-per-gpu"}:
+        return
+    # Our default of `threads` CPUs for each task would multiply the job's CPUs.
+    if [name for name in options if TASK_OPTIONS.fullmatch(name)] == ["nodes"]:
+        options["cpus-per-task"] = "-1"
+        result.notes.append("cpus-per-task=-1 leaves the tasks and CPUs to SLURM, as before.")
+    else:
+        options["cpus-per-task"] = "1"
         result.notes.append(
             "Jobs keep their tasks, with one CPU each. If no rule starts MPI ranks, replace the "
             "entries for tasks and CPUs with cpus-per-task=N, which keeps a job on one node."

@@ -236,7 +236,8 @@ def test_forms_of_the_sbatch_line(command, options, monkeypatch):
         ("--ntasks-per-node={resources.ranks}", None, None, 3, 1),
         ("-N 2 --ntasks-per-node=1 -c 2", 2, None, 1, 2),
         ("-N 2 --tasks-per-node=3", 2, None, None, 1),
-        ("--nodes=2", 2, None, None, 4),
+        ("--nodes=2", 2, None, None, None),
+        ("--nodes=2 -c {threads}", 2, None, None, 4),
         ("{resources.more}", 2, 6, None, 4),
     ],
 )
