@@ -11,6 +11,8 @@ from typing import Any, Optional
 
 from snakemake_interface_executor_plugins.settings import CommonSettings, ExecutorSettingsBase
 
+from . import reads
+
 common_settings = CommonSettings(
     non_local_exec=True,
     implies_no_shared_fs=False,
@@ -159,6 +161,7 @@ class ExecutorSettings(ExecutorSettingsBase):
 
     def __post_init__(self) -> None:
         """Find the partition file now, before `--directory` leaves the folder it was named in."""
+        reads.watch()
         if file := self.partition_config or os.environ.get("SNAKEMAKE_SLURM_PARTITIONS"):
             path = Path(os.path.expanduser(file))
             self.partition_config = path.absolute() if os.path.exists(path) else path

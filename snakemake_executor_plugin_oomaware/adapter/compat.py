@@ -222,8 +222,12 @@ def constant(resource: Any) -> object:
     return None if callable(_function(resource)) else getattr(resource, "value", resource)
 
 
+def param_functions(rule: Any) -> list[Any]:
+    return list(filter(callable, map(_function, rule.params)))
+
+
 def params_take_resources(rule: Any) -> bool:
-    return any(callable(each) and _takes(each, "resources") for each in map(_function, rule.params))
+    return any(_takes(each, "resources") for each in param_functions(rule))
 
 
 def _function(value: Any) -> Any:
@@ -362,14 +366,72 @@ def finished_jobs(workflow: Any) -> int:
     return int(workflow.scheduler.finished_jobs) if workflow.scheduler else 0
 
 
-def force(workflow: Any, outputs: Collection[str]) -> None:
-    """Run the jobs that make these files, also those that a checkpoint has yet to reveal."""
+def is_stopping(workflow: Any) -> bool:
+    """Whether Snakemake has been told to start no more jobs, as by SIGTERM."""
+    return bool(workflow.scheduler._user_kill)
+
+
+def stop_scheduling(workflow: Any) -> None:
+    workflow.scheduler.exit_gracefully()
+
+
+def take_back(workflow: Any, job: Any) -> None:
+    """Have a stopping Snakemake forget a job that never ran. A failure would remove its outputs."""
+    scheduler = workflow.scheduler
+    with scheduler._lock:
+        scheduler.running.discard(job)
+    scheduler._open_jobs.release()
+
+
+def deployment_methods(workflow: Any) -> set[str]:
+    return {method.name for method in workflow.deployment_settings.deployment_method}
+
+
+def shell_settings() -> list[str]:
+    """What `shell.executable`, `shell.prefix` and `shell.suffix` have set."""
+    shell = _load("snakemake.shell:shell")
+    return [
+        str(each) for each in (shell.get_executable(), shell._process_prefix, shell._process_suffix)
+    ]
+
+
+def is_forced_rule(job: Any) -> bool:
+    return job.rule in job.dag.forcerules
+
+
+def decide_again(
+    workflow: Any, force: Collection[str], free: Collection[str], first: Collection[str]
+) -> None:
+    """Decide anew what is to run. `force` also holds for jobs that a checkpoint has yet to reveal.
+
+    The files in `free` are forced no longer. The jobs of those in `first` go before others.
+    """
     dag = workflow.dag
-    dag.forcefiles.update(outputs)
-    done = (path for job in dag.jobs if not dag.needrun(job) for path in job.output)
-    # A checkpoint that counted as done may have left the DAG.
-    if _has_checkpoints(workflow) or not dag.forcefiles.isdisjoint(done):
-        _run(workflow, _rebuild(workflow))
+    dag.forcefiles.difference_update(free)
+    dag.forcefiles.update(force)
+    dag.priorityfiles.update(first)
+    dag._reason.clear()
+    workflow.persistence.deactivate_cache()
+    _run(workflow, _rebuild(workflow))
+    if any(
+        usage.name == "SOFTWARE_DEPLOYMENT" for usage in workflow.storage_settings.shared_fs_usage
+    ):
+        if "APPTAINER" in deployment_methods(workflow):
+            dag.pull_container_imgs()
+        if "CONDA" in deployment_methods(workflow):
+            dag.create_conda_envs()
+
+
+def remove_temp_files(job: Any) -> None:
+    """As after the job's success. While a checkpoint is open, that has to wait."""
+    dag = job.dag
+    made = (path for other in (job, *dag._dependencies[job]) for path in other.output)
+    if not any(is_flagged(path, "temp") and os.path.lexists(path) for path in made):
+        return
+    if any(dag.checkpoint_jobs):
+        getattr(dag, "_deferred_temp_jobs", []).append(job)
+    else:
+        _run(dag.workflow, dag.handle_temp(job))
 
 
 async def _rebuild(workflow: Any) -> None:
@@ -513,17 +575,89 @@ def on_finish(dag: Any, note: Callable[[Any], None]) -> None:
     dag.finish = note_and_finish
 
 
-def do_not_repeat(dag: Any, jobs: Container[Any], was_made: Callable[[str], bool]) -> None:
-    """Skip `onstart`, and let no option force these jobs or files."""
-    dag.workflow.onstart(lambda log: None)
+def do_not_force(dag: Any, jobs: Container[Any], files: Container[str]) -> None:
     dag.omitforce = jobs
-    dag.forcefiles -= {file for file in dag.forcefiles if was_made(str(file))}
+    dag.forcefiles -= {file for file in dag.forcefiles if file in files}
 
 
-def running_and_failed(dag: Any) -> tuple[set[Any], set[Any]]:
-    """From any thread. The failed jobs are those that have no retry left."""
-    scheduler = dag.workflow.scheduler
-    return (scheduler.running.copy(), scheduler.failed.copy()) if scheduler else (set(), set())
+def count_as_changed(dag: Any, files: Container[str]) -> None:
+    """A job that reads one of these is redone if it is older, even if the checksum is the same."""
+    persistence = dag.workflow.persistence
+    recorded = persistence.input_checksums
+    persistence.input_checksums = lambda job, path: set() if path in files else recorded(job, path)
+
+
+def after_handlers(workflow: Any, skip: Collection[str], note: Callable[[str], None]) -> None:
+    """Call `note` when `onstart`, `onsuccess` or `onerror` has run, or skip it."""
+
+    def run(name: str, handler: Callable[[Any], None], log: Any) -> None:
+        if name not in skip:
+            try:
+                handler(log)
+            finally:
+                note(name)
+
+    for name in ("onstart", "onsuccess", "onerror"):
+        setattr(workflow, f"_{name}", partial(run, name, getattr(workflow, f"_{name}")))
+
+
+def after_execution(conclude: Callable[[Any], None]) -> None:
+    """Call `conclude` with the workflow when it has ended without an error."""
+    workflows = _load("snakemake.workflow:Workflow")
+    execute = workflows.execute
+
+    def execute_and_conclude(workflow: Any, *args: Any, **options: Any) -> None:
+        execute(workflow, *args, **options)
+        conclude(workflow)
+
+    workflows.execute = execute_and_conclude
+
+
+def run_onsuccess(workflow: Any) -> None:
+    if not workflow.execution_settings.no_hooks:
+        logs = getattr(workflow, "logger_manager", None) or _logging_of_old_releases()
+        workflow._onsuccess(logs.get_logfile())
+
+
+def _logging_of_old_releases() -> Any:
+    module = _load("snakemake.logging")
+    return getattr(module, "logger_manager", module.logger)
+
+
+def watch_scheduler(start: Callable[[Any], bool], failed: Callable[[Any], None]) -> None:
+    """Ask `start` about each job before it is run, and tell `failed` of each failed attempt."""
+    schedulers = _load("snakemake.workflow:JobScheduler")
+    run, handle_error = schedulers.run, schedulers._handle_error
+
+    def run_some(scheduler: Any, jobs: Sequence[Any], *args: Any, **options: Any) -> None:
+        run(scheduler, list(filter(start, jobs)), *args, **options)
+
+    def note_and_handle(scheduler: Any, job: Any, *args: Any, **options: Any) -> None:
+        failed(job)
+        handle_error(scheduler, job, *args, **options)
+
+    schedulers.run, schedulers._handle_error = run_some, note_and_handle
+
+
+def conclude_without_running(job: Any, *, succeeded: bool) -> None:
+    """Such a failure removes no file: the attempt that really failed has seen to that."""
+    scheduler = job.dag.workflow.scheduler
+    if succeeded:
+        scheduler.finish_callback(job)
+        return
+    with scheduler._lock:
+        scheduler._handle_error(job, postprocess_job=False)
+    scheduler._open_jobs.release()
+
+
+@contextmanager
+def running_jobs(dag: Any) -> Iterator[Collection[Any]]:
+    """From another thread. Meanwhile Snakemake neither starts nor concludes a job."""
+    if (scheduler := dag.workflow.scheduler) is None:
+        yield ()
+        return
+    with scheduler._lock:
+        yield scheduler.running
 
 
 # Direct jobs. NAMES leaves these out: without one of them, a job only takes the usual way.
@@ -558,7 +692,7 @@ class CommandBuilder:
         self._module = importlib.import_module("snakemake.shell")
         # The names without their values, so that all that has a value was set by Snakemake.
         self._inherited = dict.fromkeys([*os.environ, *_SEARCH_PATHS])
-        self._methods = {method.name for method in workflow.deployment_settings.deployment_method}
+        self._methods = deployment_methods(workflow)
 
     def build(self, job: Any, resources: Any) -> ShellCall:
         """Raises whatever the Snakefile's code or Snakemake raises."""

@@ -1,26 +1,25 @@
 """A Snakemake job or group, in our terms. It also undoes Snakemake's choices where we must."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 from snakemake_interface_executor_plugins.settings import SharedFSUsage
 
 from ..errors import UsageError
-from ..jobstep.backups import Backup, backups_of
-from ..jobstep.outputs import is_protected
+from ..jobstep.backups import Backup
 from ..model.attempts import Identity
 from ..model.job import FAR_ATTEMPT, Declared, JobSpec, LaunchKind, OomOptions, Resources
 from ..model.request import Request
 from ..policy.resources import read_declared, read_request
 from ..policy.sbatch_options import NO_OPTIONS, SbatchOptions
-from ..store.runs import state_dir
 from . import compat, digests, groups
+from .definitions import definition
 from .direct import DirectLauncher
 from .grants import grant_for, with_grant
+from .outputs import backups, keys_of, local_outputs, protected_outputs, recover_updates, updates
 
 
 class JobView:
@@ -52,7 +51,7 @@ class JobView:
         self._done: list[Any] = []
         self.spec = self._describe(direct)
         if will_run and self.spec.updates_in_place:
-            self._backups = {member: _backups(member) for member in self.members}
+            self._backups = {member: backups(member) for member in self.members}
             compat.guard_updates(job, self.members, self._keep_updates, self.restore_updates)
 
     def resources(self, attempt: int) -> list[Resources]:
@@ -90,12 +89,8 @@ class JobView:
         return [b for member, own in self._backups.items() if member not in self._done for b in own]
 
     def recover_updates(self) -> None:
-        """Deal with the backups that an earlier attempt has left. It must be gone."""
-        workflow = self.job.dag.workflow
-        for member, backups in self._backups.items():
-            for backup in () if member in self._done else backups:
-                marked = any(compat.is_marked(workflow, path) for path in _updates(member))
-                compat.warn(backup.recover(incomplete=marked))
+        for member, own in self._backups.items():
+            recover_updates(member, () if member in self._done else own)
 
     def restore_updates(self) -> bool:
         """Undo an attempt, if its companion has not. True if all is now as before the attempt."""
@@ -130,12 +125,11 @@ class JobView:
             launch=LaunchKind.DIRECT if direct and not obstacle else LaunchKind.SNAKEMAKE,
             launch_reason=obstacle,
             follows_mem=any(_follows_mem(member, self._options) for member in members),
-            definitions=self._by_key(digests.definition),
-            old_definitions=self._old_definitions,
+            definitions=self._definitions(),
             inputs=inputs,
             outputs=tuple(str(path) for member in members for path in member.output),
             awaited_outputs=self._awaited_outputs(),
-            updates_in_place=any(_updates(member) for member in members),
+            updates_in_place=any(updates(member) for member in members),
             logs=tuple(str(path) for member in members for path in member.log),
             commands=tuple(member.shellcmd for member in members if member.rule.shellcmd),
         )
@@ -212,44 +206,16 @@ class JobView:
             for member, each in zip(self.members, self.resources(attempt), strict=True)
         ]
 
-    def _by_key(self, digest: Callable[[Any, Resources | None], object]) -> dict[str, str]:
+    def _definitions(self) -> dict[str, str]:
         resources = None if self.group else self.resources(1)[0]
-        texts = ((member, str(digest(member, resources))) for member in self.members)
+        texts = ((member, str(definition(member, resources))) for member in self.members)
         return {key: text for member, text in texts for key in keys_of(member)}
-
-    def _old_definitions(self) -> dict[str, str]:
-        command = next(iter(self.spec.commands), None)
-        return self._by_key(lambda member, own: digests.old_definition(member, command, own))
 
     def _keep_updates(self) -> None:
         self._done = []
         for backup in self.backups():
             with suppress(OSError):
                 backup.drop()
-
-
-def local_outputs(members: Iterable[Any], *but: str) -> tuple[str, ...]:
-    """The outputs that are not in storage and have none of these flags."""
-    outputs = (path for member in members for path in member.output if not path.is_storage)
-    return tuple(str(path) for path in outputs if not compat.is_flagged(path, *but))
-
-
-def protected_outputs(job: Any) -> list[str]:
-    """Not those marked as incomplete: `cp` makes a read-only copy before it fills it."""
-    workflow, paths = job.dag.workflow, local_outputs(compat.members_of(job), "nodelocal")
-    return [
-        path
-        for path in filter(is_protected, paths)
-        if not compat.is_marked(workflow, compat.as_file(workflow, path))
-    ]
-
-
-def keys_of(job: Any) -> list[str]:
-    """What two copies of a job would both make: its outputs, or else its name and wildcards."""
-    if job.is_group():
-        return [key for member in job for key in keys_of(member)]
-    name = f"{job.rule.name}:{sorted(job.wildcards_dict.items())}"
-    return [str(path) for path in job.output] or [name]
 
 
 def rule_of(job: Any) -> str:
@@ -290,22 +256,6 @@ def _identify(job: Any, members: Sequence[Any], input_mb: float | None) -> Ident
 def _shared(request: Request, oom: OomOptions, others: tuple[tuple[str, Any], ...]) -> Declared:
     """Most jobs of a rule declare the same."""
     return Declared(request, oom, dict(others))
-
-
-def _updates(member: Any) -> list[Any]:
-    return [path for path in member.output if compat.is_flagged(path, "update")]
-
-
-def _backups(member: Any) -> list[Backup]:
-    """A file in storage needs none: only a success uploads it."""
-    workdir = Path.cwd()
-    folder = state_dir(workdir) / "backups"
-    return [
-        backup
-        for path in _updates(member)
-        if not path.is_storage
-        for backup in backups_of(str(path), workdir, folder, is_directory=bool(path.is_directory))
-    ]
 
 
 def _follows_mem(member: Any, options: SbatchOptions) -> bool:

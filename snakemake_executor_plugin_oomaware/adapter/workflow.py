@@ -1,6 +1,5 @@
 """A Snakemake workflow, in our terms: its options, and how a job starts its own Snakemake."""
 
-import os
 import re
 import shlex
 import sys
@@ -22,8 +21,9 @@ from ..model.request import Request
 from ..settings import common_settings
 from . import compat
 from .direct import DirectLauncher
-from .job import JobView, keys_of, local_outputs, protected_outputs
+from .job import JobView
 from .launch import VERSION, Launch, Target
+from .outputs import keys_of, local_outputs
 
 _PACKAGE = jobstep.__name__.rpartition(".")[0]
 _SIZE = re.compile(r"(mem|disk)(_mb|_mib)?")
@@ -45,6 +45,7 @@ class WorkflowView:
         )
         self.latency_wait: float = workflow.execution_settings.latency_wait
         self.shares_outputs = SharedFSUsage.INPUT_OUTPUT in self._shared
+        self.reruns_incomplete: bool = workflow.dag_settings.force_incomplete
         quiet = {level.name for level in workflow.output_settings.quiet or ()}
         self.quiet = bool(quiet & {"PROGRESS", "ALL"})
         self.direct = DirectLauncher(workflow, self.environment()) if direct else None
@@ -59,6 +60,9 @@ class WorkflowView:
     @property
     def rule_names(self) -> set[str]:
         return {rule.name for rule in self._workflow.rules}
+
+    def has_jobs(self) -> bool:
+        return len(self._workflow.dag) > 0
 
     def has_work(self) -> bool:
         return any(not job.rule.norun for job in self._workflow.dag.needrun_jobs())
@@ -79,27 +83,6 @@ class WorkflowView:
 
     def wanted_outputs(self) -> set[str]:
         return {key for job in self._workflow.dag.needrun_jobs() for key in keys_of(job)}
-
-    def redo(self, outputs: Collection[str], if_incomplete: Collection[str] = ()) -> set[str]:
-        """Have Snakemake take none of these files as done. Call it before the first job.
-
-        Those of `if_incomplete` count only while Snakemake's mark is on them. Returns the files
-        that a job reads, or a local job makes, and that no submitted job will make.
-        """
-        names = {*outputs, *self._still_incomplete(if_incomplete)}
-        for job in self._workflow.dag.jobs if names else ():
-            # Such a member of a group is done, and Snakemake would refuse to run it again.
-            if not names.isdisjoint(job.output) and protected_outputs(job):
-                names.difference_update(job.output)
-        if not names:
-            return set()
-        compat.force(self._workflow, names)
-        jobs = self._workflow.dag.jobs
-        submitted = {str(path) for job in jobs if not job.is_local for path in job.output}
-        inputs = {Path(os.path.abspath(path)) for job in jobs for path in job.input}
-        used = inputs | {folder for path in inputs for folder in path.parents}
-        used |= {Path(os.path.abspath(path)) for job in jobs for path in job.output}
-        return {name for name in names - submitted if Path(os.path.abspath(name)) in used}
 
     def environment(self) -> Mapping[str, str]:
         """`envvars` and the storage plugins' secrets."""
@@ -145,15 +128,6 @@ class WorkflowView:
             return ticket
         launch = {**ticket.launch, "direct": direct.encode()}
         return ticket._replace(command=[*self.jobstep(), "direct"], launch=launch)
-
-    def _still_incomplete(self, names: Collection[str]) -> Iterator[str]:
-        workflow = self._workflow
-        jobs = workflow.dag.jobs if names else ()
-        in_storage = {str(path): path for job in jobs for path in job.output if path.is_storage}
-        for name in names:
-            path = in_storage.get(name) or compat.as_file(workflow, name)
-            if compat.is_marked(workflow, path) and (path.is_storage or os.path.lexists(path)):
-                yield name
 
     def _absolute(self, paths: Iterable[str]) -> tuple[str, ...]:
         return tuple(sorted(str(self.workdir / path) for path in paths))

@@ -15,6 +15,7 @@ from ..policy.sizing.scouts import Scouts
 from ..slurm.client import Slurm
 from ..store.history import History
 from ..store.journal import JournalEntry
+from ..store.ledger import Setback
 from ..tracking.adoption import Adoption, Way
 from ..tracking.attempt import Attempt, AttemptState, unstarted
 from ..tracking.background import Background
@@ -22,8 +23,8 @@ from ..tracking.events import EndEvent, Identified, Notice, PackEnded, Polled, T
 from ..tracking.tracker import Tracker
 from . import wording
 from .clusters import ClusterCache
-from .earlier_runs import EarlierRuns
-from .job import ActiveJob, Failed, JobEvent, JobState, Submitted, Succeeded
+from .earlier_runs import EarlierRuns, RunStart
+from .job import ActiveJob, Dropped, Failed, JobEvent, JobState, Submitted, Succeeded
 from .launcher import Launcher
 from .messages import Messages
 from .output_wait import OutputWait
@@ -57,8 +58,7 @@ class Engine:
         messages: Messages,
         clock: Callable[[], float],
         make_ticket: Callable[[ActiveJob, Plan], Ticket],
-        *,
-        began: float,
+        start: RunStart,
         latency_wait: float,
     ) -> None:
         self._files, self._clusters, self._messages, self._clock = files, clusters, messages, clock
@@ -69,7 +69,8 @@ class Engine:
         )
         planner = planner_for(config, files.history, clusters, files.run.folder)
         self._tracker, self._planner = tracker, planner
-        self.earlier = EarlierRuns(Adoption(files.earlier, files.dead, began), tracker, messages)
+        adoption = Adoption(files.earlier, files.dead, files.elsewhere)
+        self.earlier, self._ledger = EarlierRuns(adoption, tracker, messages, start), start.ledger
         self._scouts = Scouts[ActiveJob](
             config.settings.scouts, config.scout_wait_s, planner.needs_scouts
         )
@@ -81,6 +82,7 @@ class Engine:
         self._last_news = clock()
         self._review_wanted, self._next_review, self._next_unblock = False, 0.0, 0.0
         self._missed: set[ActiveJob] = set()  # to be resized once their sbatch has answered
+        self._draining = self._cancelling = False
 
     # What Snakemake's side calls.
 
@@ -103,18 +105,24 @@ class Engine:
         assert job.plan and job.attempt
         step = self._planner.after(job.spec, job.plan, Cause.FAILED, Allocated())
         self._files.logs.keep(job.attempt.entry.log)
+        entry, why = job.attempt.entry, "Snakemake rejected its outputs"
+        self._note_outcome(entry, AttemptRecord("", entry.job, entry.attempt, Cause.FAILED, why))
         if isinstance(step, Stop):
-            self._recorder.gave_up(job.attempt.entry, "Snakemake rejected its outputs", step.reason)
+            self._recorder.gave_up(entry, why, step.reason)
         self._fail(job, step)
+
+    def drain(self, *, cancel: bool) -> None:
+        """Submit nothing more. The jobs that SLURM has go on, or are cancelled."""
+        self._draining, self._cancelling = True, cancel
 
     def step(self) -> _Events:
         """Do what is due. Each event is to be handled before the next is asked for."""
-        yield from self._start_ready_jobs()
+        yield from self._drop_jobs() if self._draining else self._start_ready_jobs()
         yield from self._handle(self._tracker.step())
         for job in self._output_wait.step(self._clock()):
             self._move(job, JobState.CHECKING)
             yield Succeeded(job)
-        if self._review_wanted and self._clock() >= self._next_review:
+        if self._review_wanted and not self._draining and self._clock() >= self._next_review:
             self._review_sizes()
         if self._messages.progress_is_due(self._clock()):
             waiting, held = len(self._waiting()), len(self._jobs[JobState.HELD])
@@ -167,6 +175,8 @@ class Engine:
             elif way is Way.ALREADY_DONE:
                 job.plan, job.attempt = self._plan_of(job, earlier[0].entry), earlier[0]
                 self._succeed(job)
+            elif setback := self.earlier.setback(job.spec):
+                yield from self._continue(job, *setback)
             else:
                 job.done = done
                 self._move(job, JobState.HELD)
@@ -196,6 +206,42 @@ class Engine:
             return
         usual_s = self._planner.expected_s(job.spec)
         self._own(job, self._launcher.launch(job, plan, ticket, usual_s))
+
+    def _continue(self, job: ActiveJob, entry: JournalEntry, record: AttemptRecord) -> _Events:
+        """Go on after a failure under an earlier controller, as that one would have."""
+        job.plan = last = self._plan_of(job, entry)
+        step = self._planner.after(job.spec, last, record.outcome, Allocated.of(record))
+        if isinstance(step, Plan) and not record.gave_up:
+            job.plan = step
+            yield from self._launch(job)
+            return
+        if not record.gave_up and isinstance(step, Stop):
+            self._recorder.gave_up(entry, record.evidence, step.reason)
+            record = replace(record, next_step=step.reason)
+        self._fail(job, Stop(record.next_step))
+        yield Failed(job, wording.failure(record), record.slurm_id, record.log)
+
+    def _drop_jobs(self) -> _Events:
+        for state in (JobState.READY, JobState.BLOCKED, JobState.HELD):
+            yield from map(self._drop, list(self._jobs[state]))
+        for attempt, job in list(self._owners.items()):
+            unsent = attempt.state is AttemptState.QUEUED
+            if unsent or (self._cancelling and attempt.state is AttemptState.SUBMITTED):
+                if self._withdraw(attempt):
+                    yield self._drop(job)
+                else:
+                    self._tracker.cancel(attempt)
+
+    def _drop(self, job: ActiveJob) -> Dropped:
+        self._move(job, JobState.FAILED)
+        return Dropped(job)
+
+    def _withdraw(self, attempt: Attempt) -> bool:
+        """Take an attempt of ours back. False if it has started, or sbatch is under way."""
+        if withdrawn := self._tracker.withdraw(attempt):
+            del self._owners[attempt]
+            self._launcher.left(attempt)
+        return withdrawn
 
     def _give_up(self, job: ActiveJob, why: str) -> Failed:
         declared = job.spec.at(job.spec.attempt) or Declared(Request())
@@ -255,12 +301,11 @@ class Engine:
 
     def _replace(self, attempt: Attempt, plan: Plan) -> None:
         """Submit the job anew, unless it has started."""
-        if self._tracker.withdraw(attempt):
-            job = self._owners.pop(attempt)
-            self._launcher.left(attempt)
+        job = self._owners[attempt]
+        if self._withdraw(attempt):
             self._again(job, plan)
         elif attempt.state is AttemptState.QUEUED:
-            self._missed.add(self._owners[attempt])
+            self._missed.add(job)
             self._review_wanted = True
 
     # What follows an end.
@@ -315,11 +360,14 @@ class Engine:
         )
         if job is None:  # an earlier run's, which this one has not adopted
             if diagnosis:
-                self._recorder.store(self._learn(end, diagnosis))
+                self._recorder.store(record := self._learn(end, diagnosis))
+                self._note_outcome(attempt.entry, record)
             return
         assert job.plan is not None
         job.ran_in.append(attempt.allocation)
-        if diagnosis is None or _is_the_packs_trouble(end, diagnosis):
+        if self._cancelling and end.unstarted:
+            yield self._drop(job)
+        elif diagnosis is None or _is_the_packs_trouble(end, diagnosis):
             job.passed_over += 1
             job.alone |= bool(end.refusal) or job.passed_over >= _MOST_FALSE_STARTS
             self._again(job, job.plan)
@@ -327,6 +375,7 @@ class Engine:
             yield from self._refused(job, job.plan, end, diagnosis)
         elif (record := self._learn(end, diagnosis)).outcome == Cause.SUCCESS:
             self._recorder.store(record, keep_log=False)
+            self._note_outcome(attempt.entry, record)
             self._messages.succeeded(record, could_be_direct=bool(job.spec.commands))
             self._succeed(job, end.verdict)
         else:
@@ -338,8 +387,15 @@ class Engine:
     def _learn(self, end: EndEvent, diagnosis: Diagnosis) -> AttemptRecord:
         record = self._recorder.learn(end, end.attempt.entry, diagnosis)
         if end.attempt.allocation.job.inherited:
-            self.earlier.adoption.ended(end, record)
+            self.earlier.ended(end, record)
         return record
+
+    def _note_outcome(self, entry: JournalEntry, record: AttemptRecord) -> None:
+        """For the next controller. It comes before the journal forgets the attempt."""
+        if self._ledger and record.outcome == Cause.SUCCESS:
+            self._ledger.succeeded(entry.definitions)
+        elif self._ledger:
+            self._ledger.failed(Setback(tuple(entry.definitions), entry.attempt, entry, record))
 
     def _refused(self, job: ActiveJob, plan: Plan, end: EndEvent, why: Diagnosis) -> _Events:
         """A size that we chose must not stop a job. Trying another uses no retry."""
@@ -359,6 +415,8 @@ class Engine:
         next_step = wording.next_step(last, step, record.outcome, job.spec.retries)
         record = replace(record, next_step=next_step, gave_up=isinstance(step, Stop))
         self._recorder.store(record)
+        assert job.attempt is not None
+        self._note_outcome(job.attempt.entry, record)
         if isinstance(step, Plan) and step.attempt == last.attempt:
             self._messages.warn(wording.failure(record))
             self._again(job, step)

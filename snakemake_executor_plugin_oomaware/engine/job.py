@@ -24,7 +24,7 @@ class JobState(Enum):
 _S = JobState
 TRANSITIONS = {
     _S.READY: {_S.BLOCKED, _S.HELD, _S.ATTEMPTING, _S.AWAITING_OUTPUT, _S.FAILED},
-    _S.BLOCKED: {_S.READY},
+    _S.BLOCKED: {_S.READY, _S.FAILED},
     _S.HELD: {_S.ATTEMPTING, _S.FAILED},
     _S.ATTEMPTING: {_S.READY, _S.AWAITING_OUTPUT, _S.RETRYING, _S.FAILED},
     _S.AWAITING_OUTPUT: {_S.CHECKING},
@@ -77,4 +77,11 @@ class Failed:
     log: str = ""
 
 
-JobEvent = Submitted | Succeeded | Failed
+@dataclass(frozen=True, slots=True)
+class Dropped:
+    """The run is stopping, and the job has not run. Its files are to stay as they are."""
+
+    job: ActiveJob
+
+
+JobEvent = Submitted | Succeeded | Failed | Dropped

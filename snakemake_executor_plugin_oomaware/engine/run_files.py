@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from socket import gethostname
 
 from ..errors import UsageError
 from ..settings import ExecutorSettings
@@ -32,8 +33,9 @@ class RunFiles:
         self._history_dir = runs.history_for(settings.history_dir, base, self._state)
         self.earlier = runs.journals(self._state, warn)
         _check_owners(self.earlier)
-        over = filter(runs.is_over, runs.runs(self._state, warn) if self.earlier else ())
-        self.dead = {run.run_id for run in over}
+        others = runs.runs(self._state, warn) if self.earlier else []
+        self.dead = {run.run_id for run in others if runs.is_over(run)}
+        self.elsewhere = {run.run_id for run in others if run.host != gethostname()} - self.dead
         self._progress = runs.Progress()
         try:
             self.run = runs.begin(self._state, run_id, self._history_dir, sys.argv, cwd)
@@ -51,6 +53,11 @@ class RunFiles:
             settings.keep_successful_logs,
             settings.delete_logfiles_older_than,
         )
+
+    @property
+    def is_cancelled(self) -> bool:
+        """By `oomaware cancel`."""
+        return runs.is_cancelled(self._state, self.run.run_id)
 
     def close(self) -> None:
         runs.end(self._state, self.run)

@@ -3,15 +3,18 @@
 import signal
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from ..adapter import compat
 from ..adapter.compat import IdleWork, handle_sigterm_aside
 from ..adapter.job import JobView
+from ..adapter.resuming import Resumption, ledger_of
 from ..adapter.workflow import WorkflowView
 from ..config import options
+from ..errors import UsageError
 from ..jobstep import nfs
 from ..jobstep.spool import Ticket
 from ..policy.sizing.planner import Plan
@@ -20,12 +23,12 @@ from ..settings import ExecutorSettings
 from ..slurm.client import Slurm
 from ..slurm.commands import Commands
 from ..store import runs
-from ..tracking.adoption import unfinished_outputs
 from ..tracking.background import Threads
 from . import preflight
 from .clusters import ClusterCache
+from .earlier_runs import RunStart
 from .engine import Engine
-from .job import ActiveJob, Failed, JobEvent, JobState, Submitted, Succeeded
+from .job import ActiveJob, Dropped, Failed, JobEvent, JobState, Submitted, Succeeded
 from .messages import Messages
 from .run_files import RunFiles
 from .wording import name_attempts
@@ -71,12 +74,11 @@ class Session:
         self._run: _Run | None = None
         self._idle_work: IdleWork | None = None
         self._crashed = False
-        state = runs.state_dir(workflow.workdir)
-        unmakeable = workflow.redo(*unfinished_outputs(state))
-        if workflow.has_work():
-            preflight.check(workflow, self._config, self._clusters, self._messages.warn_once)
-            if runs.journals(state):
-                self._resume(self._begin().engine, unmakeable)
+        try:
+            self._resume()
+        except BaseException as error:
+            self.close(interrupted=isinstance(error, KeyboardInterrupt))
+            raise
 
     def start(self, jobs: Sequence[Any]) -> None:
         engine = (self._run or self._begin()).engine
@@ -161,23 +163,49 @@ class Session:
         threads = Threads(lambda: self._idle_work.wake() if self._idle_work else None)
         engine = Engine(
             *(config, files, self._clusters, slurm, threads, messages, time.time, self._ticket),
-            began=self._began,
+            start=RunStart(self._began, workflow.reruns_incomplete, ledger_of(self._host.workflow)),
             latency_wait=workflow.latency_wait,
         )
         self._run = _Run(files, engine)
         return self._run
 
-    def _resume(self, engine: Engine, unmakeable: Collection[str]) -> None:
-        """`unmakeable` are files that an earlier run's job is writing, and no job can adopt."""
-        if earlier := engine.earlier.want(self._workflow.wanted_outputs()):
-            self._messages.info(f"An earlier run left SLURM job {name_attempts(earlier)} behind.")
-        while writers := engine.earlier.want(unmakeable):
+    def _resume(self) -> None:
+        """Find out what earlier runs' jobs have done or are doing, and then what is left to do."""
+        workflow, state = self._workflow, runs.state_dir(self._workflow.workdir)
+        resumption, unmakeable = Resumption(self._host.workflow), set[str]()
+        if copies := runs.journals(state, copied=True):
+            entries = (entry for journal in copies for entry in journal.open_entries())
+            resumption.decide_again((), {path for entry in entries for path in entry.outputs})
+        journals = runs.journals(state)
+        keys = {key for each in journals for e in each.open_entries() for key in e.definitions}
+        matters = journals and (workflow.has_work() or not keys.isdisjoint(resumption.keys))
+        earlier = self._begin().engine.earlier if matters else None
+        if earlier:
+            while earlier.unsettled(resumption.keys):
+                self._wait_a_step()
+            resumption.distrust(earlier.ran_out)
+            unmakeable = resumption.decide_again(*earlier.sort_outputs(resumption.is_marked))
+        resumption.tidy_up(earlier.made if earlier else ())
+        if not workflow.has_jobs():
+            self.close(interrupted=False)  # Snakemake won't
+            return
+        if workflow.has_work():
+            preflight.check(workflow, self._config, self._clusters, self._messages.warn_once)
+        if earlier and (left := earlier.want(workflow.wanted_outputs())):
+            self._messages.info(f"An earlier run left SLURM job {name_attempts(left)} behind.")
+        while earlier and (writers := earlier.want(unmakeable)):
             self._messages.warn_once(
                 f"Waiting for SLURM job {name_attempts(writers)} of an earlier run, which is "
                 "writing a file that this run needs."
             )
-            self._handle(engine.step())
-            time.sleep(engine.pause)
+            self._wait_a_step()
+
+    def _wait_a_step(self) -> None:
+        assert self._run is not None
+        if self._run.files.is_cancelled:
+            raise UsageError("The run was ended by `oomaware cancel`.")
+        self._handle(self._run.engine.step())
+        time.sleep(self._run.engine.pause)
 
     def _step(self) -> float:
         """Ctrl-C takes effect between steps, when the engine knows of every job that is out."""
@@ -186,6 +214,7 @@ class Session:
         engine, presses = self._run.engine, []
         try:
             with _on_ctrl_c(lambda: presses.append(True)):
+                self._heed_stop(self._run)
                 self._handle(engine.step())
                 self._note_progress(self._run)
         except Exception as error:
@@ -194,6 +223,14 @@ class Session:
         if presses:
             signal.raise_signal(signal.SIGINT)
         return engine.pause
+
+    def _heed_stop(self, run: _Run) -> None:
+        """After `oomaware cancel` or SIGTERM, nothing more is submitted."""
+        workflow, cancelled = self._host.workflow, run.files.is_cancelled
+        if cancelled and not compat.is_stopping(workflow):
+            compat.stop_scheduling(workflow)
+        if compat.is_stopping(workflow):
+            run.engine.drain(cancel=cancelled)
 
     def _note_progress(self, run: _Run, *, final: bool = False) -> None:
         done, total = self._workflow.progress()
@@ -226,6 +263,10 @@ class Session:
     def _handle(self, events: Iterable[JobEvent]) -> None:
         for event in events:
             view = self._views[event.job]
+            if isinstance(event, Dropped):
+                del self._jobs[view.job], self._views[event.job]
+                compat.take_back(self._host.workflow, view.job)
+                continue
             self._print(event.job)
             match event:
                 case Submitted(_, slurm_id):

@@ -28,6 +28,7 @@ _Warn = Callable[[str], None]
 _DEFAULT_MEMORY = "--mem=2000"
 _LOOKS_S = (0, 1, 3)  # a job has no pending reason until the scheduler has seen it
 _PATIENCE_S = 90.0  # SLURM gives a job 30 s to end, by default
+_SILENT_S = 300.0  # a run writes its progress every minute
 
 
 @dataclass
@@ -128,18 +129,22 @@ def _end_controllers(live: Collection[Chain], slurm: Slurm, warn: _Warn) -> None
 
 
 def _stop_snakemakes(workdir: Path, warn: _Warn) -> int:
-    """Those started by hand. After SIGTERM, Snakemake submits no more and ends with its jobs."""
+    """Those started by hand. Each submits no more, and ends when its local rules have."""
     state, stopped = runs.state_dir(workdir), 0
-    with_jobs = {journal.run_id for journal in runs.journals(state) if journal.open_entries()}
     for run in runs.runs(state):
-        if runs.is_over(run):
+        if runs.is_over(run) or runs.is_copied(run, state):
             continue
-        if run.host == socket.gethostname() and _is_snakemake_in(workdir, run.pid):
+        try:
+            runs.cancel(state, run.run_id)
+        except OSError as error:
+            warn(f"Can't tell run {run.run_id} to stop ({error.strerror}): stop its Snakemake.")
+        if run.host != socket.gethostname():
+            progress = runs.progress(state, run.run_id)
+            stopped += bool(progress and time.time() - progress.written < _SILENT_S)
+        elif _is_snakemake_in(workdir, run.pid):
             with suppress(ProcessLookupError):
-                os.kill(run.pid, signal.SIGTERM)
+                os.kill(run.pid, signal.SIGTERM)  # it may be busy with local rules alone
                 stopped += 1
-        elif run.host != socket.gethostname() and run.run_id in with_jobs:
-            warn(f"If Snakemake still runs on {run.host} (pid {run.pid}), stop it there.")
     return stopped
 
 

@@ -1,6 +1,6 @@
 """A Snakemake job or group, described once, so that nothing else need touch Snakemake's objects."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
@@ -57,25 +57,21 @@ class Declared:
 
 
 class Definition(NamedTuple):
-    """Digests of a job's code, files, params and resources. The journal stores them as one text.
+    """Digests of a job's code, software, files, params and resources. Stored as one text."""
 
-    A list that was made from a set has another order in each process. So a new order counts as a
-    change only if the Snakefile or the config was edited as well.
-    """
-
-    unordered: str
+    unordered: str  # blind to the order of lists
     ordered: str
-    source: str  # of what the user wrote
+    causes: str  # of all that could change that order: code, config and the files that they read
+    forced_by: str = ""  # which command forced the job, if one did
 
     def __str__(self) -> str:
         return ":".join(self)
 
-
-def _is_same_definition(one: str, other: str) -> bool:
-    if one.count(":") != 2 or other.count(":") != 2:
-        return one == other
-    a, b = Definition(*one.split(":")), Definition(*other.split(":"))
-    return a.unordered == b.unordered and (a.ordered == b.ordered or a.source == b.source)
+    @classmethod
+    def parse(cls, text: str) -> "Definition":
+        """A text of another form is a definition that is equal only to itself."""
+        parts = text.split(":")
+        return cls(*parts) if len(parts) == len(cls._fields) else cls(text, text, text)
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,10 +86,8 @@ class JobSpec:
     launch: LaunchKind = LaunchKind.SNAKEMAKE
     launch_reason: str = ""  # why it can't be launched directly
     follows_mem: bool = True  # its command may depend on the memory that it is granted
-    # By output file, or by name for a job without any: its Definition. Compare with `unchanged`.
+    # By output file, or by name for a job without any: its Definition.
     definitions: Mapping[str, str] = field(default_factory=dict)
-    # The same as 0.1.0 wrote them, which can be slow and is needed only after an upgrade.
-    old_definitions: Callable[[], Mapping[str, str]] = field(default=dict, compare=False)
     inputs: Mapping[str, float] = field(default_factory=dict)  # when each was last changed
     outputs: tuple[str, ...] = ()
     awaited_outputs: tuple[str, ...] = ()  # those that the submit host must see after a success
@@ -105,11 +99,3 @@ class JobSpec:
         """What the Snakefile declares for an attempt; None if its functions give no answer."""
         declared = self.declared.get(attempt)
         return declared if isinstance(declared, Declared) else None
-
-    def unchanged(self, stored: Mapping[str, str]) -> bool:
-        """Whether an earlier run defined alike each member that it has in common with this job."""
-        shared = [key for key in self.definitions if key in stored]
-        if all(_is_same_definition(self.definitions[key], stored[key]) for key in shared):
-            return True
-        old = {} if ":" in stored[shared[0]] else self.old_definitions()
-        return all(old.get(key) == stored[key] for key in shared)

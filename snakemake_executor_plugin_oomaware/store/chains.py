@@ -13,8 +13,10 @@ from typing import Self, TypeVar
 
 import msgspec
 
-from ..jobstep.spool import owner_only, write_json
+from ..jobstep import nfs
+from ..jobstep.spool import write_json
 from . import runs
+from .ledger import Ledger
 
 _T = TypeVar("_T")
 # A controller job does not get these as the user has them, but its Snakemake must.
@@ -60,6 +62,7 @@ class Chain:
 
     @classmethod
     def open(cls, folder: Path) -> Self | None:
+        nfs.renew([str(folder)])
         order = _read(folder / "order.json", Order)
         return cls(folder, order) if order else None
 
@@ -74,7 +77,6 @@ class Chain:
 
     @property
     def began(self) -> float:
-        """By the file system's clock, to be compared with files."""
         return (self.folder / "order.json").stat().st_mtime
 
     @property
@@ -90,7 +92,7 @@ class Chain:
 
     @property
     def has_ended(self) -> bool:
-        return (self.folder / "ended.json").exists()
+        return nfs.exists(self.folder / "ended.json")
 
     @property
     def why_ended(self) -> str:
@@ -98,7 +100,7 @@ class Chain:
 
     @property
     def must_stop(self) -> bool:
-        return self.has_ended or (self.folder / "stop").exists()
+        return self.has_ended or nfs.exists(self.folder / "stop")
 
     def stop(self) -> None:
         """Tell its controllers to stop, also one that SLURM can't be asked to cancel."""
@@ -116,7 +118,7 @@ class Chain:
         return True
 
     def is_claimed(self, number: int) -> bool:
-        return (self.folder / f"{number}.claim").exists()
+        return nfs.exists(self.folder / f"{number}.claim")
 
     def controller(self, number: int) -> Controller | None:
         return _read(self.folder / f"{number}.json", Controller)
@@ -124,16 +126,15 @@ class Chain:
     def record(self, number: int, controller: Controller) -> None:
         self._write(str(number), controller)
 
-    def jobs(self, outcome: str) -> set[str]:
-        """The outputs of the jobs that have `finished`, or `failed` for good."""
-        with suppress(FileNotFoundError):
-            lines = (self.folder / outcome).read_bytes().splitlines()
-            return {key for line in lines if (key := _decode(line, str))}
-        return set()
+    def ledger(self) -> Ledger:
+        return Ledger(self.folder / "finished")
 
-    def add_jobs(self, outcome: str, keys: Iterable[str]) -> None:
-        with open(self.folder / outcome, "a", encoding="utf-8", opener=owner_only) as file:
-            file.writelines(f"\n{json.dumps(key)}" for key in keys)
+    def note_handler(self, name: str) -> None:
+        """The Snakefile's `onstart`, `onsuccess` or `onerror` has run."""
+        self._note(name, "ran")
+
+    def handler_ran(self, name: str) -> bool:
+        return bool(self._noted(name))
 
     def note_jobs_left(self, count: int) -> None:
         self._note("left", str(count))
@@ -141,7 +142,7 @@ class Chain:
     @property
     def progress(self) -> str:
         """Changes whenever a job is done, also one that ended between two controllers."""
-        made, left = len(self.jobs("finished")), self._noted("left")
+        made, left = len(self.ledger().made), self._noted("left")
         return f"{made} files made, {left} jobs left" if made or left else ""
 
     @property
@@ -151,7 +152,8 @@ class Chain:
 
     def release(self) -> None:
         """Once its Snakemakes are dead: remove their locks, and mark their runs as ended."""
-        for lock in (self.workdir / ".snakemake" / "locks").glob("*.lock"):
+        nfs.renew([str(locks := self.workdir / ".snakemake" / "locks")])
+        for lock in locks.glob("*.lock"):
             with suppress(OSError), lock.open("rb") as file:
                 if file.readline().strip() == self.lock_mark.encode():
                     lock.unlink()
@@ -184,6 +186,7 @@ def unfinished(directory: Path) -> list[Chain]:
 
 def started_in(directory: Path) -> list[Chain]:
     """Oldest first. A copy of a directory has none."""
+    nfs.renew([str(_root(directory))])
     found = (Chain.open(folder) for folder in sorted(_root(directory).glob("*")))
     return [
         chain
@@ -202,6 +205,7 @@ def _is_same(directory: Path, other: Path | str) -> bool:
 
 
 def _read(path: Path, kind: type[_T]) -> _T | None:
+    nfs.reopen(str(path.parent))
     try:
         return _decode(path.read_bytes(), kind)
     except OSError:

@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ..jobstep import nfs
 from ..jobstep.spool import write_json
 from ..model.attempts import LiveJob
 from .decoding import LONGEST_TEXT, Complain, convert, loads
@@ -69,7 +70,7 @@ def new_run_id() -> str:
 
 def runs(state: Path, warn: Complain = _ignore) -> list[Run]:
     """Oldest first."""
-    found = (_run_in(path.parent, warn) for path in state.glob("runs/*/run.json"))
+    found = (_run_in(path.parent, warn) for path in _in_each_run(state, "run.json"))
     return sorted(found, key=lambda run: (run.started, run.run_id))
 
 
@@ -82,7 +83,7 @@ def history_dir(state: Path, warn: Complain = _ignore) -> Path:
 def journals(state: Path, warn: Complain = _ignore, *, copied: bool = False) -> list[Journal]:
     """Those of this folder's runs; or those that came along when the folder was copied."""
     found = []
-    for spool in sorted(state.glob("runs/*/spool")):
+    for spool in _in_each_run(state, "spool"):
         journal, run = Journal(spool.parent, warn), _run_in(spool.parent, warn)
         if not run.folder:  # 0.1.0 recorded none, but its logs lie in that folder by default
             folders = (
@@ -167,6 +168,20 @@ def is_over(run: Run) -> bool:
     return (
         run.host == socket.gethostname() and run.pid > 0 and not Path(f"/proc/{run.pid}").exists()
     )
+
+
+def cancel(state: Path, run_id: str) -> None:
+    """Tell the run's Snakemake, on whichever host it is, to cancel its jobs and send no more."""
+    (run_dir(state, run_id) / "cancelled").touch()
+
+
+def is_cancelled(state: Path, run_id: str) -> bool:
+    return nfs.exists(run_dir(state, run_id) / "cancelled")
+
+
+def _in_each_run(state: Path, name: str) -> list[Path]:
+    nfs.renew([str(state / "runs")])
+    return sorted(filter(nfs.exists, (folder / name for folder in state.glob("runs/*"))))
 
 
 def _store(state: Path, run: Run) -> None:

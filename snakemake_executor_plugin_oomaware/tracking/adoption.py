@@ -10,14 +10,12 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
-from ..model.attempts import AttemptRecord, Cause
-from ..model.job import JobSpec
+from ..model.job import Definition, JobSpec
 from ..slurm.client import Slurm
 from ..slurm.values import ENDED
 from ..store import runs
 from ..store.journal import Journal, JournalEntry
 from .attempt import Allocation, Attempt, AttemptState, Pack, SlurmJob
-from .events import EndEvent
 from .poller import match_rows
 
 
@@ -36,44 +34,50 @@ class Decision(NamedTuple):
 
 
 class Adoption:
-    def __init__(self, journals: Iterable[Journal], dead: Collection[str], began: float) -> None:
-        """`dead` are the runs that are known to be over. This one `began` reading the DAG then."""
-        self._began = began
+    def __init__(
+        self, journals: Iterable[Journal], dead: Collection[str], elsewhere: Collection[str] = ()
+    ) -> None:
+        """`dead` are the runs that are known to be over. Those `elsewhere` may be over or not."""
         self._by_output: dict[str, list[Attempt]] = {}
-        self._succeeded: set[Attempt] = set()  # too late for Snakemake to have seen its outputs
+        # No lock covers a job without outputs, so its run may be alive.
+        self._perhaps_orphans: dict[str, list[Attempt]] = {}
+        self.succeeded: set[Attempt] = set()  # and may stand for a job that is to run
+        self.attempts: list[Attempt] = []
         self.of_dead_runs: list[Attempt] = []
         self.unknown: list[Attempt] = []  # their entries are damaged, so they may make anything
         for journal in journals:
             for attempt in _attempts_in(journal):
+                self.attempts.append(attempt)
                 if journal.run_id in dead:
                     self.of_dead_runs.append(attempt)
                 if not attempt.entry.definitions:
                     self.unknown.append(attempt)
                 for key in attempt.entry.definitions:
-                    # No lock covers a job without output, so its run may be alive.
                     if key in attempt.entry.outputs or journal.run_id in dead:
                         self._by_output.setdefault(key, []).append(attempt)
+                    elif journal.run_id in elsewhere:
+                        self._perhaps_orphans.setdefault(key, []).append(attempt)
 
     def making(self, outputs: Iterable[str]) -> list[Attempt]:
         found = (attempt for output in outputs for attempt in self._by_output.get(output, ()))
         return list(dict.fromkeys(found))
 
-    def ended(self, end: EndEvent, record: AttemptRecord) -> None:
-        in_our_time = end.attempt.allocation.was_alive or (
-            end.verdict and record.ended >= self._began
-        )
-        if record.outcome == Cause.SUCCESS and in_our_time:
-            self._succeeded.add(end.attempt)
+    def claim_copies_of(self, job: JobSpec) -> None:
+        """Take over the very same job from a run on another host, rather than run it twice."""
+        for key in job.definitions:
+            for attempt in self._perhaps_orphans.pop(key, ()):
+                if is_same_job(attempt.entry, job):
+                    self._by_output.setdefault(key, []).append(attempt)
 
     def decide(self, job: JobSpec, adopted: Collection[Attempt]) -> Decision:
         if unknown := tuple(old for old in self.unknown if not old.is_over):
             return Decision(Way.WAIT, unknown)
         earlier = self.making(job.definitions)
-        same = [old for old in earlier if _is_unchanged(old.entry, job)]
+        same = [old for old in earlier if is_same_job(old.entry, job)]
         live = tuple(old for old in earlier if not old.is_over)
         if not live:
             # Another Snakemake may have dealt the members into other groups.
-            good = tuple(old for old in same if old in self._succeeded)
+            good = tuple(old for old in same if old in self.succeeded)
             done = tuple(key for key in job.definitions if any(_makes(old, key) for old in good))
             whole = bool(done) and len(done) == len(job.definitions)
             return Decision(Way.ALREADY_DONE if whole else Way.SUBMIT, good, done)
@@ -111,19 +115,6 @@ def cancel_runs(state: Path, slurm: Slurm) -> list[str]:
     return cancelled
 
 
-def unfinished_outputs(state: Path) -> tuple[set[str], set[str]]:
-    """What earlier runs' jobs may still be writing; and what they may have left half made."""
-    live: set[str] = set()
-    doubtful: set[str] = set()
-    for copied in (False, True):
-        for journal in runs.journals(state, copied=copied):
-            ended = journal.finished()
-            for entry in journal.open_entries():
-                over = copied or entry.cancelled or entry.token in ended
-                (doubtful if over else live).update(entry.outputs)
-    return live, doubtful
-
-
 def _attempts_in(journal: Journal) -> Iterator[Attempt]:
     allocations: dict[str, Allocation] = {}
     for entry in journal.open_entries():
@@ -141,14 +132,22 @@ def _makes(attempt: Attempt, output: str) -> bool:
     return output in attempt.entry.definitions
 
 
-def _is_unchanged(entry: JournalEntry, job: JobSpec) -> bool:
-    """Whether the old attempt does what the new job would, as far as they overlap."""
+def is_same_job(entry: JournalEntry, job: JobSpec) -> bool:
+    """Whether an earlier attempt provably does what this job would, as far as they overlap.
+
+    A list that was made from a set has another order in each process. So a new order is no
+    change, but only while nothing else that could have caused it has changed.
+    """
+    for key in job.definitions.keys() & entry.definitions.keys():
+        old, new = Definition.parse(entry.definitions[key]), Definition.parse(job.definitions[key])
+        reordered = old.unordered == new.unordered and old.causes == new.causes
+        if not (old.ordered == new.ordered or reordered) or new.forced_by not in (
+            "",
+            old.forced_by,
+        ):
+            return False
     outside = (mtime for path, mtime in job.inputs.items() if path not in entry.definitions)
     # Inputs of members that the old group did not have say nothing about it.
     covers = job.definitions.keys() <= entry.definitions.keys()
     newest_input = entry.newest_input if covers else max(entry.newest_input, entry.submitted)
-    return (
-        not entry.cancelled
-        and job.unchanged(entry.definitions)
-        and max(outside, default=0.0) <= newest_input
-    )
+    return not entry.cancelled and max(outside, default=0.0) <= newest_input

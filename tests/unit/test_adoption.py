@@ -2,13 +2,12 @@
 
 import pytest
 
-from snakemake_executor_plugin_oomaware.model.attempts import AttemptRecord, Cause, Identity
+from snakemake_executor_plugin_oomaware.model.attempts import Cause, Identity
 from snakemake_executor_plugin_oomaware.model.job import JobSpec
 from snakemake_executor_plugin_oomaware.model.request import Request
 from snakemake_executor_plugin_oomaware.store.journal import Journal, JournalEntry
 from snakemake_executor_plugin_oomaware.tracking.adoption import Adoption, Way
 from snakemake_executor_plugin_oomaware.tracking.attempt import AttemptState
-from snakemake_executor_plugin_oomaware.tracking.events import EndEvent
 
 RULE = Identity("work")
 
@@ -28,7 +27,7 @@ def adoption(tmp_path):
         )
         for name in ("ab", "cd")
     )
-    adoption = Adoption([journal], {"earlier"}, began=0)
+    adoption = Adoption([journal], {"earlier"})
     for attempt in adoption.of_dead_runs:
         attempt.move(AttemptState.SUBMITTED)
         attempt.allocation.was_alive = True
@@ -37,7 +36,8 @@ def adoption(tmp_path):
 
 def end(adoption, *causes):
     for attempt, cause in zip(adoption.of_dead_runs, causes, strict=True):
-        adoption.ended(EndEvent(attempt), AttemptRecord("earlier", RULE, 1, cause))
+        if cause is Cause.SUCCESS:
+            adoption.succeeded.add(attempt)
         attempt.move(AttemptState.ENDED)
 
 

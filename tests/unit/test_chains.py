@@ -60,9 +60,9 @@ def test_each_number_is_claimed_once(chain):
 
 def test_damaged_files_count_as_absent(chain):
     (chain.folder / "finished").write_text('"a"\n5\n"tor')
-    chain.add_jobs("finished", ["b\n\udcff"])
+    chain.ledger().succeeded(["b\n\udcff"])
     (chain.folder / "1.json").write_text('{"slurm_id": [], "host": "h"}')
-    assert (chain.jobs("finished"), chain.controller(1)) == ({"a", "b\n\udcff"}, None)
+    assert (chain.ledger().made.keys(), chain.controller(1)) == ({"a", "b\n\udcff"}, None)
 
 
 @pytest.mark.parametrize(

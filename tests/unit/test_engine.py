@@ -13,6 +13,7 @@ import pytest
 from snakemake_executor_plugin_oomaware import Executor, ExecutorSettings
 from snakemake_executor_plugin_oomaware.config import options
 from snakemake_executor_plugin_oomaware.engine.clusters import ClusterCache
+from snakemake_executor_plugin_oomaware.engine.earlier_runs import RunStart
 from snakemake_executor_plugin_oomaware.engine.engine import Engine
 from snakemake_executor_plugin_oomaware.engine.job import Failed, JobState, Succeeded
 from snakemake_executor_plugin_oomaware.engine.messages import Messages
@@ -24,6 +25,7 @@ from snakemake_executor_plugin_oomaware.model.request import Request
 from snakemake_executor_plugin_oomaware.slurm.commands import CommandError
 from snakemake_executor_plugin_oomaware.slurm.sbatch import Accepted, Refusal, Trouble
 from snakemake_executor_plugin_oomaware.store.history import read_records
+from snakemake_executor_plugin_oomaware.store.ledger import Ledger
 
 OOM = {"exit_code": EXIT_OOM, "oom": "the counter"}
 
@@ -59,8 +61,9 @@ class Stage:
         self.refuses, self.slow, self._unanswered = lambda _: False, False, []
         self._numbers, self._runs = count(1), count(1)
 
-    def begin(self, **settings):
-        """A new run. An earlier one is as if killed."""
+    def begin(self, *, submitted=False, **settings):
+        """A new run, or the next controller. An earlier one is as if killed."""
+        ledger = Ledger(self.folder / "finished") if submitted else None
         settings = ExecutorSettings(**settings)
         config, hear = options.load(settings, {}, self.folder), self.said.append
         self.files = RunFiles(f"{next(self._runs):06}", self.folder, self.folder, settings, hear)
@@ -69,7 +72,7 @@ class Stage:
         self.engine = Engine(
             *(config, self.files, clusters, self, self, messages, lambda: self.now),
             lambda job, plan: Ticket([*job.spec.outputs], "", {}, plan.request.mem_mb),
-            began=self.now,
+            start=RunStart(self.now, ledger=ledger),
             latency_wait=0,
         )
 
@@ -408,3 +411,43 @@ def test_requeued_jobs_do_not_each_list_the_spool(stage, monkeypatch):
 
     assert len(listed) < 100
     assert len(stage.outcomes()) == 200
+
+
+@pytest.mark.parametrize("seen_by_the_first", [True, False])
+def test_a_successor_goes_on_with_the_count_of_attempts(stage, seen_by_the_first):
+    sizes = []
+    for number in "123":
+        stage.begin(submitted=True, learn="off")
+        stage.add(spec("a"))
+        stage.wait(10)
+        sizes.append(stage.jobs[number].request.mem_mb)
+        stage.finish(number, **OOM)
+        stage.wait(seen_by_the_first)
+
+    stage.begin(submitted=True)
+    [job] = stage.add(spec("a"))
+    stage.wait(10)
+
+    assert (sizes, len(stage.jobs), job.state) == ([300, 600, 1200], 3, JobState.FAILED)
+    assert "That was its last attempt" in stage.said[-1]
+
+
+@pytest.mark.parametrize("cancel", [True, False])
+def test_a_run_that_is_stopping_submits_nothing_wherever_it_waited(stage, cancel):
+    stage.begin(scouts=1)
+    scout, held, retried = stage.add(spec("a"), spec("b"), spec("c", rule="other"))
+    stage.wait()
+    stage.finish("2", **OOM)
+    stage.wait()
+    stage.submit = lambda *_: Refusal(Trouble.TOO_MANY, "QOSMaxSubmitJobPerUserLimit")
+    [limited] = stage.add(spec("d", rule="third"))
+    stage.wait()
+    stage.engine.retry(retried)
+    del stage.submit
+
+    stage.engine.drain(cancel=cancel)
+    stage.wait(60)
+
+    assert [*stage.jobs] == ["1", "2"]
+    assert {job.state for job in (held, retried, limited)} == {JobState.FAILED}
+    assert (scout.state is JobState.FAILED, stage.cancelled) == (cancel, ["1"] * cancel)

@@ -110,7 +110,7 @@ def test_no_value_of_any_type_gives_a_traceback(name, random):
             container[key] = random.choice(ODD_VALUES)
         path.write_text("\n".join(map(json.dumps, lines)))
 
-        Adoption(runs.journals(state), {run.run_id for run in runs.runs(state)}, began=0)
+        Adoption(runs.journals(state), {run.run_id for run in runs.runs(state)})
         codes = [main([*command, "-d", folder]) for command in (["status"], ["explain", "work"])]
 
     assert set(codes) <= {0, 1}

@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 from snakemake_executor_plugin_oomaware.adapter.job import JobView
+from snakemake_executor_plugin_oomaware.adapter.resuming import Resumption
 from snakemake_executor_plugin_oomaware.adapter.workflow import WorkflowView
 from snakemake_executor_plugin_oomaware.jobstep.spool import Spool
 
@@ -21,7 +22,7 @@ class Run:
     def __call__(self, host, *_, **__):
         self._host = host
         self.workflow = WorkflowView(host.workflow)
-        self.unmade = self.workflow.redo(*self._redo)
+        self.unmade = Resumption(host.workflow).decide_again(*self._redo)
         return self
 
     def start(self, jobs):

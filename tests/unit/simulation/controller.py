@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from snakemake_executor_plugin_oomaware import ExecutorSettings
 from snakemake_executor_plugin_oomaware.config import options
 from snakemake_executor_plugin_oomaware.engine.clusters import ClusterCache
+from snakemake_executor_plugin_oomaware.engine.earlier_runs import RunStart
 from snakemake_executor_plugin_oomaware.engine.engine import Engine
 from snakemake_executor_plugin_oomaware.engine.job import (
     Failed,
@@ -54,7 +55,7 @@ class Controller:
         clusters = ClusterCache(config, world, self._hear)
         self._engine = Engine(
             *(config, self._files, clusters, world, world, messages, lambda: world.now, ticket),
-            began=world.now,
+            start=RunStart(world.now),
             latency_wait=0,
         )
         self._engine.earlier.want(wanted)

@@ -1,0 +1,226 @@
+"""A job's Definition: digests of all that decides what it computes, for a later run to compare."""
+
+import inspect
+import os
+import re
+import secrets
+import sys
+import tokenize
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from .. import reads
+from ..model.job import Definition, Resources
+from . import compat, digests, resuming
+from .compat import cached, once
+from .fingerprints import Fingerprint, fingerprint, names_in, short_hash
+
+_SOURCE_SUFFIXES = (".py", ".R", ".r", ".Rmd", ".jl", ".rs", ".sh", ".pl", ".rb", ".awk")
+_PATH = re.compile(r"[\w./-]+")
+_RULE = re.compile(r"^(?:rule|checkpoint) (\w+):.*\n(?:[ \t].*\n)*", re.MULTILINE)
+_IMPORT = re.compile(r"^\s*(?:import|from) (\w+)", re.MULTILINE)
+_READ_THROUGH_PYTHON = {"snakemake", "pandas", "numpy", "yaml", *sys.stdlib_module_names}
+
+
+def definition(job: Any, resources: Resources | None) -> Definition:
+    """A group's member has no `resources` here: they may wait for inputs that the group makes."""
+    rule, workflow = job.rule, job.dag.workflow
+    is_alone = resources is not None
+    command = job.format_wildcards(rule.shellcmd, jobid=0) if is_alone and rule.shellcmd else ""
+    named = {*_PATH.findall(command or rule.shellcmd or "")} - {*job.output}
+    parts = {
+        "command": command,
+        "scripts": {_sources(workflow, path) for path in named if path.endswith(_SOURCE_SUFFIXES)},
+        **{kind: _files(getattr(job, kind)) for kind in ("input", "output", "log")},
+        "param names": dict(enumerate(rule.params.keys())),
+        "params": dict(enumerate(job.params if is_alone else job.non_derived_params)),
+        "resources": resources,
+        "software": _software(job),
+    }
+    prints = [_fingerprint(workflow, parts), _code(rule)]
+    if not command:  # a formatted command shows all that it uses
+        prints.append(_used_by_action(rule))
+    if not is_alone:
+        prints.append(_used_by_params(rule))
+    ordered, unordered = (short_hash(*each) for each in zip(*prints, strict=True))
+    forced_by = (resuming.submission(workflow) or _unique(workflow)) * resuming.is_forced(job)
+    return Definition(unordered, ordered, _causes_of_order(rule), forced_by)
+
+
+@once
+def _unique(workflow: Any) -> str:
+    """A text that no other run has."""
+    return secrets.token_hex(8)
+
+
+def _files(files: Any) -> dict[str, object]:
+    return {"all": list(files), "named": dict(files.items())}
+
+
+def _software(job: Any) -> dict[str, object]:
+    """How the job's software is deployed in this run."""
+    workflow = job.dag.workflow
+    settings, methods = workflow.deployment_settings, compat.deployment_methods(workflow)
+    software: dict[str, object] = {"run": _surroundings(workflow)}
+    if "CONDA" in methods and job.conda_env:
+        blocks_paths = not settings.conda_not_block_search_path_envvars
+        software["conda"] = {"where": str(job.conda_env.address), "blocks": blocks_paths}
+    if "APPTAINER" in methods and (image := job.container_img_url):
+        version = cached(workflow, image, partial(reads.content, image))
+        software["container"] = [image, version, short_hash(settings.apptainer_args)]
+    if "ENV_MODULES" in methods and job.env_modules:
+        software["modules"] = short_hash(*job.env_modules.names)
+    if job.is_wrapper:
+        software["wrappers"] = str(workflow.workflow_settings.wrapper_prefix)
+    return software
+
+
+@once
+def _surroundings(workflow: Any) -> str:
+    """What every job of the run starts with."""
+    declared = (f"{name}={os.environ.get(name)}" for name in sorted(workflow.envvars))
+    precommand = workflow.remote_execution_settings.precommand or ""
+    return short_hash(precommand, *compat.shell_settings(), *declared)
+
+
+@once
+def _code(rule: Any) -> Fingerprint:
+    script, folder = rule.script or rule.notebook, str(rule.basedir)
+    if script:
+        files = _sources(rule.workflow, os.path.join(folder, str(script)))
+    else:  # a `run:` block may import a module that the Snakefile does not
+        names = () if rule.shellcmd else names_in(rule.run_func.__code__)
+        files = short_hash(*_named_sources(rule.workflow, folder, names))
+    return fingerprint([digests.code_parts(rule), files])
+
+
+@once
+def _used_by_action(rule: Any) -> Fingerprint:
+    return _fingerprint(rule.workflow, rule.run_func)
+
+
+@once
+def _used_by_params(rule: Any) -> Fingerprint:
+    return _fingerprint(rule.workflow, compat.param_functions(rule))
+
+
+def _fingerprint(workflow: Any, value: object) -> Fingerprint:
+    temporary = str(workflow.sourcecache.runtime_cache_path)
+    return fingerprint(value, temporary, partial(_unpack, workflow))
+
+
+def _unpack(workflow: Any, item: Any) -> object:
+    """The user's functions, classes and modules count with all that they use in turn."""
+    if item is workflow:
+        return workflow.config
+    if item is workflow.globals.get("rules") or item is workflow.globals.get("checkpoints"):
+        return _snakefile(workflow)
+    if inspect.isfunction(item) and not reads.is_installed(item.__code__.co_filename):
+        space, names = item.__globals__, sorted(set(names_in(item.__code__)))
+        return {
+            "code": item.__code__,
+            "defaults": [item.__defaults__, item.__kwdefaults__],
+            "closure": inspect.getclosurevars(item).nonlocals,
+            "globals": {name: space[name] for name in names if name in space},
+            "any name": _snakefile(workflow) if {"eval", "globals"} & {*names} else None,
+        }
+    if inspect.ismodule(item):
+        file = getattr(item, "__file__", None)
+        return item.__name__ if not file or reads.is_installed(file) else _sources(workflow, file)
+    if inspect.isclass(item):
+        members = {name: each for name, each in vars(item).items() if name != "__doc__"}
+        return [item.__bases__, members] if _is_users_class(item) else repr(item)
+    if _is_users_class(type(item)):
+        return [type(item), object.__getstate__(item)]
+    if isinstance(item, partial):
+        return [item.func, item.args, item.keywords]
+    return getattr(item, "fget", None) or inspect.getattr_static(item, "__wrapped__", None)
+
+
+def _is_users_class(kind: type) -> bool:
+    functions = filter(inspect.isfunction, vars(kind).values())
+    files = {function.__code__.co_filename for function in functions}
+    return any(file == "<string>" or not reads.is_installed(file) for file in files)
+
+
+def _sources(workflow: Any, path: str) -> str:
+    """A digest of a script, and of the scripts beside it that it names, directly or not."""
+
+    def digest() -> str:
+        found, waiting = set(), [path]
+        while waiting:
+            if (file := waiting.pop()) not in found:
+                found.add(file)
+                with suppress(OSError):
+                    words = re.findall(r"\w+", Path(file).read_text(errors="replace"))
+                    waiting += _named_files(workflow, os.path.dirname(file), words)
+        return short_hash(*sorted(map(reads.content, found)))
+
+    return cached(workflow, (_sources, path), digest) if os.path.isfile(path) else ""
+
+
+def _named_sources(workflow: Any, folder: str, words: Iterable[str]) -> list[str]:
+    return sorted(_sources(workflow, path) for path in _named_files(workflow, folder, words))
+
+
+def _named_files(workflow: Any, folder: str, words: Iterable[str]) -> Iterator[str]:
+    """The folder's scripts, and the modules of its packages, whose name is among the words."""
+    for word in set(words) & cached(workflow, (_stems, folder), partial(_stems, folder)):
+        stem = os.path.join(folder, word)
+        yield from filter(os.path.isfile, (stem + suffix for suffix in _SOURCE_SUFFIXES))
+        if os.path.isfile(f"{stem}/__init__.py"):
+            yield from map(str, Path(stem).rglob("*.py"))
+
+
+def _stems(folder: str) -> set[str]:
+    with suppress(OSError):
+        return {name.partition(".")[0] for name in os.listdir(folder or ".")}
+    return set()
+
+
+def _causes_of_order(rule: Any) -> str:
+    """A digest of all that could have put the job's lists into another order, but for chance."""
+    workflow = rule.workflow
+    seen = reads.of(workflow)
+    return cached(rule, (_causes_of_order, len(seen)), lambda: _digest_causes(rule, seen))
+
+
+def _digest_causes(rule: Any, seen: dict[str, str]) -> str:
+    workflow = rule.workflow
+    # Other rules are left out. A module may have given this one's name a prefix.
+    text = _RULE.sub(lambda block: block[0] if block[1] in rule.name else "", _snakefile(workflow))
+    libraries = {*_IMPORT.findall(text)} - _READ_THROUGH_PYTHON - {Path(path).stem for path in seen}
+    if libraries or reads.UNSEEN in seen:
+        return _unique(workflow)
+    files = (content for path, content in seen.items() if _is_data(workflow, path))
+    variables = (os.environ.get(word, "") for word in re.findall(r"[\"'](\w+)[\"']", text))
+    return short_hash(text, _given_config(workflow), *sorted(files), *variables)
+
+
+def _is_data(workflow: Any, path: str) -> bool:
+    """Not a Snakefile, nor Snakemake's copy of a file."""
+    caches = (str(workflow.sourcecache.cache_path), str(workflow.sourcecache.runtime_cache_path))
+    return path not in workflow.linemaps and not path.startswith(caches)
+
+
+@once
+def _given_config(workflow: Any) -> str:
+    return fingerprint(workflow.config_settings.overwrite_config).ordered
+
+
+@once
+def _snakefile(workflow: Any) -> str:
+    """The text of all Snakefiles, without comments and blank lines."""
+    kept: list[str] = []
+    for text in compat.snakefiles(workflow):
+        lines = text.splitlines()
+        with suppress(tokenize.TokenError, SyntaxError):
+            for token in tokenize.generate_tokens(iter([f"{x}\n" for x in lines]).__next__):
+                if token.type == tokenize.COMMENT:
+                    row, column = token.start
+                    lines[row - 1] = lines[row - 1][:column]
+        kept += filter(None, map(str.rstrip, lines))
+    return "\n".join([*kept, ""])

@@ -1,0 +1,121 @@
+"""Having Snakemake decide again what is to run, once it is known what earlier runs' jobs did.
+
+Snakemake builds its DAG before the executor starts, from files that those jobs may be writing.
+"""
+
+import os
+from collections.abc import Collection, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ..jobstep import nfs
+from ..store.ledger import Ledger
+from . import compat
+from .outputs import backups, keys_of, protected_outputs
+
+
+def continue_submission(workflow: Any, ledger: Ledger) -> None:
+    """Make the workflow one controller's part of an `oomaware submit`."""
+    compat.cached(workflow, Ledger, lambda: ledger)
+
+
+def ledger_of(workflow: Any) -> Ledger | None:
+    return compat.cached(workflow, Ledger, lambda: None)
+
+
+def submission(workflow: Any) -> str:
+    """The name of the `oomaware submit` that the run is part of; "" if there is none."""
+    ledger = ledger_of(workflow)
+    return ledger.name if ledger else ""
+
+
+def is_forced(job: Any) -> bool:
+    """By an option. Snakemake also forces incomplete files, and we those that are being written."""
+    named = _named_as_forced(job.dag.workflow)
+    return compat.is_forced_rule(job) or any(
+        str(path).endswith(tuple(named)) if path.is_storage else os.path.relpath(path) in named
+        for path in (job.output if named else ())
+    )
+
+
+@compat.once
+def _named_as_forced(workflow: Any) -> set[str]:
+    settings = workflow.dag_settings
+    names = [*settings.forcerun, *(settings.targets if settings.forcetargets else ())]
+    return {os.path.relpath(name) for name in names}
+
+
+class Resumption:
+    def __init__(self, workflow: Any) -> None:
+        self._workflow, self._ledger = workflow, ledger_of(workflow)
+
+    @cached_property
+    def _jobs(self) -> dict[str, Any]:
+        return {key: job for job in self._workflow.dag.jobs for key in keys_of(job)}
+
+    @property
+    def keys(self) -> Collection[str]:
+        """Those of all jobs in the DAG, whether they are to run or not."""
+        return self._jobs.keys()
+
+    def is_marked(self, output: str) -> bool:
+        """Whether it is marked as incomplete: a job was started for it, and none has finished."""
+        own = self._jobs[output].output if output in self._jobs else ()
+        path = next((each for each in own if each == output), None)
+        return compat.is_marked(self._workflow, path or compat.as_file(self._workflow, output))
+
+    def distrust(self, ran_out: Mapping[str, Mapping[str, int]]) -> None:
+        """Mark as incomplete what a job took for a success, although it had run out of memory.
+
+        `ran_out` has, for each output of such an attempt, the sizes that its Verdict tells.
+        """
+        for key, job in self._jobs.items():
+            if (sizes := ran_out.get(key)) is not None:
+                nfs.renew(sizes)
+                unchanged = bool(sizes) and nfs.sizes(sizes) == sizes
+                if unchanged or any(backup.succeeded for backup in backups(job)):
+                    job.register()
+
+    def decide_again(self, writing: Collection[str], ended: Collection[str]) -> set[str]:
+        """Force what live jobs are `writing`. Snakemake's usual rules judge the `ended` outputs.
+
+        Returns the files that a job reads, or a local job makes, and no submitted job will make.
+        """
+        nfs.renew([*ended, f"{self._workflow.persistence.path}/metadata"])
+        unfinished = {key for key in ended if self.is_marked(key) and self._may_exist(key)}
+        forced = {*writing, *unfinished}
+        for job in {self._jobs[key] for key in forced & self._jobs.keys()}:
+            if protected_outputs(job):  # a group's finished member, which Snakemake would refuse
+                forced.difference_update(job.output)
+        free = {key for key in ended if key not in forced and not self._is_still_forced(key)}
+        if forced or not self._jobs.keys().isdisjoint(ended):
+            first = [*writing, *(self._ledger.failures if self._ledger else ())]
+            compat.decide_again(self._workflow, force=forced, free=free, first=first)
+        return self._without_a_maker(forced)
+
+    def tidy_up(self, succeeded: Collection[str]) -> None:
+        """Remove the backups and `temp()` files that these jobs' successes have made needless."""
+        dag, keys = self._workflow.dag, {*succeeded, *(self._ledger.made if self._ledger else ())}
+        for job in [job for job in (dag.jobs if keys else ()) if not dag.needrun(job)]:
+            if not keys.isdisjoint(keys_of(job)):
+                for backup in backups(job):
+                    if backup.succeeded:
+                        backup.drop()
+                compat.remove_temp_files(job)
+
+    def _may_exist(self, key: str) -> bool:
+        own = self._jobs[key].output if key in self._jobs else ()
+        return os.path.lexists(key) or any(path.is_storage for path in own)
+
+    def _is_still_forced(self, key: str) -> bool:
+        made = self._ledger is not None and key in self._ledger.made
+        return not made and (key not in self._jobs or is_forced(self._jobs[key]))
+
+    def _without_a_maker(self, names: set[str]) -> set[str]:
+        jobs = self._workflow.dag.jobs if names else ()
+        submitted = {str(path) for job in jobs if not job.is_local for path in job.output}
+        inputs = {Path(os.path.abspath(path)) for job in jobs for path in job.input}
+        used = inputs | {folder for path in inputs for folder in path.parents}
+        used |= {Path(os.path.abspath(path)) for job in jobs for path in job.output}
+        return {name for name in names - submitted if Path(os.path.abspath(name)) in used}
