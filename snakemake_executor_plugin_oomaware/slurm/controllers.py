@@ -1,6 +1,5 @@
 """What `oomaware submit` asks of SLURM for its controller jobs."""
 
-import re
 import shlex
 from collections.abc import Sequence
 
@@ -9,10 +8,8 @@ from . import sbatch
 from .client import Slurm
 from .commands import Commands
 from .sbatch import Accepted, Refusal
-from .status import is_held
-from .values import ENDED, State
-
-_WAITS_ITS_TURN = re.compile(r"|Priority|Resources|Licenses|\w*(Grp|MaxJobs|PerUser|PerAcc)\w*")
+from .status import is_held, lasting_reason
+from .values import ENDED
 
 
 def submit(
@@ -34,7 +31,5 @@ def mail_at_end(commands: Commands, slurm_id: str, address: str) -> None:
 
 
 def is_moving(status: SlurmStatus) -> bool:
-    """Whether a job runs, or will when its turn comes."""
-    if status.state == State.PENDING:
-        return bool(_WAITS_ITS_TURN.fullmatch(status.reason))
-    return status.state not in ENDED and not is_held(status)
+    """Whether a job runs, or may yet. Any reason to pend that is not known to last will pass."""
+    return not (status.state in ENDED or is_held(status) or lasting_reason(status))
