@@ -78,6 +78,11 @@ class JobCgroup:
         controls = (read_text(f"{folder}/memory.oom_control") for folder in self._folders())
         return sum(counter(text, "oom_kill") or 0 for text in controls)
 
+    def has_been_full(self) -> bool:
+        """For v1: whether the job has ever come near its limit, if only with page cache."""
+        peak, limit = self._size("memory.max_usage_in_bytes"), self.limit_mb()
+        return peak is None or (limit is not None and peak >= 0.9 * limit)
+
     def limit_hits(self) -> int:
         """On v2, how often a limit in the job called the OOM killer. v1 also counts reclaims."""
         if self.v2:

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from . import allocation, processes
 from .cgroup import read_text
 from .node import Node
+from .outputs import remove_outputs
 from .spool import Ticket, Verdict, is_claimed, read_notes, say
 from .supervisor import Supervisor, claim, first_pulse, pulse_interval
 
@@ -21,6 +22,7 @@ _LINGER_S = 3.0  # how long it waits for another member
 _POLL_S = 0.05
 _SHARED_MEMORY_NOISE_MB = 8.0
 _TIMEOUT_GRACE_S = 10.0  # from SIGTERM to SIGKILL
+_SUSPENDED_S = 2.0  # if the companion stands still for this long, SLURM has suspended the job
 
 
 class Pack:
@@ -32,8 +34,10 @@ class Pack:
         self._listed = 0  # how much of the list of members has been read
         self._next_pulse = 0.0
         self._spared: set[int] = set()
-        # A step costs more than a short job. It is needed where the whole step is what gets killed.
-        self._needs_steps = not (node.cgroup and node.cgroup.kills_single_processes())
+        # A step costs more than a short job. It is needed where the whole step is what gets killed,
+        # and where only srun can tell of a kill.
+        single = node.cgroup and node.cgroup.kills_single_processes()
+        self._needs_steps = not (single and node.watch.counts_kills)
 
     def run(self) -> int:
         self._write_pulse()
@@ -46,6 +50,8 @@ class Pack:
             first = False
             with self._member(token, ticket) as member:
                 verdict = member.run()
+            if self._ends:
+                self._ends += member.suspended_s
             if not verdict.conclusive or self._node.watch.evidence:
                 return self._end_like(verdict)
             if self._shared_mb() > shared_mb + _SHARED_MEMORY_NOISE_MB:
@@ -90,11 +96,14 @@ class Pack:
         return claimed and not self._node.terminated
 
     @contextmanager
-    def _member(self, token: str, ticket: Ticket) -> Iterator[Supervisor]:
+    def _member(self, token: str, ticket: Ticket) -> Iterator["_Member"]:
         ticket = ticket._replace(use_srun=ticket.use_srun and self._needs_steps)
         log = self._open_log(ticket)
         try:
-            yield _Member(token, ticket, self._node, log, self._spared, self._write_pulse)
+            with _own_tmpdir(token) as tmpdir:
+                yield _Member(
+                    token, ticket, self._node, log, self._spared, self._write_pulse, tmpdir
+                )
         finally:
             os.close(log)
 
@@ -131,6 +140,31 @@ class Pack:
         return exit_code
 
 
+@contextmanager
+def _own_tmpdir(token: str) -> Iterator[str | None]:
+    """Where each SLURM job has a tmpdir that starts empty and ends with it, so has each member."""
+    folder = None
+    if shared := allocation.own_tmpdir(os.environ, read_text("/proc/self/mountinfo")):
+        with suppress(OSError):  # then it is no use to the job either
+            os.makedirs(f"{shared}/{token}.tmp", 0o700, exist_ok=True)
+            folder = f"{shared}/{token}.tmp"
+    try:
+        yield folder
+    finally:
+        if folder:
+            _remove_tree(folder)
+
+
+def _remove_tree(folder: str) -> None:
+    """Also the read-only folders in it, which tools such as Go and Apptainer leave."""
+    for parent, names, _ in () if os.path.islink(folder) else os.walk(folder):
+        for path in (f"{parent}/{name}" for name in names):
+            if not os.path.islink(path):
+                with suppress(OSError):
+                    os.chmod(path, 0o700)
+    remove_outputs([], [folder])
+
+
 class _Member(Supervisor):
     """Runs one attempt of a pack. It has a log and a time limit of its own, and others follow."""
 
@@ -142,23 +176,24 @@ class _Member(Supervisor):
         log: int,
         spared: set[int],
         on_pulse: Callable[[], None],
+        tmpdir: str | None,
     ) -> None:
         super().__init__(token, ticket, node, log)
         self._spared, self._on_pulse = spared, on_pulse
         self._earlier_cpu_s = node.cpu_seconds() or 0.0
+        self.suspended_s = 0.0  # SLURM does not count this against a time limit
+        self._last_look = time.monotonic()
+        if tmpdir:
+            self._environ["TMPDIR"] = tmpdir
         node.watch.start_over()
 
-    def _start_work(self) -> int:
-        """Where each SLURM job starts with an empty tmpdir, so does each member of a pack."""
-        if tmpdir := allocation.own_tmpdir(os.environ, read_text("/proc/self/mountinfo")):
-            with suppress(OSError):  # then it is no use to the job either
-                os.makedirs(fresh := f"{tmpdir}/{self._token}.tmp", 0o700, exist_ok=True)
-                self._environ["TMPDIR"] = fresh
-        return super()._start_work()
-
     def _must_abort(self) -> bool:
+        before, self._last_look = self._last_look, time.monotonic()
+        if self._last_look - before >= _SUSPENDED_S:
+            self.suspended_s += self._last_look - before
         if self._ticket.runtime:
-            overtime_s = time.time() - self._pulse.started - 60 * self._ticket.runtime
+            used_s = time.time() - self._pulse.started - self.suspended_s
+            overtime_s = used_s - 60 * self._ticket.runtime
             if overtime_s >= 0 and not self._timed_out and not self._node.terminated:
                 self._timed_out = True
                 say(f"the job has reached its time limit of {self._ticket.runtime} min", self._log)
@@ -173,8 +208,16 @@ class _Member(Supervisor):
         """A failure is certain too if the work chose its own exit code, and so was not killed."""
         if self._killed_by_slurm() and not (succeeded and self._ticket.ignore_oom):
             return False
+        quiet = quiet or (not self._watch.counts_kills and self._quiet_without_counter())
         failed = self._timed_out or 0 < (self._exit_code or 0) < 128
         return (failed and quiet) or super()._is_certain(succeeded=succeeded, quiet=quiet)
+
+    def _quiet_without_counter(self) -> bool:
+        """True if the job never reached its limit, or its step has ended with no kill reported."""
+        cgroup = self._node.cgroup
+        if self._took_over or self._log_has(r"oom.kill event|Out Of Memory"):
+            return False
+        return self._ticket.use_srun or not (cgroup and cgroup.has_been_full())
 
     def _killed_by_slurm(self) -> bool:
         """OverMemoryKill leaves no trace but a line in the log of the step that it kills."""

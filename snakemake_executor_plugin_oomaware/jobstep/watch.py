@@ -71,6 +71,11 @@ class Watch:
             return True
         return self._kills_at_start is not None and node_oom_kills() == self._kills_at_start
 
+    @property
+    def counts_kills(self) -> bool:
+        """False on cgroup v1 before Linux 4.13. Then only SLURM learns of a kill."""
+        return self._kills is not None
+
     def _examine(self, cgroup: JobCgroup, now: float) -> str:
         if kills := cgroup.oom_kills():
             return self._killed_by_node(cgroup, now) or (
