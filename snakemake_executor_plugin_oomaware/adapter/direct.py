@@ -6,8 +6,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from ..jobstep.cgroup import read_text
+from ..jobstep.container import with_holder
 from ..jobstep.direct import LONGEST_ARGUMENT, TMPDIR, DirectLaunch, File
 from ..policy.direct import JobTraits, obstacle
+from ..slurm.environment import not_passed_on
 from . import compat
 from .compat import CommandBuilder, ShellCall
 
@@ -35,6 +38,7 @@ class DirectLauncher:
             shared=frozenset(usage.item_to_choice() for usage in shared),
             source_caches=(f"{sources.cache_path}/", f"{sources.runtime_cache_path}/"),
             secrets={**secrets, **passed_on},
+            lost_variables=tuple(not_passed_on(os.environ, _set_since_start())),
         )
 
     def obstacle(self, job: Any, *, wanted: bool) -> str:
@@ -100,6 +104,8 @@ class DirectLauncher:
         try:
             values = dict(job.resources.items(), tmpdir=TMPDIR)
             call = self._builder.build(job, compat.with_values(job.resources, values))
+            if image := self._builder.container(job):
+                call = call._replace(command=with_holder(call.command, str(image)))
             for path in job.output:
                 _checksum(path, job)
         except Exception as error:  # the Snakefile's own code; the Snakemake in the job reports it
@@ -112,6 +118,12 @@ class DirectLauncher:
         """Snakemake's own, which it binds into a container if they exist here."""
         paths = getattr(self._workflow, "runtime_paths", ()) if self._builder.container(job) else ()
         return [os.path.abspath(path) for path in paths if os.path.exists(path)]
+
+
+def _set_since_start() -> list[str]:
+    """The variables that this process has set, which is to say its Snakefile."""
+    at_start = set(read_text("/proc/self/environ").split("\0"))
+    return [name for name, value in os.environ.items() if f"{name}={value}" not in at_start]
 
 
 def _flags(paths: Iterable[Any]) -> frozenset[str]:

@@ -26,7 +26,7 @@ from ..jobstep.leftovers import wait_for_writers
 from ..jobstep.outputs import note_markers
 from ..jobstep.relay import Relay
 from ..jobstep.spool import Ticket, add_note, read_ticket, say
-from . import compat
+from . import compat, containers
 from .grants import scaled, with_grant
 from .launch import Launch, read_launch
 
@@ -36,6 +36,7 @@ _MEMBER_OPTIONS = ("--mode=subprocess", "--force-use-threads", "--quiet", "progr
 def main(claim: str, notes: str, member: str | None = None) -> int:
     """With `member`, run only that target: a group gives `run:` and `shadow:` their own process."""
     gc.disable()  # imports leave next to no garbage, and looking for it is an eighth of the start
+    allocation.hide_step(os.environ)
     try:
         ticket = read_ticket(claim)
         if ticket is None:
@@ -113,15 +114,18 @@ class Work:
         note_markers(self._notes, compat.marker_files(job))
         add_note(self._notes, rule_started=time.time())
         outputs = [path for path in job.output if not compat.is_flagged(path, "pipe", "service")]
-        logs, threads = _as_written_by(job, job.log), _other_threads()
+        written, logs = _as_written_by(job, outputs), _as_written_by(job, job.log)
+        threads = _other_threads()
         try:
-            call()
+            with containers.held(job, written, logs):
+                call()
         except Exception as error:
             self._relay.note_failure(_exit_code(error), logs)
             raise
         if job.is_run:
             _join_new_threads(threads)
-        wait_for_writers(_as_written_by(job, outputs), logs)
+        wait_for_writers(written, logs)
+        nfs.renew(written)  # the rule may have written them from another node
         self.exit_if_stopped()  # before a cut-off output can go into `--cache`
 
     def spawn(self, job: Any) -> bool:
@@ -146,6 +150,7 @@ class Work:
     def _snakemake(self, launch: Launch) -> bool:
         compat.skip_idle_plugins()
         compat.install(self, cores=launch.cores, keep_updates=bool(launch.backups))
+        containers.install()
         return compat.run_snakemake(launch)
 
     def _save_backups(self) -> None:
@@ -182,7 +187,7 @@ def _clear_shadow(job: Any) -> None:
     """The folder is this attempt's own. Its logs are saved unless that would replace a file."""
     if job.shadow_dir:
         for log, shadowed in zip(job.log, _as_written_by(job, job.log), strict=True):
-            if not os.path.lexists(log):
+            if not nfs.exists(log):
                 with suppress(OSError):
                     shutil.move(shadowed, str(log))
         shutil.rmtree(job.shadow_dir, ignore_errors=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ..errors import UsageError
 from ..slurm.extra import parse_options, which_of
-from ..store.chains import CARRIED, Order
+from ..store.chains import Order
 from ..units import parse_minutes
 from . import terminal
 from .arguments import Exit, Subparsers, add_command
@@ -60,8 +60,7 @@ def run(args: argparse.Namespace) -> int:
 
     sbatch = _sbatch_options(args.sbatch_options, args.time)
     directory = str(check_options(args.snakemake))
-    carried = {name: os.environ[name] for name in CARRIED if name in os.environ}
-    order = Order(tuple(args.snakemake), sbatch, os.getcwd(), directory, args.mail, carried)
+    order = Order(tuple(args.snakemake), sbatch, os.getcwd(), directory, args.mail)
     started = submit(order, terminal.warn)
     if not isinstance(started, tuple):
         terminal.note(f"SLURM does not take the controller job: {started.words}.")

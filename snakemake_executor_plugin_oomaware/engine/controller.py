@@ -18,9 +18,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..model.attempts import Cause, SlurmStatus
+from ..model.attempts import Cause, LiveJob, SlurmStatus
 from ..reporting.failures import closing_summary, final_failures
-from ..slurm import controllers
+from ..slurm import controllers, environment
 from ..slurm.client import Slurm
 from ..slurm.commands import CommandError, Commands
 from ..slurm.extra import take
@@ -28,7 +28,7 @@ from ..slurm.messages import parse_messages
 from ..slurm.sbatch import Accepted, Refusal
 from ..slurm.values import ENDED, State
 from ..store import history, runs
-from ..store.chains import CARRIED, Chain, Controller
+from ..store.chains import Chain, Controller
 
 MAX_IDLE = 3  # controllers in a row without progress
 _PACKAGE = __package__.rpartition(".")[0]
@@ -45,7 +45,8 @@ _JOBS_LEFT = (
 def queue(chain: Chain, number: int, options: Sequence[str]) -> Accepted | Refusal:
     """Submit the chain's controller with this number."""
     command = [*_PYTHON, "-m", f"{_PACKAGE}.engine.controller", str(chain.folder), str(number)]
-    slurm = Slurm(Commands(), chain.order.cwd)
+    copy = environment.copy_for_controller(os.environ)
+    slurm = Slurm(Commands(), chain.order.cwd, job_environment=copy)
     return controllers.submit(slurm, command, options, chain.job_name, str(chain.log))
 
 
@@ -54,6 +55,15 @@ def idle_after(predecessor: Controller, progress: str, *, jobs_are_moving: bool)
     if progress != predecessor.progress or (jobs_are_moving and predecessor.handed_over):
         return 0
     return predecessor.idle + 1
+
+
+def runs_or_waits(job: LiveJob, status: SlurmStatus | None, chain_began: float) -> bool:
+    """Whether a job runs or waits. It has no status on another cluster, or if squeue failed."""
+    if status:
+        return controllers.is_moving(status)
+    if job.heard is None:
+        return job.submitted >= chain_began - _NOTICE_S  # an older one may be long gone
+    return time.time() - job.heard < _NOTICE_S
 
 
 class ControllerJob:
@@ -118,17 +128,17 @@ class ControllerJob:
         self._chain.release()
         if self._was_cancelled(predecessor.slurm_id, statuses.get(predecessor.slurm_id)):
             return f"Job {predecessor.slurm_id} was cancelled."
-        jobs = runs.live_jobs(runs.state_dir(self._chain.workdir))
+        began = self._chain.began
         moving = any(
-            controllers.is_moving(statuses[job.slurm_id])
-            if job.slurm_id in statuses
-            else time.time() - (job.heard or 0) < _NOTICE_S  # on another cluster, or in a pack
-            for job in jobs
+            runs_or_waits(job, statuses.get(job.slurm_id), began) for job in self._live_jobs()
         )
         progress = self._chain.progress
         idle = idle_after(predecessor, progress, jobs_are_moving=moving)
         self._note(progress=progress, idle=idle)
         return f"Nothing has progressed under {idle} controllers." if idle >= MAX_IDLE else ""
+
+    def _live_jobs(self) -> list[LiveJob]:
+        return runs.live_jobs(runs.state_dir(self._chain.workdir))
 
     def _was_cancelled(self, slurm_id: str, status: SlurmStatus | None) -> bool:
         """By a person, that is. SLURM may have forgotten the job, but has written in its log."""
@@ -141,12 +151,8 @@ class ControllerJob:
 
     def _run_snakemake(self) -> int | None:
         """Its exit code; None if it was killed for a hand-over."""
-        environment = {name: value for name, value in os.environ.items() if name not in CARRIED}
-        environment |= self._chain.order.carried
         command = [*_PYTHON, "-m", f"{_PACKAGE}.adapter.controlled", str(self._chain.folder)]
-        process = subprocess.Popen(
-            [*command, str(self._number)], env=environment, start_new_session=True
-        )
+        process = subprocess.Popen([*command, str(self._number)], start_new_session=True)
         try:
             self._note(pid=process.pid)
             asked = self._watch(process)
@@ -155,6 +161,10 @@ class ControllerJob:
                 os.killpg(process.pid, signal.SIGKILL)  # with its local rules
         if code := process.wait():
             time.sleep(2 * _TICK_S)  # SLURM's SIGTERM may have reached Snakemake before us
+        # Asked to hand over, Snakemake kills itself only while it waits for jobs. If SLURM has
+        # none of them, they wait to be submitted, as behind a limit on the user's jobs.
+        if asked and code == -signal.SIGKILL and not self._terminated and not self._live_jobs():
+            self._note(idle=0)
         return None if code and (self._terminated or (asked and code < 0)) else code
 
     def _watch(self, process: subprocess.Popen[bytes]) -> bool:
@@ -224,6 +234,9 @@ class ControllerJob:
 
 
 def main(folder: str, number: str) -> int | str:
+    environ = environment.in_controller(os.environ)
+    os.environ.clear()
+    os.environ.update(environ)
     chain = Chain.open(Path(folder))
     return ControllerJob(chain, int(number)).run() if chain else f"Can't read {folder}/order.json."
 

@@ -1,8 +1,9 @@
 """What SLURM's variables say of the allocation, and the srun calls that fit it."""
 
+import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 
 from .spool import Pulse, Ticket
 
@@ -13,8 +14,8 @@ _SRUN_OPTIONS = re.compile(
     r"SRUN_|SLURM_(NTASKS|NPROCS|NNODES|JOB_NUM_NODES|CPUS_PER_|TRES_|GPUS$|GPUS_PER_|GPU_|GRES"
     r"|MEM_|CPU_BIND|HINT|THREADS|DISTRIBUTION|EXACT|EXCLUSIVE|LABELIO|STD\w+MODE|EXIT_)"
 )
-# Of those, the ones that tools read to size themselves are put back inside the step.
-_READ_BY_TOOLS = re.compile(r"SLURM_(CPUS_PER_TASK|MEM_PER_\w+|GPUS|JOB_NUM_NODES)$")
+_SLURMS = ("SLURM_", "SLURMD_", "SRUN_")
+_OUTSIDE_STEP = "OOMAWARE_OUTSIDE_STEP"  # carries the job's own values of those past srun
 
 
 def describe(environ: Mapping[str, str], ticket: Ticket) -> Pulse:
@@ -72,15 +73,28 @@ def own_tmpdir(environ: Mapping[str, str], mounts: str) -> str | None:
 def as_step(
     command: list[str], environ: Mapping[str, str], node: str
 ) -> tuple[list[str], dict[str, str]]:
-    """One task that has all of this node's share, and lets the rule start steps beside it."""
-    restored = [f"{name}={value}" for name, value in environ.items() if _READ_BY_TOOLS.match(name)]
+    """One task that has all of this node's share, and lets the rule start steps beside it.
+
+    The command is to call `hide_step` first.
+    """
     srun = [*_SRUN, "--nodes=1", "--ntasks=1", f"--nodelist={node}", "--input=none"]
     spread = environ.get("SLURM_JOB_NUM_NODES", "1") != "1"
     if spread and "SLURM_GPUS" in environ and (gpus_here := environ.get("SLURM_GPUS_ON_NODE")):
         srun.append(f"--gpus={gpus_here}")  # or srun asks this node for the whole job's GPUs
-    env = ["/usr/bin/env", "-u", "SLURM_EXIT_ERROR", "SLURM_OVERLAP=1", *restored]
-    for_srun = _without_options(environ) | {"SLURM_EXIT_ERROR": str(EXIT_NO_STEP)}
-    return [*srun, *env, *for_env(command)], for_srun
+    own = {n: value for n, value in for_own_steps(environ).items() if n.startswith(_SLURMS)}
+    added = {"SLURM_EXIT_ERROR": str(EXIT_NO_STEP), _OUTSIDE_STEP: json.dumps(own)}
+    return [*srun, *command], _without_options(environ) | added
+
+
+def hide_step(environ: MutableMapping[str, str]) -> None:
+    """In a step from `as_step`, make SLURM's variables describe the whole job again.
+
+    The rule then sees what it would see without a step, and its own srun gets all of the tasks.
+    """
+    if outside := environ.pop(_OUTSIDE_STEP, None):
+        for name in [name for name in environ if name.startswith(_SLURMS)]:
+            del environ[name]
+        environ.update(json.loads(outside))
 
 
 def for_env(command: Sequence[str]) -> list[str]:

@@ -13,7 +13,7 @@ import time
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from . import allocation, nfs
+from . import allocation, container, nfs
 from .decoding import decode
 from .leftovers import wait_for_writers
 from .outputs import is_protected, note_markers, remove_outputs
@@ -70,6 +70,7 @@ class Failure(Exception):
 
 
 def main(claim: str, notes: str) -> int:
+    allocation.hide_step(os.environ)
     ticket = read_ticket(claim)
     try:
         if ticket is None:
@@ -150,7 +151,8 @@ class Runner:
     def _prepare(self) -> None:
         launch = self._launch
         files = [*launch.outputs, *launch.logs]
-        nfs.renew([*launch.inputs, *launch.markers, *(file.path for file in files)])
+        folders = {self._tmpdir, *launch.folders, *(os.path.dirname(f.path) for f in files)} - {""}
+        nfs.renew([*launch.inputs, *launch.markers, *folders, *(file.path for file in files)])
         self._await(launch.inputs, "input")
         self._fail_if_stopped()
         if protected := [file.path for file in launch.outputs if is_protected(file.path)]:
@@ -162,8 +164,8 @@ class Runner:
         self._began = time.time()
         for file in files:
             _remove_old(file)
-        for folder in {self._tmpdir, *launch.folders, *(os.path.dirname(f.path) for f in files)}:
-            if folder and not os.path.exists(folder):
+        for folder in folders:
+            if not os.path.exists(folder):
                 os.makedirs(folder, exist_ok=True)
 
     def _execute(self) -> None:
@@ -171,11 +173,17 @@ class Runner:
         environ = {name: text for name, text in os.environ.items() if name not in launch.unset_env}
         environ |= {name: self._localised(text) for name, text in launch.set_env.items()}
         add_note(self._notes, rule_started=time.time())
-        code = _call(launch.shell, self._localised(launch.command), environ)
+        command = self._localised(launch.command)
+        if container.has_holder(command):
+            with container.holding(self._ticket.written, self._ticket.logs) as prefix:
+                code = _call(launch.shell, prefix + command, environ)
+        else:
+            code = _call(launch.shell, command, environ)
         if code:
             self._relay.note_failure(code, self._ticket.logs)
             raise Failure(f"its command exited with {code}")
         wait_for_writers(self._ticket.written, self._ticket.logs)
+        nfs.renew(self._ticket.written)  # the rule may have written them from another node
 
     def _conclude(self) -> None:
         launch = self._launch

@@ -19,21 +19,30 @@ _MOST_NAMES = 20
 _daemons: set[int] = set()  # those that have had their time, so that no later rule waits again
 
 
-def wait_for_writers(outputs: Iterable[str], logs: Iterable[str] = ()) -> None:
+def wait_for_writers(
+    outputs: Iterable[str], logs: Iterable[str] = (), *, only_orphans: bool = False
+) -> None:
     """Call this when a rule's command has returned. It returns at once if nothing is left.
 
     It waits while an output is open for writing or keeps changing, for LOG_WAIT_S if only a log
     is open, and otherwise for GRACE_S, since a process may be about to open an output.
+    Pass `only_orphans` while the command's container is still there, and is waiting for us.
     """
-    if not (families := processes.families()):
+
+    def left() -> dict[int, set[int]]:
+        found = processes.families().items()
+        return {
+            root: all_ for root, all_ in found if not (only_orphans and processes.is_child(root))
+        }
+
+    if not (families := left()):
         return
     outputs = set(outputs)
     files = {os.path.realpath(path): path for path in (*logs, *outputs)}
     versions = list(map(_version, outputs))
-    last_output = last_write = began = time.monotonic()
+    last_output = last_write = now = 0.0  # only our pauses count: SLURM may suspend the job
     announced: set[str] = set()
     while families:
-        now = time.monotonic()
         held = {
             path: pid
             for root, pid, path in _writers(families, files)
@@ -54,8 +63,9 @@ def wait_for_writers(outputs: Iterable[str], logs: Iterable[str] = ()) -> None:
             if not orphans or now - last_write >= GRACE_S:
                 _daemons.update(orphans)
                 return
-        time.sleep(min(1.0, 0.01 + (now - began) / 10))
-        families = processes.families()
+        time.sleep(pause := min(1.0, 0.01 + now / 10))
+        now += pause
+        families = left()
 
 
 def end_leftovers() -> bool:

@@ -17,6 +17,7 @@ class Node:
         self.cgroup = JobCgroup.find()
         self.watch = Watch(os.environ, self.cgroup)
         self.terminated = False  # the job has been sent SIGTERM
+        processes.mark_offspring()
         self._signals = processes.listen(signal.SIGCHLD)
 
     def sleep(self, seconds: float) -> set[int]:

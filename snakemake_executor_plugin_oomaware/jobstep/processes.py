@@ -1,6 +1,8 @@
 """Finding, measuring and ending processes through /proc."""
 
 import os
+import re
+import resource
 import signal
 import time
 from collections.abc import Callable
@@ -9,6 +11,11 @@ from contextlib import suppress
 from .cgroup import JobCgroup, read_text
 
 PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+HOLDER_MARK = "oomaware-holder"  # in the command line of the shell that keeps a container alive
+_CONTAINER = re.compile(r"(Apptainer|Singularity) runtime parent")
+_CONTAINERS_HELPER = re.compile(r"appinit|sinit|gocryptfs|squashfuse\w*|fuse2fs|fuse-overlayfs")
+_SHELLS = ("bash", "sh")
+_RLIMIT_LOCKS = 10  # Linux has ignored this limit since 2.4.25
 _KILL_WAIT_S = 10.0
 _PARENT, _GROUP, _BORN = 1, 2, 19  # fields of /proc/PID/stat, counted from after the name
 
@@ -31,7 +38,8 @@ def offspring() -> set[int]:
 def families() -> dict[int, set[int]]:
     """The offspring, by the child or orphan from which each descends.
 
-    An orphan is younger than this process, part of its job, and adopted by one of its ancestors.
+    An orphan is younger than this process, part of its job, and adopted by one of its ancestors
+    or by the init process of a container.
     """
     me, cgroup = os.getpid(), JobCgroup.find()
     age = (int(_stat(me)[_BORN]), me)
@@ -42,13 +50,38 @@ def families() -> dict[int, set[int]]:
     }
     children = _children(younger)
     adopters = _ancestors(me) if younger else set()
-    found = {}
+    roots = set()
     for pid, fields in younger.items():
         parent = int(fields[_PARENT])
         orphan = parent in adopters and (cgroup is not None or _in_this_job(pid, fields))
         if parent == me or orphan:
-            found[pid] = {pid, *_below(pid, children)}
-    return found
+            roots.add(pid)
+    for pid in filter(_is_init, list(children)):
+        if pid in younger:  # its oldest child is the container's command
+            oldest = min(children[pid], key=lambda child: (int(younger[child][_BORN]), child))
+            if roots & _ancestors(pid):
+                roots.update(set(children[pid]) - {oldest})
+                children[pid] = [oldest]
+    return {pid: {pid, *_below(pid, children)} for pid in roots}
+
+
+def mark_offspring() -> None:
+    """Make what this process starts known as the job's, even where there is no cgroup.
+
+    The mark is a resource limit, as a daemon may leave its process group and clear its environment.
+    """
+    with suppress(OSError, ValueError):
+        if mark := _mark():
+            resource.setrlimit(_RLIMIT_LOCKS, (mark, resource.getrlimit(_RLIMIT_LOCKS)[1]))
+
+
+def without_containers(pids: set[int]) -> set[int]:
+    """Less what only runs a container. A signal would end it, or be passed on a second time."""
+    commands = {pid: read_text(f"/proc/{pid}/cmdline") for pid in pids}
+    runtimes = {pid for pid in pids if _CONTAINER.match(commands[pid])}
+    holders = {pid for pid in pids if f"\0: {HOLDER_MARK};" in commands[pid]}
+    helpers = {pid for pid in pids if runtimes and _CONTAINERS_HELPER.fullmatch(_program(pid))}
+    return pids - runtimes - holders - helpers
 
 
 def is_child(pid: int) -> bool:
@@ -57,7 +90,21 @@ def is_child(pid: int) -> bool:
 
 def name(pid: int) -> str:
     """Such as `gzip (1234)`."""
-    return f"{read_text(f'/proc/{pid}/comm').strip() or 'process'} ({pid})"
+    return f"{_program(pid) or 'process'} ({pid})"
+
+
+def _program(pid: int) -> str:
+    return read_text(f"/proc/{pid}/comm").strip()
+
+
+def _is_init(pid: int) -> bool:
+    """Whether it is the first process of a pid namespace below this one."""
+    return bool(re.search(r"^NSpid:.*\d\t1$", read_text(f"/proc/{pid}/status"), re.MULTILINE))
+
+
+def _mark() -> int:
+    job = os.environ.get("SLURM_JOB_ID", "")
+    return (1 << 40) + int(job) if job.isdecimal() else 0
 
 
 def _ancestors(pid: int) -> set[int]:
@@ -68,9 +115,12 @@ def _ancestors(pid: int) -> set[int]:
 
 
 def _in_this_job(pid: int, fields: list[str]) -> bool:
-    """Without a cgroup. A daemon leaves its process group, but keeps its environment."""
+    """Without a cgroup. What a rule's own srun starts has no mark, but has the job's id."""
     if int(fields[_GROUP]) == os.getpgrp():
         return True
+    with suppress(OSError):
+        if resource.prlimit(pid, _RLIMIT_LOCKS)[0] == (_mark() or None):
+            return True
     job = os.environ.get("SLURM_JOB_ID")
     return bool(job) and f"SLURM_JOB_ID={job}" in read_text(f"/proc/{pid}/environ").split("\0")
 
@@ -106,6 +156,15 @@ def handles(pid: int, number: int) -> bool:
     """Whether the process has a handler for this signal, or blocks it to wait for it."""
     masks = _fields(f"/proc/{pid}/status", "SigCgt", "SigBlk")
     return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+
+
+def only_traps_exit(pid: int, number: int) -> bool:
+    """Whether it seems to be a shell that catches the signal only to run its EXIT trap and die.
+
+    With such a trap, bash catches every deadly signal, also those that no script asks for.
+    """
+    named = signal.Signals(number).name.removeprefix("SIG") in read_text(f"/proc/{pid}/cmdline")
+    return _program(pid) in _SHELLS and handles(pid, signal.SIGVTALRM) and not named
 
 
 def needed_mb(pid: int) -> float:

@@ -13,7 +13,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from . import processes
+from . import nfs, processes
 from .cgroup import JobCgroup
 from .leftovers import end_leftovers, wait_for_writers
 from .spool import Ticket, add_note, is_claimed, read_notes
@@ -31,6 +31,7 @@ class Relay:
         self._terminated = False
 
     def start(self) -> None:
+        processes.mark_offspring()
         # Signals reach the pipe whichever handler is set, also once Snakemake sets its own.
         threading.Thread(target=self._relay, args=(processes.listen(),), daemon=True).start()
         add_note(self._notes, pid=os.getpid())
@@ -50,6 +51,7 @@ class Relay:
         if exit_code:
             add_note(self._notes, rule_exit_code=exit_code)
         wait_for_writers((), logs)
+        nfs.renew(logs)
         for path in filter(os.path.isfile, logs):
             with suppress(OSError), open(path, "rb") as file:
                 file.seek(max(0, os.path.getsize(path) - _LOG_TAIL_BYTES))
@@ -95,13 +97,17 @@ class Relay:
         everyone = processes.offspring()  # where SLURM signals all, the shell may be gone already
         if not everyone:  # the rule is a `run:` block in this process, or has yet to start
             os._exit(128 + signal.SIGTERM)
-        for pid in everyone:
+        for pid in processes.without_containers(everyone) or everyone:
             processes.send(pid, signal.SIGTERM)
 
 
 def _pass_on(number: int) -> None:
     """Signal only the processes with a handler, if there are any: it would kill their shell."""
-    everyone = processes.descendants(os.getpid())
+    everyone = processes.without_containers(processes.descendants(os.getpid()))
     expecting = {pid for pid in everyone if processes.handles(pid, number)}
+    # Such a shell may be the only one that does handle it, with a trap in a script's file.
+    expecting = {
+        pid for pid in expecting if not processes.only_traps_exit(pid, number)
+    } or expecting
     for pid in expecting or everyone:
         processes.send(pid, number)

@@ -35,6 +35,7 @@ class JobTraits:
     node_resources: tuple[str, ...] = ()  # those that it uses and that only its node can work out
     source_caches: tuple[str, ...] = ()
     secrets: Mapping[str, str] = field(default_factory=dict)  # environment variables
+    lost_variables: tuple[str, ...] = ()  # the Snakefile sets them, and sbatch won't pass them on
     # Known once the command has been worked out:
     command: str = ""
     error: str = ""
@@ -59,6 +60,8 @@ def obstacle(job: JobTraits) -> str:
         return "only Snakemake can write to the database of --persistence-backend"
     if job.node_resources:
         return f"its resource {job.node_resources[0]} is worked out on the node"
+    if job.lost_variables:
+        return f"the Snakefile sets ${job.lost_variables[0]}, which a job does not inherit"
     if job.error:
         return f"its command could not be worked out on the submit host ({job.error})"
     if _UNDECIDED in job.command:

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from ..model.attempts import SlurmStatus
 from ..model.request import Request
 from . import sbatch
-from .commands import CommandError, Commands, without_enclosing_job
+from .commands import CommandError, Commands
+from .environment import without_enclosing_job
 from .sbatch import Accepted, Refusal, Submission, Trouble
 from .script import script
 from .status import SACCT_FORMAT, SQUEUE_FORMAT, parse_sacct, parse_squeue

@@ -11,19 +11,14 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from throttler import Throttler
 
+from .environment import without_enclosing_job
+
 QUERY_TIMEOUT_S = 60.0
 _STATUS_CHECKS = ("squeue", "sacct")
 _LOOK_S = 0.2  # how soon a wait notices `abort_queries`
 
 # These silently filter or reshape an answer.
 _MEDDLING = ("SQUEUE_", "SACCT_", "SINFO_", "SCANCEL_", "SCONTROL_", "SLURM_TIME_FORMAT")
-# These say how to reach the cluster. All other SLURM_* variables in a job describe that job.
-_CONNECTION = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET"}
-# These would take from sbatch a decision that must be ours. SLURM_CLUSTERS becomes a flag.
-_OVERRULING = (
-    *("SBATCH_WAIT", "SBATCH_ARRAY_INX", "SBATCH_ERROR", "SBATCH_INPUT", "SBATCH_CLUSTERS"),
-    *("SLURM_CLUSTERS", "SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU"),
-)
 
 
 class CommandError(Exception):
@@ -38,16 +33,6 @@ class CommandError(Exception):
 
 class Abandoned(CommandError):
     """The run is ending, and would not wait for the answer. It says nothing about SLURM."""
-
-
-def without_enclosing_job(environ: Mapping[str, str]) -> dict[str, str]:
-    """The environment, less what an enclosing SLURM job put there or sbatch must not obey."""
-    inherited = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_") if "SLURM_JOB_ID" in environ else ()
-    return {
-        name: value
-        for name, value in environ.items()
-        if name not in _OVERRULING and (name in _CONNECTION or not name.startswith(inherited))
-    }
 
 
 class Commands:

@@ -5,9 +5,9 @@ Each chain has a folder, which the commands, the controllers and their Snakemake
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -19,8 +19,6 @@ from . import runs
 from .ledger import Ledger
 
 _T = TypeVar("_T")
-# A controller job does not get these as the user has them, but its Snakemake must.
-CARRIED = ("TMPDIR", "SBATCH_CLUSTERS", "SLURM_CLUSTERS")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +30,6 @@ class Order:
     cwd: str
     directory: str  # Snakemake's, before any `workdir:`
     mail: str | None = None  # "": to SLURM's default address
-    carried: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

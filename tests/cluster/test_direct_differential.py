@@ -211,8 +211,8 @@ CONDA = """
 APPTAINER = """
     #!/bin/bash
     [ "$1" != --version ] || { echo apptainer version 1.3.0; exit; }
-    export CONTAINER="${*:1:$#-1}"
-    exec "${@: -3}"
+    until [[ $1 == *.sif ]]; do export CONTAINER="$CONTAINER $1"; shift; done
+    exec "${@:2}"
 """
 SOFTWARE = {
     "plain": "",

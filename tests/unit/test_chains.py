@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+import time
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -10,7 +11,7 @@ import pytest
 
 from snakemake_executor_plugin_oomaware import cli
 from snakemake_executor_plugin_oomaware.engine import unattended
-from snakemake_executor_plugin_oomaware.engine.controller import idle_after
+from snakemake_executor_plugin_oomaware.engine.controller import idle_after, runs_or_waits
 from snakemake_executor_plugin_oomaware.model.attempts import SlurmStatus
 from snakemake_executor_plugin_oomaware.model.cluster import Cluster, Partition
 from snakemake_executor_plugin_oomaware.slurm.controllers import is_moving
@@ -81,12 +82,26 @@ def test_what_counts_as_progress(progress, moving, handed_over, idle):
         ("PENDING", "Priority", True),
         ("PENDING", "QOSMaxJobsPerUserLimit", True),
         ("PENDING", "JobHeldUser", False),
-        ("PENDING", "PartitionDown", False),
+        ("PENDING", "PartitionDown", True),
+        ("PENDING", "Nodes required for job are DOWN, DRAINED or reserved", True),
+        ("PENDING", "AReasonOfALaterRelease", True),
+        ("PENDING", "DependencyNeverSatisfied", False),
         ("FAILED", "", False),
     ],
 )
 def test_which_jobs_are_moving(state, reason, moving):
     assert is_moving(SlurmStatus("7", state, reason)) == moving
+
+
+@pytest.mark.parametrize(
+    ("submitted_ago", "heard_ago", "waits"),
+    [(9000, None, True), (90000, None, False), (90000, 5, True), (9000, 5000, False)],
+)
+def test_a_job_that_squeue_does_not_list_may_wait_elsewhere(submitted_ago, heard_ago, waits):
+    now = time.time()
+    job = Mock(submitted=now - submitted_ago, heard=heard_ago and now - heard_ago)
+
+    assert runs_or_waits(job, None, chain_began=now - 10000) == waits
 
 
 @pytest.mark.parametrize(

@@ -40,8 +40,13 @@ def test_what_would_shape_the_step_reaches_the_tool_but_not_srun():
 
     argv, seen_by_srun = allocation.as_step(["tool", "a b"], environ, "n1")
 
-    assert seen_by_srun.keys() == {"SLURM_JOB_ID", "SLURM_CONF", "PATH", "SLURM_EXIT_ERROR"}
-    assert "SLURM_CPUS_PER_TASK=2" in argv and argv[-2:] == ["tool", "a b"]
+    assert argv[-2:] == ["tool", "a b"] and seen_by_srun["SLURM_CONF"] == "/etc/x"
+    assert not seen_by_srun.keys() & {"SLURM_NTASKS", "SLURM_CPUS_PER_TASK", "SRUN_ERROR"}
+
+    in_step = seen_by_srun | slurm(NTASKS=1, STEP_ID=0, MPI_TYPE="none")
+    allocation.hide_step(in_step)
+
+    assert in_step == allocation.for_own_steps(environ)
 
 
 @pytest.mark.parametrize("sign", ["=", ":"])  # read from source: 23.11 writes a colon

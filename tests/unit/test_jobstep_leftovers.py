@@ -12,12 +12,14 @@ from snakemake_executor_plugin_oomaware.jobstep import processes
 
 JOB = """
 import subprocess, sys
-from jobstep import leftovers
+from jobstep import leftovers, processes
+processes.mark_offspring()
 leftovers.GRACE_S, leftovers.LOG_WAIT_S = float(sys.argv[2]), 1.5
 subprocess.run(["bash", "-c", sys.argv[1]], check=True)
 leftovers.wait_for_writers(["out", "folder", "both", "/dev/null"], ["log", "folder/log", "both"])
 assert leftovers.end_leftovers()
 """
+UNTIL_LEFT = "until [ -e left ]; do sleep 0.05; done"
 
 
 @pytest.fixture
@@ -27,7 +29,7 @@ def job(tmp_path):
         return subprocess.run(
             [sys.executable, "-I", "-S", "-c", prelude + JOB, command, str(grace_s)],
             cwd=tmp_path,
-            env={**os.environ, "SLURM_JOB_ID": str(tmp_path)},
+            env={**os.environ, "SLURM_JOB_ID": str(tmp_path.stat().st_ino)},
             start_new_session=True,
             capture_output=True,
             text=True,
@@ -44,6 +46,12 @@ def test_a_late_writer_finishes_and_is_named(job, tmp_path, path):
 
     assert (tmp_path / path).read_text() == "END\n"
     assert f"still has {path.partition('/')[0]} open for writing" in log
+
+
+def test_a_writer_is_found_without_its_process_group_and_environment(job, tmp_path):
+    job("exec 3>out; setsid env -i sh -c 'touch left; sleep 1; echo END >&3' & " + UNTIL_LEFT)
+
+    assert (tmp_path / "out").read_text() == "END\n"
 
 
 def test_a_filter_that_has_yet_to_open_its_output_is_waited_for(job, tmp_path):

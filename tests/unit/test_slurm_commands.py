@@ -13,7 +13,6 @@ from snakemake_executor_plugin_oomaware.slurm.commands import (
     Abandoned,
     CommandError,
     Commands,
-    without_enclosing_job,
 )
 from snakemake_executor_plugin_oomaware.tracking.attempt import SlurmJob
 from snakemake_executor_plugin_oomaware.tracking.background import Threads
@@ -93,13 +92,6 @@ def test_the_users_filters_never_reach_a_query(monkeypatch):
         monkeypatch.setenv(name, "meddling")
 
     assert "meddling" not in Commands().run(["env"])
-
-
-def test_an_enclosing_jobs_variables_are_dropped_but_not_the_way_to_the_cluster():
-    kept = {"SLURM_CONF": "/x", "SBATCH_ACCOUNT": "lab", "PATH": "/bin"}
-    job = {"SLURM_JOB_ID": "1", "SLURM_MEM_PER_CPU": "9", "SRUN_CPUS_PER_TASK": "1"}
-
-    assert without_enclosing_job(kept | job) == kept
 
 
 def test_a_banner_does_not_turn_too_late_into_a_failure(slurm, fake):
