@@ -8,6 +8,8 @@ from tests.cluster import workloads
 from tests.cluster.workloads import attempts, lines, outcomes, sizes
 from tests.lab import Site
 
+pytestmark = pytest.mark.cached_fs
+
 
 @pytest.fixture(autouse=True)
 def programs(project):
@@ -62,15 +64,6 @@ def test_each_attempt_is_one_job_and_sees_its_own_size(project, both_ways):
     assert (
         "work: memory, 3 times in 1 job, at up to 1200 MB; 1 finished with 1600 MB" in result.output
     )
-
-
-def test_without_retries_the_message_says_how_to_allow_them(project):
-    one_rule(project, "python hog.py 600 3; touch {output}", retries=0)
-
-    result = project.snakemake(ok=False)
-
-    assert "pass --retries 3" in result.output
-    assert lines(project) == ["400"]
 
 
 @pytest.mark.core
@@ -143,21 +136,27 @@ def test_a_hanging_parent_is_gone_before_the_retry_starts(project, both_ways, fl
 
 
 @pytest.mark.core
-@pytest.mark.parametrize(
-    "swallowed",
-    [
-        "python hog.py 500 3 || true",
-        "set +o pipefail; python hog.py 500 3 | cat",
-        "srun python hog.py 500 3 || true",
-    ],
-)
-def test_a_swallowed_kill_fails_the_job_and_keeps_no_output(project, both_ways, swallowed):
-    one_rule(project, f"echo partial > {{output}}; {swallowed}", retries=0)
+def test_a_swallowed_kill_fails_the_job_and_keeps_no_output(project, both_ways):
+    project.snakefile("""
+        SWALLOWED = {
+            "or": "python hog.py 500 3 || true",
+            "pipe": "set +o pipefail; python hog.py 500 3 | cat",
+            "step": "srun python hog.py 500 3 || true",
+        }
+        rule all:
+            input: expand("out/{how}", how=SWALLOWED)
+        rule work:
+            output: "out/{how}"
+            params: lambda wildcards: SWALLOWED[wildcards.how]
+            resources: mem_mb=400, runtime=5
+            shell: "echo partial > {output}; {params}"
+    """)
 
-    result = project.snakemake(ok=False)
+    result = project.snakemake("--keep-going", "--oomaware-learn=off", ok=False)
 
-    assert "out of memory" in result.output
-    assert not project.exists("out")
+    assert outcomes(project) == ["oom"] * 3
+    assert "pass --retries 3" in result.output
+    assert list(project.path.glob("out/*")) == []
 
 
 @pytest.mark.cgroups
