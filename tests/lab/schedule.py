@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.lab.site import Site
+
 LAYERS = ("vm", "cluster", "browser", "unit")  # the longest first, so that workers end together
 # With --matrix, core tests also run on each of these sites with this Snakemake.
 MATRIX = (("bookworm", "oldest"), ("overmemorykill", "9.6.1"))
@@ -22,7 +24,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def pytest_itemcollected(item: pytest.Function) -> None:
     if _layer(item) in ("cluster", "vm"):
         item.add_marker(_layer(item))
-    if _shares_a_fixture(item):  # each worker would set it up again
+    if _shares_a_fixture(item) or _shares_a_site(item):  # each worker would set it up again
         item.add_marker(pytest.mark.xdist_group("-".join([item.path.stem, *_setup(item)])))
 
 
@@ -48,3 +50,10 @@ def _slow(item: pytest.Function) -> bool:
 
 def _shares_a_fixture(item: pytest.Function) -> bool:
     return any(found[-1].scope == "module" for found in item._fixtureinfo.name2fixturedefs.values())
+
+
+def _shares_a_site(item: pytest.Function) -> bool:
+    """Whether its whole module asks for a site that needs a cluster of its own."""
+    module = item.getparent(pytest.Module)
+    marker = module.get_closest_marker("site") if module else None
+    return bool(marker and marker.args and marker.args[0].bare != Site())
