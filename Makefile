@@ -39,7 +39,7 @@ demo: venv
 
 bench: venv
 	$(LAB) prepare trixie incumbent
-	$(BIN)/python -m tests.benchmarks.compare
+	$(BIN)/python -m tests.benchmarks.compare $(MEASURES)
 
 # All that CI downloads, side by side.
 prepare: venv

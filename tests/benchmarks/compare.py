@@ -15,6 +15,7 @@ from tests.lab import Cluster, Site
 SITE = Site(slurm_conf=("MaxJobCount=50000",))
 MEASURES = {
     "races": races.against_the_incumbent,
+    "caches": races.cost_of_caches,
     "allocation": races.where_the_allocation_goes,
     "reaction": races.kill_to_sbatch,
     "calls": races.commands_for_sixty_jobs,

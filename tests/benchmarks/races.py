@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from contextlib import closing
+from dataclasses import replace
 from statistics import mean, median
 
 from snakemake_executor_plugin_oomaware.jobstep.cgroup import node_oom_kills
@@ -19,6 +20,7 @@ CHAIN = f"""
         resources: mem_mb=1000, runtime=5
         shell: "touch {{output}}"
 """
+CHAIN_OF_FOLDERS = CHAIN.replace(".txt", "/out.txt")
 GREEDY = """
     rule work:
         output: "out"
@@ -86,6 +88,28 @@ def against_the_incumbent(cluster, repeats):
             if each := [result[unit] for result in results[race, contender]]:
                 all_of_them = ", ".join(f"{value:.1f}" for value in each)
                 yield f"{title}: {contender}", f"{mean(each):.1f} {unit} ({all_of_them})"
+
+
+def cost_of_caches(cluster, repeats):
+    """The two kinds of run take turns, so that a change in the machine's load hits both."""
+    for contender in (OURS, DIRECT):
+        turns = [[new_folders(cluster, contender, s) for s in (30, 0)] for _ in range(repeats)]
+        cached, local = (median(column) for column in zip(*turns, strict=True))
+        yield (
+            f"{LINKS} jobs in a row, each with a new folder: {contender}",
+            f"{cached:.1f} s with 30 s caches, {local:.1f} s without: {cached / local:.2f}x",
+        )
+
+
+def new_folders(cluster, contender, cache_s):
+    cluster.equip(replace(cluster.site, cached_fs=cache_s))
+    with closing(Project(cluster)) as project:
+        cluster.equip(cluster.site.bare)  # for later projects
+        project.snakefile(CHAIN_OF_FOLDERS)
+        began = time.monotonic()
+        snakemake(project, contender)
+        assert project.exists(f"{LINKS}/out.txt")
+        return time.monotonic() - began
 
 
 def where_the_allocation_goes(cluster, repeats):
