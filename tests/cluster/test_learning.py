@@ -207,22 +207,22 @@ def test_a_scout_goes_first_and_the_rest_are_sized_from_it(project):
     assert "--oomaware-scouts" in result.output
 
 
-def test_a_heap_that_rises_with_the_attempt_is_learned_and_survives_an_edit(project):
-    rule = """
+def test_only_a_job_s_own_past_starts_it_with_a_later_attempt_s_heap(project):
+    project.snakefile("""
         rule work:
-            output: "out"
+            output: "{sample}.out"
             resources:
                 mem_mb=lambda wildcards, attempt: attempt * 400,
                 heap=lambda wildcards, attempt: attempt * 300,
                 oom_exit_codes=3,
             shell:
-                "echo {resources.mem_mb} {resources.heap} >> runs; "
-                "test {resources.heap} -ge 600 || exit 3; touch out%s"
-    """
-    project.snakefile(rule % "")
-    project.snakemake("--retries=1")
-    project.snakefile(rule % " # edited")
+                "echo {wildcards.sample} {resources.mem_mb} {resources.heap} >> runs; "
+                "[[ {wildcards.sample} = small || {resources.heap} -ge 600 ]] || exit 3; "
+                "touch {output}"
+    """)
+    project.snakemake("a.out", "b.out", "--retries=1")
+    project.write("runs", "")
 
-    project.snakemake("--force", "--retries=0")
+    project.snakemake("a.out", "small.out", "--force", "--retries=0")
 
-    assert lines(project) == ["400 300", "800 600", "800 600"]
+    assert sorted(lines(project)) == ["a 800 600", "small 400 300"]

@@ -20,6 +20,8 @@ from snakemake_executor_plugin_oomaware.policy.sizing.planner import (
 from snakemake_executor_plugin_oomaware.policy.sizing.scouts import Scouts
 from snakemake_executor_plugin_oomaware.store.history.lines import decode, encode
 
+NOW = 1_800_000_000.0
+
 
 def rising(step):
     return lambda attempt: attempt * step
@@ -112,6 +114,7 @@ class Site:
             asked_mb=plan.declared.request.node_mem_mb,
             mem_mb=mem_mb,
             runtime=request.runtime,
+            submitted=NOW,
             slurm_id="1",
             sizing=plan.sizing,
             launch=spec.launch,
@@ -208,25 +211,103 @@ def test_growth_and_learning_count_the_cpus_that_were_granted():
     assert Site(cpus=4).runs(2, job(mem=250, per="cpu"), needs(1090)) == [[1000, 2000], [1200]]
 
 
-def test_a_job_starts_with_the_values_that_passed_and_keeps_its_retries():
-    def java(plan, granted_mb):
-        return {"peak_mb": 500} if plan.declared.other_resources["heap"] > 400 else tool_error(70)
+def java(plan, granted_mb):
+    return {"peak_mb": 500} if plan.declared.other_resources["heap"] > 400 else tool_error(70)
 
-    site, spec = Site(), job(mem=rising(400), heap=rising(280), follows_mem=False)
+
+def with_heap(sample=0, **changes):
+    return job(sample, **{"mem": rising(400), "heap": rising(280), "follows_mem": False} | changes)
+
+
+def test_a_job_starts_with_the_values_that_passed_and_keeps_its_retries():
+    site, spec = Site(), with_heap()
     assert site.runs(5, spec, java) == [[400, 800]] + [[800]] * 4
     assert (site.end.attempt, site.end.values_of) == (1, 2)
     assert site.sizes(spec, needs(10**6)) == [800, 1200, 1600, 2000]
 
 
-def test_siblings_get_the_values_that_passed_also_while_they_wait():
-    def java(plan, granted_mb):
-        return {"peak_mb": 500} if plan.declared.other_resources["heap"] > 400 else tool_error(70)
+@pytest.mark.parametrize("learn", ["raise", "fit"])
+def test_siblings_change_only_memory_and_time_also_of_a_job_that_waits(learn):
+    site = Site(SizingOptions(learn=learn))
+    *early, late = (with_heap(n, threads=rising(1)) for n in range(4))
+    waiting = site.planner.first(late, 1)
+    for spec in early:
+        site.sizes(spec, needs(700))
+    for plan in site.planner.resize(late, waiting), site.new_run().planner.first(late, 1):
+        assert (plan.values_of, plan.declared, plan.request.threads) == (1, late.at(1), 1)
+        assert plan.request.mem_mb > 700
+
+
+@pytest.mark.parametrize(
+    ("changes", "values_of"),
+    [
+        ({}, 2),
+        ({"code": "edited"}, 1),
+        ({"input": 99.9}, 1),
+        ({"input": 100.1}, 1),
+        ({"inputs": {"reads": NOW + 1}}, 1),
+        ({"mem": rising(4000)}, 1),
+        ({"runtime": 900}, 1),
+        ({"threads": 2}, 1),
+    ],
+    ids=str,
+)
+def test_later_values_are_only_for_the_very_job_that_ran_out(changes, values_of):
+    site, same = Site(), {"input": 100.0123456789, "inputs": {"reads": NOW - 1}}
+    site.sizes(with_heap(**same), java)
+    assert site.new_run().planner.first(with_heap(**same | changes), 1).values_of == values_of
+
+
+@pytest.mark.parametrize("origin", [{"project": "/theirs"}, {"imported": "benchmarks"}], ids=str)
+def test_records_from_elsewhere_give_no_later_values(origin):
+    theirs, ours = Site(project="/ours"), Site(project="/ours")
+    theirs.sizes(with_heap(), java)
+    for record in theirs.ran:
+        ours.remember(replace(record, **origin))
+    assert ours.planner.first(with_heap(), 1).values_of == 1
+
+
+def test_a_success_with_values_that_siblings_once_gave_a_job_is_not_repeated():
+    earlier, site = Site(), Site()
+    earlier.runs(2, with_heap(), java)
+    [success] = earlier.ran
+    site.remember(success)
+    assert (success.sizing.values_of, site.planner.first(with_heap(), 1).values_of) == (2, 1)
+
+
+OOM, FAILED, TIMEOUT = ({"outcome": cause} for cause in (Cause.OOM, Cause.FAILED, Cause.TIMEOUT))
+
+
+@pytest.mark.parametrize(
+    ("ends", "values_of"),
+    [
+        ([OOM, TIMEOUT], 3),
+        ([FAILED], 1),
+        ([FAILED, OOM], 1),
+        ([OOM, FAILED], 2),
+        ([OOM | {"loading": True}], 1),
+    ],
+)
+def test_a_job_skips_only_the_attempts_at_which_it_ran_out(ends, values_of):
+    site = Site()
+    site.sizes(with_heap(), lambda plan, _: [*ends, {}][plan.attempt - 1])
+    assert site.new_run().planner.first(with_heap(), 1).values_of == values_of
+
+
+def test_a_kill_at_a_lowered_size_earns_no_later_values():
+    site, ends = fitting(), iter([OOM, FAILED, {}])
+    site.sizes(with_heap("small"), needs(100))
+    assert site.sizes(with_heap(), lambda *_: next(ends))[:2] == [200, 400]
+    assert site.new_run().planner.first(with_heap(), 1).values_of == 1
+
+
+def test_errors_that_a_later_heap_cures_do_not_drive_memory_up():
+    def small_java(plan, granted_mb):
+        return java(plan, granted_mb) | {"peak_mb": 70}
 
     site = Site()
-    *early, late = (job(n, mem=800, heap=rising(280), follows_mem=False) for n in range(3))
-    waiting = site.planner.first(late, 1)
-    assert [site.sizes(spec, java) for spec in early] == [[800, 800]] * 2
-    assert site.planner.resize(late, waiting).values_of == 2
+    specs = [with_heap(n % 6, code=f"v{n // 6}", follows_mem=True) for n in range(18)]
+    assert [site.sizes(spec, small_java) for spec in specs] == [[400, 800]] * 18
 
 
 def test_a_limit_of_the_tool_s_own_is_named_instead_of_doubling_for_ever():

@@ -83,7 +83,6 @@ class Bounds:
     failures: int = 0  # times that it ran out since it last passed
     by_tool: bool = False  # the tool itself failed at `too_little`, which no peak need show
     doubtful: bool = False  # and perhaps at a limit of its own; a later success would tell
-    values_of: int = 1  # the attempt whose threads and other resources it needed to pass
     low_runs: tuple[float, ...] = ()  # the latest measurements, if well below the rest
 
     @classmethod
@@ -98,7 +97,7 @@ class Bounds:
         size, used = max(size or asked or 0, 0), max(used, 0)
         if record.outcome is Cause.SUCCESS:
             enough = size or (resource.padded(used) if used else 0)
-            return bounds(measured=used, enough=enough, values_of=sizing.values_of or 1)
+            return bounds(measured=used, enough=enough)
         size = size or math.ceil(used)
         if record.outcome is resource.cause and not (record.loading and resource is MEMORY):
             doubtful = at_own_limit(record.by_tool, sizing.follows_mem, used, size)
@@ -124,13 +123,12 @@ class Bounds:
                 failures=old.failures + new.failures,
                 by_tool=new.by_tool if new.too_little >= old.too_little else old.by_tool,
                 doubtful=new.doubtful if new.too_little else old.doubtful,
-                values_of=old.values_of,
             )
         is_low = 0 < new.measured < WELL_BELOW * max(old.measured, old.too_little)
         settled = old.enough and not old.failures and not old.by_tool
         low_runs = (*old.low_runs, new.measured) if is_low and settled else ()
         if len(low_runs) >= LOW_RUNS:
-            return replace(new, measured=max(low_runs), values_of=1)
+            return replace(new, measured=max(low_runs))
         holds = old.too_little < new.enough
         return replace(
             new,
@@ -157,6 +155,11 @@ class Bounds:
     @property
     def is_telling(self) -> bool:
         return bool(self.enough or (self.too_little and not self.doubtful))
+
+    @property
+    def tool_gave_up(self) -> bool:
+        """The tool reported a lack of memory although it had at least the Snakefile's value."""
+        return self.by_tool and self.too_little >= (self.asked or 0)
 
     @property
     def is_measured(self) -> bool:

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from statistics import median_low
+from typing import NamedTuple
 
 from ...model.attempts import AttemptRecord, Cause, Identity
 from ...model.job import LaunchKind
@@ -20,6 +20,7 @@ from .evidence import (
     Resource,
     input_ratio,
 )
+from .later_values import LaterValues
 from .siblings import WITNESSES, Siblings
 
 RECENT_JOBS = 200
@@ -32,12 +33,21 @@ BLIND_STEP = 3
 _Key = tuple[str, tuple[tuple[str, str], ...]]  # the project, unless it is ours, and the wildcards
 
 
+class _Selection(NamedTuple):
+    """Which of a rule's jobs are evidence for one job, and how to read their sizes."""
+
+    band: int | None  # only jobs whose Snakefile value is near this; None for all
+    overhead: int  # what this job's kind of launch adds to its peak
+    tool_errors: bool  # whether jobs count whose tool gave up by itself
+
+
 class Learner:
     """The evidence on every rule. Without a `project`, all records count as this project's."""
 
     def __init__(self, project: str = "") -> None:
         self._project = project
         self._rules: dict[tuple[str, Resource], _Rule] = {}
+        self.later_values = LaterValues()
         self._killed_loading_mb = 0
         self.loading: Advice | None = None  # the least memory for a job that loads the Snakefile
 
@@ -50,7 +60,10 @@ class Learner:
         for resource in RESOURCES:
             rule = self._rule(record.job, resource)
             rule.observe(_key(record.job, foreign), record, typical=typical)
-        if not (foreign or record.imported or record.launch == LaunchKind.DIRECT):
+        if foreign or record.imported:
+            return
+        self.later_values.observe(record)
+        if record.launch != LaunchKind.DIRECT:
             self._observe_loading(record)
 
     def observe_running(self, job: Identity, resource: Resource, so_far: Bounds) -> bool:
@@ -58,11 +71,18 @@ class Learner:
         return self._rule(job, resource).observe_running(_key(job), so_far)
 
     def about(
-        self, job: Identity, resource: Resource, launch: str = LaunchKind.SNAKEMAKE
+        self,
+        job: Identity,
+        resource: Resource,
+        launch: str = LaunchKind.SNAKEMAKE,
+        *,
+        tool_errors: bool = True,
     ) -> "JobEvidence":
+        """Without `tool_errors`, jobs whose tool gave up by itself are left out."""
         rule, overhead = self._rule(job, resource), resource.overhead(launch)
         own = rule.own(job)
-        return JobEvidence(job, resource, rule, overhead, own and own.with_overhead(overhead))
+        own = own.with_overhead(overhead) if own and (tool_errors or not own.tool_gave_up) else None
+        return JobEvidence(job, resource, rule, _Selection(None, overhead, tool_errors), own)
 
     def may_raise(self, job: Identity, resource: Resource) -> bool:
         return self._rule(job, resource).may_raise or bool(self.loading and resource is MEMORY)
@@ -99,7 +119,7 @@ class _Rule:
         self._recent: defaultdict[str, dict[_Key, Bounds]] = defaultdict(dict)  # by version
         self._versions: dict[str, None] = {}  # this project's, the latest last
         self._overruling: set[str] = set()  # versions that proved smaller than those before
-        self._summaries: dict[tuple[str, int | None, int, int], Siblings | None] = {}
+        self._summaries: dict[tuple[str, _Selection, int], Siblings | None] = {}
 
     def observe(self, key: _Key, record: AttemptRecord, *, typical: bool) -> None:
         self._running.pop(key, None)
@@ -149,13 +169,13 @@ class _Rule:
         earlier = [version for version in self._versions if version not in (code, IMPORTED)]
         return earlier[-1] if earlier else IMPORTED if self._recent[IMPORTED] else None
 
-    def recent(self, version: str, band: int | None, overhead: int) -> dict[_Key, Bounds]:
-        return _alike(self._recent[version], band, overhead)
+    def recent(self, version: str, selection: _Selection) -> dict[_Key, Bounds]:
+        return _selected(self._recent[version], selection)
 
-    def siblings(self, version: str, band: int | None, overhead: int, step: int) -> Siblings | None:
-        if (key := (version, band, overhead, step)) not in self._summaries:
-            ended = list(self.recent(version, band, overhead).values())
-            running = list(_alike(self._running, band, overhead).values())
+    def siblings(self, version: str, selection: _Selection, step: int) -> Siblings | None:
+        if (key := (version, selection, step)) not in self._summaries:
+            ended = list(self.recent(version, selection).values())
+            running = list(_selected(self._running, selection).values())
             summary = Siblings.of(self.resource, ended, step, running) if ended else None
             self._summaries[key] = summary
         return self._summaries[key]
@@ -188,7 +208,7 @@ class JobEvidence:
     job: Identity
     resource: Resource
     _rule: _Rule
-    _overhead: int
+    _selection: _Selection
     _own: Bounds | None
 
     def first(self, asked: int | None, *, lower: bool, default: int | None = None) -> Advice | None:
@@ -208,7 +228,7 @@ class JobEvidence:
         """The size after running out at `failed`, or None to ask for `planned`."""
         own, step = self._own, self._step(lower)
         band = _band(own.asked if own else asked)
-        recent = self._rule.recent(self.job.code, band, self._overhead)
+        recent = self._rule.recent(self.job.code, self._selection._replace(band=band))
         recent.pop(_key(self.job), None)
         others = list(recent.values())
         larger = [each for each in others if (each.need or each.too_little + 1) > failed]
@@ -229,21 +249,12 @@ class JobEvidence:
         seen = self._rule.defaults
         return seen.get(cpus) or expected or min(seen.values(), default=None)
 
-    def values_of(self) -> int:
-        """The attempt with whose values it passed, or else most of its siblings did."""
-        if self._own and self._own.enough:
-            return self._own.values_of
-        version = self._rule.prior(self.job.code) or self.job.code
-        recent = self._rule.recent(version, None, self._overhead).values()
-        passed = [bounds.values_of for bounds in recent if bounds.enough]
-        return median_low(passed) if len(passed) >= WITNESSES else 1
-
     def expected(self) -> float | None:
         """What it is likely to use, without headroom."""
         if self._own and self._own.is_measured and self._same_input(self._own):
             return self._own.need
         for version in self._versions():
-            siblings = self._rule.siblings(version, None, self._overhead, STEP)
+            siblings = self._rule.siblings(version, self._selection, STEP)
             if siblings and siblings.measured:
                 return siblings.need(self.job.input_mb) * siblings.beyond(self.job.input_mb)
         return None
@@ -290,7 +301,7 @@ class JobEvidence:
         known = {
             version: siblings
             for version in self._versions()
-            if (siblings := self._rule.siblings(version, band, self._overhead, step))
+            if (siblings := self._rule.siblings(version, self._selection._replace(band=band), step))
         }
         for siblings in known.values():
             if advice := siblings.above(written, self.job.input_mb):
@@ -326,10 +337,14 @@ def _blind_retry(others: list[Bounds], failed: int) -> Advice | None:
     return Advice(BLIND_STEP * failed, reason)
 
 
-def _alike(jobs: dict[_Key, Bounds], band: int | None, overhead: int) -> dict[_Key, Bounds]:
-    """Without the jobs that the Snakefile itself sizes very differently."""
+def _selected(jobs: dict[_Key, Bounds], selection: _Selection) -> dict[_Key, Bounds]:
+    band, overhead, tool_errors = selection
     near = {asked for asked in {each.asked for each in jobs.values()} if _near(_band(asked), band)}
-    return {key: each.with_overhead(overhead) for key, each in jobs.items() if each.asked in near}
+    return {
+        key: each.with_overhead(overhead)
+        for key, each in jobs.items()
+        if each.asked in near and (tool_errors or not each.tool_gave_up)
+    }
 
 
 def _key(job: Identity, project: str = "") -> _Key:

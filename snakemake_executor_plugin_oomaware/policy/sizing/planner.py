@@ -122,9 +122,6 @@ class Planner:
         """Another plan for an attempt that has not started, if it is worth a call to SLURM."""
         if not plan.resizable:
             return None
-        if not plan.last and self._starting_values(job, plan.attempt) > plan.values_of:
-            first = self.first(job, plan.attempt)
-            return first if isinstance(first, Plan) else None
         wishes: dict[Resource, Advice | None] = dict(plan.wishes)
         for resource in RESOURCES:
             if self._options.learn != "off" and self._has_say(job, plan, resource):
@@ -353,17 +350,26 @@ class Planner:
 
     def _starting_values(self, job: JobSpec, attempt: int) -> int:
         """More memory is no use to a job whose own limit or threads were what it lacked."""
-        now, then = job.at(attempt), job.at(max(job.declared))
-        if self._options.learn == "off" or not now:
+        if self._options.learn == "off" or not (job.at(1) and _others_change(job, attempt)):
             return attempt
-        if then and then.other_resources == now.other_resources:
-            return attempt
-        return _nearest(job, self._about(job, MEMORY).values_of(), attempt)
+        earned = self._learner.later_values.attempt_for(job, self._values(job, 1).request)
+        return _nearest(job, earned, attempt)
+
+    def _evidence(self, job: JobSpec, plan: Plan, resource: Resource) -> JobEvidence:
+        """A tool's error says nothing about memory where a later attempt's values may cure it.
+
+        Else each job would be raised, fail at its tool's limit all the same, and raise the next.
+        """
+        counts = plan.values_of > plan.attempt or not _others_change(job, plan.values_of)
+        return self._learner.about(job.identity, resource, job.launch, tool_errors=counts)
 
     def _advice(self, job: JobSpec, plan: Plan, resource: Resource) -> Advice | None:
         if not self._learns(plan.declared, resource):
             return None
-        request, evidence = _floored(job, plan.declared.request), self._about(job, resource)
+        request, evidence = (
+            _floored(job, plan.declared.request),
+            self._evidence(job, plan, resource),
+        )
         asked = resource.of(request)
         written = asked or self._written(job, plan, resource)
         lower = self._lowers(job, plan.declared, resource) and plan.values_of == plan.attempt
@@ -387,7 +393,7 @@ class Planner:
         lower = self._lowers(job, plan.declared, resource)
         if failed < (asked or 0) and resource not in plan.lowered:
             lower = False
-        return self._about(job, resource).retry(asked, failed, planned, lower=lower)
+        return self._evidence(job, plan, resource).retry(asked, failed, planned, lower=lower)
 
     def _written(self, job: JobSpec, plan: Plan, resource: Resource) -> int | None:
         """What the job gets if we change nothing: the Snakefile's value, or the site's default."""
@@ -416,6 +422,12 @@ class Planner:
 def _floored(job: JobSpec, request: Request) -> Request:
     floor = job.launch.floor_mb
     return request.with_node_mem(floor) if (MEMORY.of(request) or floor) < floor else request
+
+
+def _others_change(job: JobSpec, attempt: int) -> bool:
+    """Whether threads or a resource other than memory and time may differ in a later attempt."""
+    now, last = job.at(attempt), job.at(max(job.declared))
+    return now is not None and (last is None or last.other_resources != now.other_resources)
 
 
 def _nearest(job: JobSpec, wanted: int, least: int) -> int:

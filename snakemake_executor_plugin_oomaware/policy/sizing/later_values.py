@@ -1,0 +1,82 @@
+"""When a job may start with the threads and other resources of a later attempt.
+
+Those values can choose a method, and so change what the job computes. A job therefore skips only
+attempts at which it has itself run out, with the code, inputs and resources that it has now.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from ...model.attempts import AttemptRecord, Cause, Identity, Sizing
+from ...model.job import JobSpec
+from ...model.request import Request
+
+
+class _Setup(NamedTuple):
+    """What a job ran with at its first attempt."""
+
+    code: str
+    input_mb: float | None
+    mem_mb: int | None
+    runtime: int | None
+    cpus: int | None
+
+    @classmethod
+    def recorded(cls, record: AttemptRecord, sizing: Sizing) -> Self:
+        job = record.job
+        return cls(job.code, job.input_mb, record.asked_mb, sizing.asked_runtime, sizing.asked_cpus)
+
+    @classmethod
+    def wanted(cls, job: Identity, request: Request) -> Self:
+        return cls(job.code, job.input_mb, request.node_mem_mb, request.runtime, request.node_cpus)
+
+
+@dataclass(slots=True)
+class _Tries:
+    """A job's attempts since it last ran out with the values of attempt 1."""
+
+    setup: _Setup
+    began: float
+    ran_out_up_to: int = 1  # it has run out with the values of this attempt and all before it
+    passed_with: int = 1
+
+
+class LaterValues:
+    """Give it this project's own records, oldest first."""
+
+    def __init__(self) -> None:
+        self._tries: dict[tuple[str, frozenset[tuple[str, str]]], _Tries] = {}
+
+    def observe(self, record: AttemptRecord) -> None:
+        if not (sizing := record.sizing):
+            return
+        key, values_of = _key(record.job), sizing.values_of or record.attempt
+        ran_out = _ran_out_by_itself(record, sizing)
+        if ran_out and values_of == 1:
+            self._tries[key] = _Tries(_Setup.recorded(record, sizing), record.submitted)
+        elif (tries := self._tries.get(key)) and tries.setup.code == record.job.code:
+            if ran_out and values_of == tries.ran_out_up_to + 1:
+                tries.ran_out_up_to = values_of
+            elif record.outcome is Cause.SUCCESS:
+                tries.passed_with = values_of
+
+    def attempt_for(self, job: JobSpec, first: Request) -> int:
+        """The attempt whose values the job may start with. `first` is attempt 1's request."""
+        tries = self._tries.get(_key(job.identity))
+        if tries is None or tries.setup != _Setup.wanted(job.identity, first):
+            return 1
+        if any(changed > tries.began for changed in job.inputs.values()):
+            return 1
+        return min(tries.passed_with, tries.ran_out_up_to + 1)
+
+
+def _ran_out_by_itself(record: AttemptRecord, sizing: Sizing) -> bool:
+    """Not at a size that we had lowered, and not before the rule's work began."""
+    if sizing.lowered or record.loading:
+        return False
+    timed_out = record.outcome is Cause.TIMEOUT and not sizing.lowered_runtime
+    return timed_out or record.outcome is Cause.OOM
+
+
+def _key(job: Identity) -> tuple[str, frozenset[tuple[str, str]]]:
+    return job.rule, frozenset(job.wildcards.items())
