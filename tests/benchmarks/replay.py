@@ -7,8 +7,12 @@ exceeds its size, costs size x runtime x --fail-frac, and is retried at once in 
 policy sees the attempts that have ended and how long the running ones have taken, but never the
 peak of a job that runs or was killed.
 
+Waiting jobs start in the order in which they were submitted. One that is resized is cancelled and
+submitted again, and so loses its turn. A round of resizing costs one scancel, and one sbatch for
+each rule and new request.
+
 The last line is JSON: allocated over needed GB-hours (geometric mean of the traces), OOM kills per
-100 jobs (their mean), and the like for time limits, resizing and the time that it all took.
+100 jobs (their mean), and the like for time limits, lost turns, calls and the time it all took.
 """
 
 import argparse
@@ -17,7 +21,7 @@ import heapq
 import json
 import math
 import random
-from collections import defaultdict, deque
+from collections import Counter, deque
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean, geometric_mean
@@ -41,6 +45,11 @@ LEAST_REQUEST_MB = 128
 RETRIES = 20
 POLL_S = 30
 DRIFT = 0.05
+SUMMED_UP_BY = {  # the other figures by their mean
+    "allocated_over_needed": geometric_mean,
+    "time_limits_shrink": geometric_mean,
+    "most_lost_turns": max,
+}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -56,7 +65,9 @@ class Score:
     kills_per_100: float
     time_limits_shrink: float | None  # the sum of those asked for over the sum of ours
     timeouts_per_100: float | None
-    resize_calls_per_1000: float  # one for each set of jobs that go from one size to another
+    lost_turns_per_100: float
+    most_lost_turns: int  # by one job
+    resize_calls_per_1000: float  # of scancel and sbatch
     hours: float
 
 
@@ -96,8 +107,8 @@ class Replay:
         options = SizingOptions(learn="fit", fit_runtime=args.fit_runtime)
         self.args, self.planner = args, Planner(options, learner, lambda _: placer)
         self.scouts = Scouts(args.scouts, None, self.planner.needs_scouts)
-        self.queue: deque[Job] = deque()
-        self.waiting: defaultdict[str, dict[Job, Plan]] = defaultdict(dict)  # by rule
+        self.queue: dict[Job, Plan] = {}  # the next to start comes first
+        self.lost_turns = Counter[Job]()
         self.running: list[tuple[float, int, float, Job, Plan, Cause]] = []  # by end
         self.now = self.next_poll = self.allocated = 0.0
         self.attempts = self.minutes = self.calls = 0
@@ -112,8 +123,8 @@ class Replay:
             self.submit()
             self.resize()
             while self.queue and len(self.running) < self.args.width:
-                job = self.queue.popleft()
-                self.start(job, self.waiting[job.spec.identity.rule].pop(job))
+                job = next(iter(self.queue))
+                self.start(job, self.queue.pop(job))
             in_flight -= self.end_one()
         asked = sum(job.spec.at(1).request.runtime or 0 for job in jobs)
         return Score(
@@ -121,23 +132,31 @@ class Replay:
             100 * self.ends[Cause.OOM] / len(jobs),
             asked / self.minutes if asked else None,
             100 * self.ends[Cause.TIMEOUT] / len(jobs) if asked else None,
+            100 * self.lost_turns.total() / len(jobs),
+            max(self.lost_turns.values(), default=0),
             1000 * self.calls / len(jobs),
             self.now / 3600,
         )
 
     def submit(self) -> None:
         for job in self.scouts.release(self.now):
-            self.waiting[job.spec.identity.rule][job] = self.planner.first(job.spec, 1)
-            self.queue.append(job)
+            self.queue[job] = self.planner.first(job.spec, 1)
 
     def resize(self) -> None:
-        for rule in self.planner.rules_to_resize():
-            waiting, calls = self.waiting[rule], set()
-            for job, plan in waiting.items():
-                if resized := self.planner.resize(job.spec, plan):
-                    waiting[job] = resized
-                    calls.add((plan.request, resized.request))
-            self.calls += len(calls)
+        if not (rules := self.planner.rules_to_resize()):
+            return
+        arrays: dict[tuple[str, Request], dict[Job, Plan]] = {}
+        for job, plan in self.queue.items():
+            rule = job.spec.identity.rule
+            if rule in rules and (resized := self.planner.resize(job.spec, plan)):
+                arrays.setdefault((rule, resized.request), {})[job] = resized
+        for array in arrays.values():
+            for job, plan in array.items():
+                del self.queue[job]
+                self.queue[job] = plan
+                self.lost_turns[job] += 1
+        if arrays:
+            self.calls += 1 + len(arrays)
 
     def start(self, job: Job, plan: Plan) -> None:
         request, cause, seconds = plan.request, Cause.SUCCESS, job.runtime_s
@@ -225,8 +244,7 @@ def main() -> None:
     overall = {}
     for name in asdict(scores[0]):
         if figures := [x for score in scores if (x := getattr(score, name)) is not None]:
-            is_ratio = name in ("allocated_over_needed", "time_limits_shrink")
-            overall[name] = round((geometric_mean if is_ratio else fmean)(figures), 3)
+            overall[name] = round(SUMMED_UP_BY.get(name, fmean)(figures), 3)
     print(json.dumps(overall))
 
 

@@ -46,28 +46,6 @@ def test_twelve_alike_jobs_pay_for_the_lesson_once(project):
     assert sizes(project)[-1] == 500
 
 
-@pytest.mark.site(ONE_CPU)
-@pytest.mark.parametrize("in_place", [True, pytest.param(False, marks=pytest.mark.slow)])
-def test_pending_siblings_are_raised_before_they_fail(project, in_place):
-    if not in_place:
-        project.wrap(
-            "scontrol", '[ "$1" != update ] || { echo denied >&2; exit 1; }; exec $REAL "$@"'
-        )
-    siblings(project, 6, "mem_mb=400")
-
-    project.snakemake("--retries=1")
-
-    kills = outcomes(project).count("oom")
-    assert kills <= 3  # two show the need, and a third has started by then
-    passed = [a for a in attempts(project) if a["outcome"] == "success"]
-    for attempt in passed:  # those that still wait after a success come down towards its peak
-        assert 500 < attempt["mem_mb"] <= 800
-        assert lines(project, f"out/{attempt['wildcards']['i']}") == [str(attempt["mem_mb"])]
-    spared = [a for a in passed if a["attempt"] == 1]
-    first_array = project.jobs()[0].id.partition("_")[0]
-    assert {a["slurm_id"].partition("_")[0] == first_array for a in spared} == {in_place}
-
-
 def test_fit_lowers_a_request_and_a_kill_at_its_size_uses_no_retry(project):
     siblings(project, 1, "mem_mb=3000", "python hog.py $(cat need)")
     project.write("need", "50")
@@ -185,16 +163,22 @@ def test_a_logger_plugin_hears_of_failures_and_of_the_summary(project):
 
 
 @pytest.mark.site(ONE_CPU)
-def test_waiting_jobs_are_lowered_in_place_and_see_their_grant(project):
+def test_waiting_jobs_are_lowered_with_one_scancel_and_one_sbatch(project):
     seen = "echo {resources.mem_mb} $SLURM_MEM_PER_NODE >> runs"
-    siblings(project, 5, "mem_mb=3000", f"{seen}; python hog.py 50 2")
+    gate = "mkdir first || until [ -e go ]; do sleep 0.2; done"
+    siblings(project, 6, "mem_mb=3000", f"{seen}; {gate}")
+    project.log_calls()
 
-    project.snakemake("--oomaware-learn=fit")
+    run = project.start("--oomaware-learn=fit")
+    wait_until(lambda: project.calls("scancel"), 240, "the waiting jobs to be withdrawn")
+    project.write("go", "")
+    run.wait()
 
-    grants = [line.split() for line in lines(project)]
-    assert all(told == granted for told, granted in grants)
-    assert grants[0][0] == "3000" and int(grants[-1][0]) < 1000
-    assert len({job.id.partition("_")[0] for job in project.jobs()}) == 1
+    told, granted = zip(*(map(int, line.split()) for line in lines(project)), strict=True)
+    assert told == granted and len(granted) == 6
+    assert granted[0] == 3000 and max(granted[2:]) < 1000  # the second may have started in time
+    assert [len(project.calls(name)) for name in ("sbatch", "scancel")] == [2, 1]
+    assert not any("update" in call for call in project.calls("scontrol"))
 
 
 def test_a_scout_goes_first_and_the_rest_are_sized_from_it(project):

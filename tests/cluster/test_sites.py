@@ -13,6 +13,7 @@ PLUGIN = """
     local where, per_node, per_cpu = job.partition, job.min_mem_per_node, job.min_mem_per_cpu
     if where == "nickname" then job.partition = "main" end
     if where == "bytime" then job.qos = job.time_limit > 10 and "day" or "minutes" end
+    if where == "bysize" then job.qos = per_node > 500 and "day" or "modest" end
     if where == "percpu" and per_node then return refuse("no --mem, please") end
     if where == "bycores" and (per_node or per_cpu) then return refuse("take more cores") end
     if where == "capped" and per_node > 650 then return refuse("too large for us") end
@@ -23,7 +24,7 @@ SITE = Site(
     job_submit=PLUGIN,
     partitions=(
         Partition("main", "Default=YES"),
-        *(Partition(name) for name in ("bytime", "percpu", "bycores", "capped")),
+        *(Partition(name) for name in ("bytime", "bysize", "percpu", "bycores", "capped")),
         Partition("whole", "OverSubscribe=EXCLUSIVE", nodes="n2"),
         Partition("quick", "MaxTime=10", nodes="n1"),
         Partition("slow", nodes="n1"),
@@ -32,9 +33,10 @@ SITE = Site(
 RECORDS = (
     "add qos minutes MaxWall=10",
     "add qos day MaxWall=1440",
+    "add qos modest MaxTRESPerJob=mem=500 MaxJobsPerUser=1",
     "add qos share Flags=Relative MaxTRESPerUser=mem=40",
     "add qos crowded MaxSubmitJobsPerAccount=2",
-    "modify user labuser set QOS=minutes,day,share,crowded DefaultQOS=minutes",
+    "modify user labuser set QOS=minutes,day,modest,share,crowded DefaultQOS=minutes",
 )
 GRANTED = "$((${{SLURM_MEM_PER_NODE:-0}} + ${{SLURM_MEM_PER_CPU:-0}} * SLURM_CPUS_ON_NODE))"
 
@@ -209,3 +211,24 @@ def test_rationed_status_checks_hold_up_nothing_else(project):
 
     assert len(project.calls("sbatch")) == 3
     assert len(project.calls("squeue") + project.calls("sacct")) <= 1
+
+
+def test_a_waiting_job_that_is_raised_gets_the_qos_for_its_new_size(project):
+    workloads.install(project)
+    project.snakefile("""
+        rule work:
+            output: "out/{i}"
+            resources: slurm_partition="bysize", mem_mb=400, runtime=5
+            shell:
+                "echo $SLURM_JOB_QOS {resources.mem_mb} $SLURM_MEM_PER_NODE >> runs; "
+                "python hog.py 500; touch {output}"
+    """)
+    project.log_calls()
+
+    project.snakemake(*(f"out/{i}" for i in range(5)), "--retries=1", *QUICK)
+
+    runs = [line.split() for line in lines(project)]
+    assert all(told == granted for _, told, granted in runs)
+    assert all((qos == "modest") == (granted == "400") for qos, _, granted in runs)
+    assert workloads.outcomes(project).count("oom") < 5
+    assert not any("update" in call for call in project.calls("scontrol"))

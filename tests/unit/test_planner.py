@@ -12,6 +12,7 @@ from snakemake_executor_plugin_oomaware.policy.placement.placer import Placer
 from snakemake_executor_plugin_oomaware.policy.sizing.learn import Learner
 from snakemake_executor_plugin_oomaware.policy.sizing.planner import (
     Allocated,
+    Ceiling,
     Plan,
     Planner,
     SizingOptions,
@@ -368,7 +369,59 @@ def test_waiting_jobs_go_down_and_up_again_but_not_for_little():
         assert site.planner.rules_to_resize() == {"work"}
         plan = site.planner.resize(late, plan) or plan
         sizes.append(plan.request.mem_mb)
-    assert sizes[:3] == [1250, 1250, 1100] and 3000 < sizes[3] < 8000
+    assert sizes[:3] == [1250] * 3 and 3000 < sizes[3] < 8000
+
+
+@pytest.mark.parametrize(
+    ("mem", "peak", "size"),
+    [(1900, 1000, 1250), (1800, 1000, None), (700, 100, 200), (650, 100, None)],
+)
+def test_a_job_loses_its_turn_only_to_save_a_third_and_500_mb(mem, peak, size):
+    site, late = fitting(), job("late", mem=mem)
+    plan = site.planner.first(late, 1)
+    site.sizes(job(mem=mem), needs(peak))
+    resized = site.planner.resize(late, plan)
+    assert (resized and resized.request.mem_mb) == size
+    assert site.planner.first(late, 1).request.mem_mb < mem
+
+
+@pytest.mark.parametrize(("runtime", "limit"), [(240, 60), (200, None)])
+def test_a_job_loses_its_turn_only_for_a_quarter_of_its_time_limit(runtime, limit):
+    site, late = Site(SizingOptions(fit_runtime=True)), job("late", runtime=runtime)
+    plan = site.planner.first(late, 1)
+    site.sizes(job(runtime=runtime), needs(minutes=5))
+    resized = site.planner.resize(late, plan)
+    assert (resized and resized.request.runtime) == limit
+
+
+@pytest.mark.parametrize(("larger", "raised"), [(2, False), (5, True)])
+def test_a_job_loses_its_turn_for_more_memory_only_at_a_real_risk(larger, raised):
+    site, late = Site(), job("late", mem=4000)
+    plan = site.planner.first(late, 1)
+    for sample, peak_mb in enumerate([3900] * 30 + [4100] * larger):
+        site.sizes(job(sample, mem=4000), needs(peak_mb))
+    assert site.planner.first(late, 1).request.mem_mb > 4000
+    assert bool(site.planner.resize(late, plan)) == raised
+
+
+def test_a_job_keeps_its_turn_if_a_ceiling_leaves_it_as_it_is():
+    site = Site(SizingOptions(mem_ceilings=(Ceiling(400, "--oomaware-max-mem"),)))
+    plan = site.planner.first(job("late"), 1)
+    for sample in range(3):
+        site.sizes(job(sample), needs(700))
+    assert site.planner.resize(job("late"), plan) is None
+
+
+def test_jobs_with_inputs_of_all_sizes_are_resized_once_and_into_few_arrays():
+    site = fitting()
+    specs = [job(f"late{n}", mem=16000, input=1000 + n) for n in range(1000)]
+    plans = [site.planner.first(spec, 1) for spec in specs]
+    for mb in range(1000, 2001, 100):
+        site.sizes(job(mb, mem=16000, input=mb), needs(2 * mb))
+    plans = list(map(site.planner.resize, specs, plans))
+    assert 5 < len({plan.request for plan in plans}) < 30
+    site.sizes(job("more", mem=16000, input=1500), needs(3050))
+    assert not any(map(site.planner.resize, specs, plans))
 
 
 def test_waiting_jobs_are_looked_at_ever_more_rarely():

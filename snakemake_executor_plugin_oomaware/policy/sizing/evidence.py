@@ -27,7 +27,6 @@ class Resource:
     margin: float  # a job's own measurement is multiplied by this
     grain: int  # the least headroom, and the finest step of sizes
     least: int  # no padded size is smaller
-    slack: float  # a waiting job is resized only by more than this factor
 
     def of(self, request: Request) -> int | None:
         if self is TIME:
@@ -55,8 +54,8 @@ class Resource:
         return self.rounded(max(need * self.margin, need + self.grain, self.least), coarseness=0.1)
 
 
-MEMORY = Resource("memory", "MB", Cause.OOM, margin=1.1, grain=50, least=0, slack=1.1)
-TIME = Resource("time", "min", Cause.TIMEOUT, margin=3, grain=5, least=10, slack=1.5)
+MEMORY = Resource("memory", "MB", Cause.OOM, margin=1.1, grain=50, least=0)
+TIME = Resource("time", "min", Cause.TIMEOUT, margin=3, grain=5, least=10)
 RESOURCES = (MEMORY, TIME)
 
 

@@ -25,7 +25,7 @@ class Allocated:
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
+class FailedAttempt:
     cause: Cause
     request: Request
     had: Allocated
@@ -42,6 +42,10 @@ class Failure:
 
     def size(self, resource: Resource) -> int:
         return (self.had.mem_mb if resource is MEMORY else self.had.runtime) or 0
+
+    def ran_out_of(self, resource: Resource) -> bool:
+        """False also if it did, but at an unknown size."""
+        return self.cause == resource.cause and bool(self.size(resource))
 
     def kept(self, resource: Resource, because: str) -> Advice | None:
         size = resource.of(self.request)

@@ -48,7 +48,7 @@ class Learner:
         self._project = project
         self._rules: dict[tuple[str, Resource], _Rule] = {}
         self.later_values = LaterValues()
-        self._killed_loading_mb = 0
+        self.killed_loading_mb = 0
         self.loading: Advice | None = None  # the least memory for a job that loads the Snakefile
 
     def observe(self, record: AttemptRecord, *, typical: bool = True) -> None:
@@ -94,13 +94,13 @@ class Learner:
 
     def _observe_loading(self, record: AttemptRecord) -> None:
         if record.outcome is Cause.OOM and record.loading:
-            if (killed := record.mem_mb or 0) > self._killed_loading_mb:
+            if (killed := record.mem_mb or 0) > self.killed_loading_mb:
                 reason = f"a job ran out of {killed} MB while the Snakefile was still loading"
-                self._killed_loading_mb, self.loading = killed, Advice(STEP * killed, reason)
+                self.killed_loading_mb, self.loading = killed, Advice(STEP * killed, reason)
         elif self.loading and record.outcome is Cause.SUCCESS and record.peak_mb:
-            if record.peak_mb < WELL_BELOW * self._killed_loading_mb:
-                self._killed_loading_mb, self.loading = 0, None
-            elif self._killed_loading_mb < (size := MEMORY.padded(record.peak_mb)):
+            if record.peak_mb < WELL_BELOW * self.killed_loading_mb:
+                self.killed_loading_mb, self.loading = 0, None
+            elif self.killed_loading_mb < (size := MEMORY.padded(record.peak_mb)):
                 self.loading = replace(self.loading, size=min(size, self.loading.size))
 
 
@@ -248,6 +248,16 @@ class JobEvidence:
         """What the site gives a job that asks for nothing. What was seen beats the `expected`."""
         seen = self._rule.defaults
         return seen.get(cpus) or expected or min(seen.values(), default=None)
+
+    def risk(self, asked: int | None, size: int, failed: int = 0) -> float:
+        """The chance that the job runs out of `size`, given that it has run out of `failed`."""
+        if self._own and self._own.outgrown >= size:
+            return 1.0
+        selection = self._selection._replace(band=_band(asked))
+        known = (self._rule.siblings(version, selection, STEP) for version in self._versions())
+        return max(
+            (each.risk(size, failed, self.job.input_mb) for each in known if each), default=0
+        )
 
     def expected(self) -> float | None:
         """What it is likely to use, without headroom."""

@@ -1,15 +1,15 @@
 """What the planner is told, and what it answers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
 
 from ...model.attempts import Cause, Sizing
 from ...model.job import Declared
 from ...model.request import Request
 from .ceilings import Ceiling
-from .evidence import MEMORY, TIME, Advice, Resource
-from .failures import Failure
+from .evidence import MEMORY, RESOURCES, TIME, Advice, Resource
+from .failures import FailedAttempt
 
 RETRYABLE = frozenset({Cause.OOM, Cause.TIMEOUT, Cause.GPU_OOM, Cause.FAILED, Cause.LOST})
 
@@ -41,7 +41,7 @@ class Plan:
     ran_out: Mapping[Resource, int] = field(default_factory=dict)  # last, in this run
     refused: Mapping[Resource, int] = field(default_factory=dict)
     ceilings: Mapping[Resource, int] = field(default_factory=dict)
-    last: Failure | None = None  # the attempt before this one
+    last: FailedAttempt | None = None  # the attempt before this one
     resizable: bool = True  # not once the site has refused a size of ours
     interruptions: int = 0
     follows_mem: bool = True
@@ -50,6 +50,12 @@ class Plan:
     def is_retry(self) -> bool:
         """A resubmission that used no retry is none: the Snakefile's first values still stand."""
         return self.last is not None and self.attempt > 1
+
+    def after(self, last: FailedAttempt) -> Self:
+        """This plan with its failure noted, from which the next one is made."""
+        ran_out = {each: last.size(each) for each in RESOURCES if last.ran_out_of(each)}
+        ran_out = {**self.ran_out, **ran_out}
+        return replace(self, last=last, ran_out=ran_out, refused={}, resizable=True)
 
     def had(self, resource: Resource) -> int:
         """In the attempt before this one; 0 if there was none."""

@@ -1,7 +1,7 @@
 """What a set of jobs of one rule says about the next one."""
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -69,6 +69,7 @@ class Siblings:
     guessed: bool  # the level comes from a job that has not passed yet
     runner_up: float  # the second largest need
     proven: int  # the largest size at which a covered job passed
+    needs: Sequence[float]  # for each job, ascending
     outgrown: Sequence[int]  # for each job, ascending
     trend: Trend
     inputs: tuple[float, float] | tuple[None, None]  # the smallest and the largest
@@ -101,6 +102,7 @@ class Siblings:
             guessed=not ranked[covered - 1][1],
             runner_up=needs[-2:][0],
             proven=max(enough for _, enough in ranked[:covered]),
+            needs=needs,
             outgrown=sorted(bounds.outgrown for bounds in (*ended, *ahead)),
             trend=trend,
             inputs=(min(inputs), max(inputs)) if inputs else (None, None),
@@ -112,6 +114,12 @@ class Siblings:
     def beyond(self, input_mb: float | None) -> float:
         """Without a trend, a need is taken to grow in step with an input above the largest seen."""
         return 1.0 if self.trend.slope else max(input_ratio(input_mb, self.inputs[1]), 1.0)
+
+    def risk(self, size: int, failed: int, input_mb: float | None) -> float:
+        """Of the jobs that needed more than `failed`, the share that needed more than `size`."""
+        scale = self.trend.scale(input_mb)
+        dying, alike = (self.count - bisect_right(self.needs, x / scale) for x in (size, failed))
+        return dying / max(alike, 1)
 
     def above(self, size: int, input_mb: float | None) -> Advice | None:
         """A larger size, if these jobs show that `size` will fail."""
