@@ -1,15 +1,18 @@
 """From a job, its plan and its Ticket to an attempt in an allocation: its own, or a pack."""
 
+import os
+import re
 from dataclasses import replace
 from itertools import islice
 
 from ..config.options import Config
+from ..jobstep import arrays
 from ..jobstep.spool import Ticket
 from ..model.job import JobSpec
 from ..model.request import Request
 from ..policy.packing import time_in_pack
 from ..policy.sizing.planner import Plan
-from ..slurm.extra import signal_batch_step
+from ..slurm.extra import signal_batch_step, take
 from ..store.journal import JournalEntry
 from ..tracking.attempt import Allocation, Attempt, Pack
 from ..tracking.tracker import Tracker
@@ -18,6 +21,7 @@ from .job import ActiveJob
 from .run_files import RunFiles
 
 _PACKS_TRIED = 8  # for each job, so that the cost does not grow with their number
+_OWN_JOB_ID = re.compile(r"\b(scancel|scontrol)\b.*SLURM_JOB_?ID")
 
 
 class Launcher:
@@ -62,7 +66,7 @@ class Launcher:
             log_dir=entry.log_dir,
             runtime=plan.request.runtime,
         )
-        arrayable = self._config.allows_array(entry.job.rule) and not job.spec.group
+        arrayable = self._may_be_in_array(job.spec, entry.request)
         if packing := self._packing(job, plan, usual_s, entry.request):
             request, seconds = packing
             ticket = ticket._replace(expected_s=seconds)
@@ -85,12 +89,19 @@ class Launcher:
         if allocation.pack and allocation.pack.open:
             self._packs[attempt.entry.job.rule, allocation.request][allocation] = None
 
+    def _may_be_in_array(self, job: JobSpec, request: Request) -> bool:
+        """Not a job that asks for mail: SLURM would send one for the array, or for its spare."""
+        mail, _ = take(request.extra, "--mail-type")
+        if job.group or (mail or "NONE").upper() != "NONE":
+            return False
+        return self._config.allows_array(job.identity.rule) and arrays.can_hide(os.environ)
+
     def _packing(
         self, job: ActiveJob, plan: Plan, usual_s: float | None, request: Request
     ) -> tuple[Request, float] | None:
         """The request of a pack for the job, and the seconds to book in it."""
         minutes = self._config.pack_minutes
-        if not minutes or job.alone:
+        if not minutes or job.alone or any(map(_OWN_JOB_ID.search, job.spec.commands)):
             return None
         longest = self._clusters.placer(request).place(replace(request, runtime=minutes), request)
         if longest.request.partition == request.partition:

@@ -6,7 +6,7 @@ import signal
 import time
 from contextlib import suppress
 
-from . import allocation, nfs, processes
+from . import allocation, arrays, nfs, processes
 from .leftovers import announce_end
 from .node import Node
 from .outputs import remove_outputs, still_ours, undo_updates
@@ -62,7 +62,7 @@ class Supervisor:
     def __init__(self, token: str, ticket: Ticket, node: Node, log: int = 2) -> None:
         self._spool, self._token, self._ticket = node.spool, token, ticket
         self._node, self._watch, self._log = node, node.watch, log
-        self._pulse, self._environ = first_pulse(ticket), dict(os.environ)
+        self._pulse, self._environ = first_pulse(ticket), arrays.hidden(os.environ)
         self._claim = node.spool.claim_path(token, self._pulse.slurm_id)
         self._notes = node.spool.notes_path(token)
         self._log_start = os.fstat(log).st_size

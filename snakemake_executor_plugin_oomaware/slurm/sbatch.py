@@ -11,7 +11,7 @@ from .extra import take
 
 @dataclass(frozen=True, slots=True)
 class Submission:
-    """One call of sbatch: a job, or an array with one task per token."""
+    """One call of sbatch: a job, or an array with one task per token and a spare task."""
 
     name: str
     request: Request
@@ -75,8 +75,7 @@ _TROUBLES = {
 def arguments(submission: Submission, workdir: str) -> list[str]:
     request = _with_cpus_for_memory(submission.request)
     own_exclude, extra = take(request.extra, "--exclude")
-    if len(submission.tokens) > 1:
-        extra = _with_mail_for_each_task(extra)
+    tasks = len(submission.tokens)
     gpus = f"{request.gpu_model}:{request.gpus}" if request.gpu_model else request.gpus
     memory = "mem" if request.mem_per == "node" else f"mem-per-{request.mem_per}"
     options = {
@@ -86,7 +85,8 @@ def arguments(submission: Submission, workdir: str) -> list[str]:
         "output": _output(submission),
         "open-mode": "append",
         "export": "ALL",
-        "array": f"0-{len(submission.tokens) - 1}" if len(submission.tokens) > 1 else None,
+        # The limit on running tasks holds back only the spare, so that it seldom gets a node.
+        "array": f"0-{tasks}%{tasks}" if tasks > 1 else None,
         "clusters": request.clusters,
         "account": request.account,
         "partition": request.partition,
@@ -140,14 +140,6 @@ def _with_cpus_for_memory(request: Request) -> Request:
     if request.cpus_per_gpu:
         return replace(request, cpus_per_gpu=request.mem_cpus // request.node_gpus)
     return replace(request, cpus_per_task=request.mem_cpus // request.node_tasks)
-
-
-def _with_mail_for_each_task(extra: tuple[str, ...]) -> tuple[str, ...]:
-    """SLURM otherwise sends one mail for a whole array."""
-    events, _ = take(extra, "--mail-type")
-    if not events or {"NONE", "ARRAY_TASKS"} & set(events.upper().split(",")):
-        return extra
-    return (*extra, f"--mail-type={events},ARRAY_TASKS")
 
 
 def _output(submission: Submission) -> str:

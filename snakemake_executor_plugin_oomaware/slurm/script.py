@@ -16,8 +16,7 @@ _FUNCTIONS = (
 _SCRIPT = """\
 #!/bin/sh
 set -- {tokens}
-shift {task}
-set -- {companion} companion {spool} "$1" {staged_log}
+{pick_token}set -- {companion} companion {spool} "$1" {staged_log}
 functions=$({functions})
 [ -z "$functions" ] || eval "set -- /usr/bin/env $functions"' "$@"'
 "$@" &
@@ -29,15 +28,22 @@ while again=; wait $companion; status=$?; [ "$again" ]; do :; done
 [ $status -le 128 ] || exec "$@" resume
 exit $status
 """
+# The spare task does nothing. Nor does a real one that has got the array's id in the spare's place.
+_IN_ARRAY = """\
+shift $SLURM_ARRAY_TASK_ID
+[ $# -gt 0 ] && [ "$SLURM_JOB_ID" != "$SLURM_ARRAY_JOB_ID" ] || {{ rm -f -- {log}; exit 0; }}
+"""
 
 
 def script(submission: Submission, companion: Sequence[str], spool: str) -> str:
-    task = "$SLURM_ARRAY_TASK_ID" if len(submission.tokens) > 1 else "0"
+    array = len(submission.tokens) > 1
+    task = "$SLURM_ARRAY_TASK_ID" if array else "0"
+    staged_log = f"{shlex.quote(submission.log)}.{task}" if submission.staged else "''"
     return _SCRIPT.format(
         tokens=" ".join(submission.tokens),
-        task=task,
+        pick_token=_IN_ARRAY.format(log=staged_log) if array else "",
         companion=shlex.join(for_env(companion)),
         functions=_FUNCTIONS,
         spool=shlex.quote(spool),
-        staged_log=f"{shlex.quote(submission.log)}.{task}" if submission.staged else "''",
+        staged_log=staged_log,
     )

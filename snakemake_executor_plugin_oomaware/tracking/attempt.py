@@ -9,6 +9,7 @@ from ..jobstep import nfs
 from ..jobstep.spool import Pulse, Spool, Ticket, Verdict
 from ..model.attempts import Diagnosis, SlurmStatus
 from ..model.request import Request
+from ..slurm.values import number, split_id
 from ..store.journal import Journal, JournalEntry
 
 
@@ -162,6 +163,18 @@ class Allocation:
             attempt.entry = replace(attempt.entry, slurm_id=slurm_id, cluster=cluster)
         if self.pack and self.attempts:
             self.pack.entry = self.attempts[0].entry
+
+    def spare(self) -> SlurmJob | None:
+        """The spare task of its array, if it has one and the array's id is known.
+
+        An array's tokens are consecutive numbers, and its name ends in the one after the last.
+        """
+        job, token = self.job, number(self.token)
+        end = number(job.name.rpartition(".")[2])
+        if job.task is None or not (job.slurm_id and token and end and end > token):
+            return None
+        task = job.task + end - token
+        return replace(job, task=task, slurm_id=f"{split_id(job.slurm_id)[0]}_{task}", restart=0)
 
     def occupants(self) -> list[Attempt]:
         """The attempts that share its fate: of a pack's, only those that it has started."""

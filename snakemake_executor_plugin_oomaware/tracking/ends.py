@@ -1,7 +1,7 @@
 """What a job's own files say of a run that SLURM has ended or requeued."""
 
 from ..model.attempts import SlurmStatus
-from ..slurm.values import State
+from ..slurm.values import State, split_id
 from .attempt import Allocation, Attempt, AttemptState
 from .events import EndEvent
 
@@ -17,6 +17,14 @@ def is_requeued_in_vain(allocation: Allocation, status: SlurmStatus) -> bool:
     if (pulse.restart if pulse else allocation.job.restart) >= status.restarts:
         return False
     return not (allocation.spool.ticket(allocation.token) or allocation.claimant())
+
+
+def stood_aside(status: SlurmStatus | None) -> bool:
+    """Whether an unstarted task did nothing on purpose, since it had got its whole array's id."""
+    if status is None or status.state != State.COMPLETED:
+        return False
+    array, task = split_id(status.slurm_id)
+    return bool(task) and status.raw_id == array
 
 
 def requeued_run(attempt: Attempt) -> EndEvent:

@@ -27,7 +27,7 @@ class EndEvent:
     requeued: bool = False
     refusal: str = ""  # why SLURM would not take it, or could never start it
     unstarted: bool = False  # its Ticket was never claimed, whatever SLURM says of its id
-    void: bool = False  # it has no outcome: SLURM never got it, or its pack ended without it
+    void: bool = False  # it has no outcome: SLURM never got it, or its SLURM job passed it over
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,6 +21,7 @@ from .background import Background, Backoff
 from .events import Notice
 
 _IDLE_TRIES = 4  # after a refusal that we don't understand, while SLURM has no job of ours
+_SMALLEST_ARRAY = 3  # an array costs two calls: sbatch, and scancel for its spare task
 
 
 class Answered(NamedTuple):
@@ -45,8 +46,31 @@ class _Queue:
 
     waiting: dict[Allocation, None] = field(default_factory=dict)
     portion: int | None = None  # how many to offer at once, after a refusal
+    array_refused: bool = False  # and nothing was accepted since
     limited: bool = False  # even a single job was refused, so arrays as such are not the trouble
     idle_tries: Backoff = field(default_factory=lambda: Backoff(first_s=1, longest_s=30))
+
+
+@dataclass(slots=True)
+class _ArrayCap:
+    """The largest array that the site takes, where that is less than it says.
+
+    One refusal may be chance, and sets no cap. Each further one sets it for twice as long.
+    """
+
+    jobs: int = 0
+    refusals: Backoff = field(default_factory=lambda: Backoff(first_s=60, longest_s=3600))
+
+    def at(self, now: float) -> int | None:
+        return self.jobs if self.refusals.failures > 1 and now < self.refusals.until else None
+
+    def refused_above(self, jobs: int, now: float) -> None:
+        self.jobs = jobs
+        self.refusals.failed(now)
+
+    def accepted(self, jobs: int) -> None:
+        if jobs > max(self.jobs, 1):
+            self.refusals.reset()
 
 
 class Submitter:
@@ -65,7 +89,7 @@ class Submitter:
         self._serial = itertools.count(1)
         self._backoff = Backoff(first_s=1, longest_s=30)
         self._busy = False  # the last refusal had nothing to do with the jobs
-        self._largest_array: int | None = None  # where the site allows less than it says
+        self._array_cap = _ArrayCap()
 
     def add(self, allocation: Allocation) -> None:
         self._queues.setdefault(self._kind(allocation), _Queue()).waiting[allocation] = None
@@ -108,7 +132,7 @@ class Submitter:
         (call, kind, batch), self._call = self._call, None
         reply, queue = call.result(), self._queues[kind]
         if isinstance(reply, Accepted):
-            self._accepted(queue, batch, reply)
+            self._accepted(queue, batch, reply, now)
             yield from map(Answered, batch)
         elif reply.trouble is Trouble.UNCERTAIN:
             yield from map(Answered, batch)
@@ -133,9 +157,11 @@ class Submitter:
         return None if paused and self._busy else next(due, None)
 
     def _offer(self, kind: _Kind, queue: _Queue, now: float) -> Iterator[Answered]:
-        limits = (self._limits.array_limit(kind.request), self._largest_array, queue.portion)
-        size = max(1, min(each for each in limits if each is not None)) if kind.arrayable else 1
-        batch = list(itertools.islice(queue.waiting, size))
+        beside_spare = self._limits.array_limit(kind.request) - 1
+        limits = (len(queue.waiting), beside_spare, self._array_cap.at(now), queue.portion)
+        size = min(each for each in limits if each is not None)
+        array = kind.arrayable and size >= _SMALLEST_ARRAY
+        batch = list(itertools.islice(queue.waiting, size if array else 1))
         submission, failed = self._prepare(batch, now), []
         self._journal.keep_whole()
         for allocation in batch:
@@ -157,7 +183,7 @@ class Submitter:
         )
         self._call = (self._background.start(submit), kind, batch)
 
-    def _accepted(self, queue: _Queue, batch: list[Allocation], reply: Accepted) -> None:
+    def _accepted(self, queue: _Queue, batch: list[Allocation], reply: Accepted, now: float) -> None:
         for allocation in batch:
             task = "" if allocation.job.task is None else f"_{allocation.job.task}"
             allocation.identify(reply.slurm_id + task, reply.cluster)
@@ -166,10 +192,13 @@ class Submitter:
             self._backoff.reset()
         self._busy = False
         queue.idle_tries.reset()
+        self._array_cap.accepted(len(batch))
         if queue.limited:
-            queue.portion = max(queue.portion or 0, 2 * len(batch))
-        elif queue.portion:  # the jobs are fine, so it was the larger array that was not
-            self._largest_array = queue.portion
+            queue.portion = max(queue.portion or 0, 2 * len(batch), _SMALLEST_ARRAY)
+        elif queue.array_refused:  # the jobs are fine, so it was the larger array that was not
+            self._array_cap.refused_above(len(batch), now)
+            queue.portion = None
+        queue.array_refused = False
 
     def _refused(
         self, kind: _Kind, size: int, refusal: Refusal, now: float, idle: bool
@@ -179,6 +208,7 @@ class Submitter:
         queue.limited |= trouble is Trouble.TOO_MANY or (size == 1 and not self._busy)
         if size > 1 and not self._busy:
             queue.portion = 1 if trouble is Trouble.PERMANENT else size // 2
+            queue.array_refused = True
             return
         del self._queues[kind]
         counts = idle and trouble is Trouble.UNKNOWN
@@ -220,7 +250,8 @@ class Submitter:
         """Tokens and name are new at each try, so no leftover of an earlier one can be taken."""
         request, first = batch[0].request, batch[0].attempts[0].entry
         array, tokens = len(batch) > 1, [str(next(self._serial)) for _ in batch]
-        name = f"{self._kind(batch[0]).name}.{self._journal.run_id[-6:]}.{tokens[0]}"
+        last = next(self._serial) if array else tokens[0]  # see `Allocation.spare`
+        name = f"{self._kind(batch[0]).name}.{self._journal.run_id[-6:]}.{last}"
         shared = array or batch[0].pack is not None
         log = os.path.dirname(first.log_dir) if shared and first.job.wildcards else first.log_dir
         if staged := array or "\\" in log:  # one backslash turns off sbatch's %j and %a

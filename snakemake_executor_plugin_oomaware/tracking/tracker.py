@@ -17,10 +17,11 @@ from ..store.journal import Journal, JournalEntry
 from .attempt import Allocation, Attempt, AttemptState, ClusterLimits, Seen, SlurmJob
 from .background import Background
 from .canceller import Canceller
-from .ends import is_requeued_in_vain, lacks_a_verdict, last_run, requeued_run
+from .ends import is_requeued_in_vain, lacks_a_verdict, last_run, requeued_run, stood_aside
 from .events import EndEvent, Identified, Notice, PackEnded, Polled, TrackerEvent
 from .moves import Move, Timing, after_poll, seen_as, verdict_overdue
 from .poller import Answer, Poller
+from .spares import Spares
 from .submitter import Answered, Submitter
 
 _PATIENCE_WITHOUT_ACCOUNTING = 2.5
@@ -41,6 +42,7 @@ class Tracker:
         self._submitter = Submitter(slurm, background, journal, limits, job_name)
         self._poller = Poller(slurm, background, timing, use_accounting=limits.has_accounting)
         self._canceller = Canceller(slurm, background)
+        self._spares = Spares()
         self._limits, self._timing, self._clock = limits, timing, clock
         self._out: dict[Journal, dict[str, Allocation]] = {}  # what SLURM has, by run and token
         self._packed: dict[tuple[Journal, str], Attempt] = {}  # the attempts in those packs
@@ -77,6 +79,7 @@ class Tracker:
         self._out.setdefault(allocation.journal, {})[allocation.token] = allocation
         for attempt in allocation.attempts:
             self._mark_submitted(attempt)
+        self._spares.watch(allocation)
         self._poller.expect(now)
         if job.inherited:  # and perhaps long gone
             pulse = allocation.last_pulse()
@@ -104,6 +107,7 @@ class Tracker:
         if self._poller.is_due(now):
             jobs = [allocation.job for allocation in self._allocations()]
             self._poller.ask([*jobs, *self._leftovers], now)
+        self._cancel_spares()
         self._canceller.step(now)
 
     def withdraw(self, attempt: Attempt) -> bool:
@@ -155,7 +159,13 @@ class Tracker:
                 self._canceller.add(job)
                 self._canceller.add(replace(job, slurm_id=attempt.disown()))
         self.settle()
+        self._spares.hasten()
+        self._cancel_spares()
         return self._canceller.flush()
+
+    def _cancel_spares(self) -> None:
+        for spare in self._spares.unneeded(self._clock()):
+            self._canceller.add(spare)
 
     def _allocations(self) -> list[Allocation]:
         return [allocation for theirs in self._out.values() for allocation in theirs.values()]
@@ -354,7 +364,8 @@ class Tracker:
             yield from self._finish(allocation, map(last_run, list(allocation.attempts)))
 
     def _end_unstarted(self, allocation: Allocation) -> _Events:
-        status, void = allocation.status, not allocation.job.slurm_id
+        status = allocation.status
+        void = not allocation.job.slurm_id or stood_aside(status)
         ends = [EndEvent(a, status=status, unstarted=True, void=void) for a in allocation.attempts]
         return self._finish(allocation, ends)
 
@@ -404,6 +415,7 @@ class Tracker:
     def _cancel(self, allocation: Allocation) -> None:
         """Without an id, scancel goes by name. That ends a whole array, so only the last may."""
         job, allocation.cancelled = allocation.job, True
+        self._spares.hasten()
         if allocation.pack:
             allocation.pack.open = False
         others = (each for each in self._out[allocation.journal].values() if each is not allocation)

@@ -216,7 +216,7 @@ def test_an_adopted_group_that_also_serves_another_job_keeps_its_ticket(stage):
     stage.wait(30)
 
     assert (adopter.state, other.state) == (JobState.ATTEMPTING, JobState.BLOCKED)
-    assert stage.cancelled == ["2_2"]
+    assert stage.cancelled == ["2_2", "2_3"]  # with the array's spare task
     assert stage.jobs["1"].request.mem_mb == 300 < stage.jobs["3"].request.mem_mb
 
 
@@ -334,15 +334,15 @@ def test_a_job_that_was_with_sbatch_when_its_siblings_ran_out_is_resized_after_a
     stage.slow = True
     stage.add(spec("c"))
     stage.wait()
-    stage.finish("1_0", **OOM)
-    stage.finish("1_1", **OOM)
+    stage.finish("1", **OOM)
+    stage.finish("2", **OOM)
     stage.wait()
 
     stage.answer()
     stage.wait(30)
 
-    assert stage.cancelled == ["2"]
-    assert stage.jobs["3"].request.mem_mb > 300
+    assert stage.cancelled == ["3"]
+    assert stage.jobs["4"].request.mem_mb > 300
 
 
 def test_when_a_refused_size_cannot_be_taken_back_the_error_says_so(stage):

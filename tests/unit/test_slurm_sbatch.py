@@ -88,16 +88,6 @@ def test_policy_reasons_read_from_source(reason, trouble, last):
     assert classify(f"sbatch: error: {reason}\n{last}{policy}").trouble is trouble
 
 
-@pytest.mark.parametrize(
-    ("tokens", "events", "sent"),
-    [("a", "END", "END"), ("ab", "END,FAIL", "END,FAIL,ARRAY_TASKS"), ("ab", "none", "none")],
-)
-def test_mail_comes_for_each_task_of_an_array(tokens, events, sent):
-    request = Request(extra=(f"--mail-type={events}",))
-
-    assert arguments(Submission("n", request, tokens, "log"), "/")[-1] == f"--mail-type={sent}"
-
-
 def test_other_gres_with_gpu_in_its_name_leaves_the_gpus():
     request = Request(gpus=1, gres="gpumem:20G")
 

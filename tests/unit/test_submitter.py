@@ -60,20 +60,20 @@ def test_an_unknown_refusal_is_waited_out_while_we_have_jobs_in_the_queue(tmp_pa
     site.add(8)
 
     assert site.refusals(3600, idle=False) == []
-    assert site.calls[:5] == [8, 4, 2, 1, 1]
+    assert site.calls[:5] == [8, 4, 1, 1, 1]
     assert len(site.calls) < 130
 
     site.refuses = lambda *_: False
     assert site.refusals(60, idle=False) == [""] * 8
-    assert site.calls[-4:] == [1, 2, 4, 1]
+    assert site.calls[-3:] == [1, 3, 4]
 
 
 def test_with_no_job_in_the_queue_it_is_final_after_a_few_more_tries(tmp_path):
     site = Site(tmp_path, lambda *_: True)
-    site.add(2)
+    site.add(3)
 
-    assert site.refusals(60, idle=True) == ["Not today"] * 2
-    assert site.calls == [2, 1, 1, 1, 1, 1]
+    assert site.refusals(60, idle=True) == ["Not today"] * 3
+    assert site.calls == [3, 1, 1, 1, 1, 1]
 
 
 def test_a_refused_request_does_not_hold_up_another(tmp_path):
@@ -96,12 +96,26 @@ def test_a_refusal_is_about_the_size_if_the_site_would_take_the_earlier_one(
     assert site.refusals(100, idle=False) == refusals
 
 
-def test_a_limit_on_arrays_is_learned_once(tmp_path):
-    site = Site(tmp_path, lambda _, tasks: tasks > 2)
-    site.add(4)
+def test_a_limit_on_arrays_is_learned_from_two_refusals_and_tried_again_later(tmp_path):
+    site = Site(tmp_path, lambda _, tasks: tasks > 4)
+    for mem_mb in (300, 400, 500):
+        site.add(8, mem_mb)
+        site.refusals(9, idle=False)
+    assert site.calls == [8, 4, 4, 8, 4, 4, 4, 4]
+
+    site.refuses = lambda *_: False
+    site.refusals(120, idle=False)
+    site.add(8)
+    site.refusals(9, idle=False)
+    assert site.calls[-1] == 8
+
+
+def test_refusals_now_and_then_do_not_turn_arrays_off(tmp_path):
+    site = Site(tmp_path, lambda *_: len(site.calls) in (1, 5))
+    for count in (3, 3, 9):
+        site.add(count)
+        site.refusals(9, idle=False)
+    site.add(20)
     site.refusals(9, idle=False)
 
-    site.add(4, 500)
-    site.refusals(9, idle=False)
-
-    assert site.calls == [4, 2, 2, 2, 2]
+    assert site.calls == [3, 1, 1, 1, 3, 1, 1, 1, 9, 20]
