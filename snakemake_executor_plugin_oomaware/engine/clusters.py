@@ -59,6 +59,16 @@ class ClusterCache:
         ignored = self._config.settings.ignore_site_limits
         return limit if ignored else min(limit, cluster.max_submit or limit)
 
+    def polls_memory(self, request: Request) -> bool:
+        """Whether SLURM itself kills a step that it finds above its memory."""
+        return "overmemorykill" in self._look_up(request.clusters)[0].options("JobAcctGatherParams")
+
+    def may_requeue_failures(self, request: Request) -> bool:
+        """False if the site is known to requeue no job for its exit code."""
+        cluster = self._look_up(request.clusters)[0]
+        keys = ("RequeueExit", "RequeueExitHold")
+        return any(key not in cluster.config or cluster.options(key) for key in keys)
+
     def avoid(self, nodes: str) -> None:
         self._failed_nodes |= dict.fromkeys(hostlist.expand(nodes))
 

@@ -7,7 +7,7 @@ would be a call to SLURM from a compute node.
 import os
 import time
 
-from . import allocation
+from . import allocation, nfs
 from .node import Node
 from .pack import Pack
 from .spool import Spool, Ticket, say
@@ -62,6 +62,7 @@ def _wait_for_ticket(spool: Spool, token: str) -> Ticket | None:
 
 def _move_log(staged: str, final: str) -> None:
     """Give the open log its proper name. The link makes a requeued job append to it."""
+    nfs.reopen(os.path.dirname(staged))  # an earlier run on another node may have moved it
     try:
         if not os.path.islink(staged):
             os.rename(staged, final)

@@ -81,6 +81,8 @@ class Verdict(NamedTuple):
     log_tail: str = ""  # the ends of rule logs that only the node can see
     start_error: str = ""  # why the companion could not start the command
     sizes: dict[str, int] | None = None  # of the files that a success has made, by path
+    check_steps: bool = False  # the rule made steps, in which only SLURM may have seen a kill
+    node_failure: str = ""  # srun's message, if SLURM took a node from the job. Then `terminated`
 
     @property
     def clean(self) -> bool:
@@ -288,6 +290,10 @@ def owner_only(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
+def without_blocking(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)
+
+
 def _read(kind: type[_Message], path: str, warn: Warn) -> _Message | None:
     if not (os.path.lexists(path) or nfs.exists(path)):  # only an absence needs a second look
         return None
@@ -328,7 +334,7 @@ def _read_lines(path: str, offset: int = 0) -> tuple[list[object], int]:
 
 def _read_bytes(path: str, offset: int = 0) -> bytes:
     """At most one byte more than MAX_FILE_MB. It does not block if `path` is a pipe."""
-    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+    with open(path, "rb", opener=without_blocking) as file:
         size = os.fstat(file.fileno()).st_size
         file.seek(offset)
         return file.read(max(0, min(size - offset, (MAX_FILE_MB << 20) + 1)))

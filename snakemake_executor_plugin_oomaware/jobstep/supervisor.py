@@ -23,13 +23,20 @@ from .spool import (
     read_notes,
     remove,
     say,
+    without_blocking,
 )
+from .steps import SLURMD_SPOOL, StepCounter
 from .watch import NODE_OOM, TICK_S
 
 _PULSE_S = (2.0, 30.0)  # a young job reports often, an old one seldom
 _SRUN_WAIT_S = 0.7
 _TAIL_LENGTH = 1 << 16
 _JOB_IS_OVER = r"srun: error: .*(has expired|pending execution|already completing|Invalid job id)"
+_NODE_FAILURE = r"srun: error: Node failure on \S+"
+_STEP_RAN_OUT = (
+    r"Detected \d+ oom[-_]kill event\S* in StepId={job}\.\d+"
+    r"|StepId={job}\.\d+ exceeded (virtual )?memory limit \([^)\n]*\)"
+)
 _NO_SRUN = "srun was not found on the node. Put it on the job's PATH, or pass --oomaware-no-srun"
 
 
@@ -63,6 +70,8 @@ class Supervisor:
         self._spool, self._token, self._ticket = node.spool, token, ticket
         self._node, self._watch, self._log = node, node.watch, log
         self._pulse, self._environ = first_pulse(ticket), arrays.hidden(os.environ)
+        self._steps = StepCounter(self._environ)
+        self._environ.pop(SLURMD_SPOOL, None)
         self._claim = node.spool.claim_path(token, self._pulse.slurm_id)
         self._notes = node.spool.notes_path(token)
         self._log_start = os.fstat(log).st_size
@@ -122,6 +131,7 @@ class Supervisor:
                 self._write_pulse()
                 next_pulse = time.monotonic() + pulse_interval(time.time() - self._pulse.started)
             self._wait(TICK_S)
+            self._steps.look()
             self._watch.sample()
         self._wait(0)
         self._watch.sample(thorough=True)
@@ -132,6 +142,8 @@ class Supervisor:
                 self._ticket, self._exit_code = self._ticket._replace(use_srun=False), None
                 return self._start_and_supervise()
         all_gone = self._end_work()
+        if self._pulse.nodes > 1:  # the others may have written them
+            nfs.renew([*self._ticket.written, *self._ticket.outputs, *self._ticket.logs])
         notes = read_notes(self._notes)
         verdict = self._conclude(notes, all_gone=all_gone)
         if verdict.oom:
@@ -152,11 +164,30 @@ class Supervisor:
         return gave_up and not (self._watch.evidence or read_notes(self._notes).pid)
 
     def _log_has(self, pattern: str) -> bool:
+        return bool(self._find_in_log(pattern))
+
+    def _find_in_log(self, pattern: str) -> str:
         """Near the end of this attempt's part. SLURM opens a job's log only for writing."""
-        with suppress(OSError), open(f"/proc/self/fd/{self._log}", "rb") as log:
-            log.seek(max(self._log_start, os.fstat(self._log).st_size - _TAIL_LENGTH))
-            return bool(re.search(pattern.encode(), log.read(_TAIL_LENGTH)))
-        return False
+        return _find_near_end(pattern, f"/proc/self/fd/{self._log}", self._log_start)
+
+    def _said_by_srun(self, pattern: str) -> str:
+        """A rule may send the messages of its own srun to its log files."""
+        in_rule_logs = (_find_near_end(pattern, path) for path in self._ticket.logs)
+        return self._find_in_log(pattern) or next(filter(None, in_rule_logs), "")
+
+    def _may_have_missed_a_kill(self) -> bool:
+        """cgroup v1 forgets a kill when its step ends, and OverMemoryKill bypasses the kernel."""
+        cgroup = self._node.cgroup
+        return not (cgroup and cgroup.limit_mb() and (cgroup.v2 or self._kernel_quiet()))
+
+    def _kernel_quiet(self) -> bool:
+        return self._pulse.nodes == 1 and self._watch.kernel_quiet and not self._took_over
+
+    def _made_steps(self) -> bool:
+        """Whether the rule started job steps of its own, or may have done so unseen."""
+        count = self._steps.finish()
+        unseen = count is None or self._took_over or self._pulse.nodes > 1
+        return unseen or (count or 0) > self._ticket.use_srun
 
     def _must_abort(self) -> bool:
         if self._sentries and not self._watch.evidence:
@@ -213,12 +244,19 @@ class Supervisor:
         watch, alone, cgroup = self._watch, self._pulse.nodes == 1, self._node.cgroup
         for resident_mb in notes.peak_mb or self._own_usage.peak_mb:
             watch.meter.add_process_peak(resident_mb)
+        made_steps = self._made_steps()
+        if steps_in_doubt := made_steps and not watch.evidence and self._may_have_missed_a_kill():
+            said = self._said_by_srun(_STEP_RAN_OUT.format(job=self._pulse.raw_id))
+            watch.evidence = said and f"SLURM reports: {said}"
+        # SLURM can't signal a job whose slurmd is dead. It tells only srun, which gives up.
+        node_failure = self._said_by_srun(_NODE_FAILURE) if made_steps or self._exit_code else ""
         # SLURM may signal the work first, or the work alone.
         signalled = any(notes.terminated) or self._exit_code == -signal.SIGTERM
-        terminated = self._node.terminated or (signalled and not self._timed_out)
+        stopped = self._node.terminated or (signalled and not self._timed_out)
+        terminated = stopped or bool(node_failure and not watch.evidence)
         evidence = "" if self._ticket.ignore_oom and self._exit_code == 0 else watch.evidence
         succeeded = self._exit_code == 0 and not evidence and not self._timed_out
-        quiet = alone and watch.kernel_quiet and not self._took_over
+        quiet, check_steps = self._kernel_quiet(), steps_in_doubt and not watch.evidence
         certain = bool(evidence) or self._is_certain(succeeded=succeeded, quiet=quiet)
         began = min(notes.rule_started, default=None)
         return Verdict(
@@ -226,7 +264,7 @@ class Supervisor:
             exit_code=0 if succeeded else EXIT_OOM if evidence else 1,
             oom=evidence,
             terminated=terminated,
-            conclusive=certain and alone and all_gone and not terminated,
+            conclusive=certain and alone and all_gone and not (terminated or check_steps),
             kernel_quiet=quiet,
             enforced=bool(cgroup and cgroup.limit_mb()),
             rule_exit_codes=notes.rule_exit_code,
@@ -237,6 +275,8 @@ class Supervisor:
             loading=notes.loading[-1:] == (True,) and not succeeded,
             log_tail="\n".join(notes.log_tail)[-_TAIL_LENGTH:],
             sizes=nfs.sizes(self._ticket.written) if succeeded else None,
+            check_steps=check_steps,
+            node_failure=node_failure,
         )
 
     def _is_certain(self, *, succeeded: bool, quiet: bool) -> bool:
@@ -261,10 +301,21 @@ class Supervisor:
 
     def _report(self, verdict: Verdict, *, release: bool) -> Verdict:
         """A Verdict that could not be written settles nothing."""
+        self._steps.finish()
         if release:
             self._spool.release(self._token, self._pulse.slurm_id)
         written = self._node.write_verdict(self._token, verdict, self._log)
         return verdict._replace(conclusive=verdict.conclusive and written)
+
+
+def _find_near_end(pattern: str, path: str, start: int = 0) -> str:
+    """The first match in the end of a file, after `start`. It does not block on a pipe."""
+    with suppress(OSError), open(path, "rb", opener=without_blocking) as file:
+        size = os.fstat(file.fileno()).st_size
+        file.seek(begin := max(start, size - _TAIL_LENGTH))
+        if match := re.search(pattern.encode(), file.read(max(0, size - begin))):
+            return match[0].decode(errors="replace")
+    return ""
 
 
 def _not_started(pulse: Pulse, reason: str) -> Verdict:

@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 from ..jobstep.spool import EXIT_OOM, Verdict
 from ..model.attempts import Cause, Diagnosis, SlurmStatus
 from ..slurm.messages import Messages
+from ..slurm.status import STEP_KILLED
 
-STEP_OOM = "SLURM reports a step in state OUT_OF_MEMORY"
+STEP_OOM = "SLURM reports a step that ran out of memory"
+REQUEUED = "REQUEUED"  # the state of a run that SLURM has since replaced with another
 _CAUSE_OF_STATE = {
     "NODE_FAIL": Cause.NODE_FAIL,
     "BOOT_FAIL": Cause.NODE_FAIL,
     "PREEMPTED": Cause.PREEMPTED,
+    REQUEUED: Cause.PREEMPTED,
     "CANCELLED": Cause.CANCELLED,
     "TIMEOUT": Cause.TIMEOUT,
 }
@@ -32,6 +35,8 @@ class Evidence:
 
 def diagnose(evidence: Evidence) -> Diagnosis:
     verdict, status, messages = evidence.verdict, evidence.status, evidence.messages
+    if verdict and verdict.node_failure and (evidence.requeued or status is None):
+        return Diagnosis(Cause.NODE_FAIL, f"SLURM reports: {verdict.node_failure}")
     if evidence.requeued and (interruption := _interruption(evidence)):
         return interruption
     if verdict and verdict.node_oom:
@@ -53,6 +58,8 @@ def diagnose(evidence: Evidence) -> Diagnosis:
         return stopped
     if not excused and (oom := _oom_by_slurm(evidence)):
         return Diagnosis(Cause.OOM, oom)
+    if not (excused or stopped) and (killed := _step_killed(evidence)):
+        return killed
     if stopped and evidence.packed:
         return Diagnosis(Cause.PREEMPTED, "its pack reached its time limit first")
     return stopped or (Diagnosis(Cause.SUCCESS) if succeeded else _failed(evidence))
@@ -83,7 +90,8 @@ def _stopped(evidence: Evidence) -> Diagnosis | None:
 def _oom_by_slurm(evidence: Evidence) -> str:
     verdict, status = evidence.verdict, evidence.status
     if verdict and (verdict.oom or verdict.kernel_quiet):
-        return verdict.oom
+        in_own_step = verdict.check_steps and status and status.step_oom
+        return verdict.oom or (STEP_OOM if in_own_step else "")
     if evidence.messages.kernel_kill:
         return f"SLURM reports: {evidence.messages.kernel_kill}"
     if status and status.state == "OUT_OF_MEMORY":
@@ -93,6 +101,20 @@ def _oom_by_slurm(evidence: Evidence) -> str:
     if status and status.exit_code == EXIT_OOM:
         return "the companion's exit code says that the kernel killed a process"
     return ""
+
+
+def _step_killed(evidence: Evidence) -> Diagnosis | None:
+    """Without accounting, SIGKILL is all that shows of OverMemoryKill in a rule's own step."""
+    verdict, status = evidence.verdict, evidence.status
+    if not (verdict and verdict.check_steps and status and status.reason == STEP_KILLED):
+        return None
+    if evidence.packed:
+        return Diagnosis(Cause.PREEMPTED, "a step in its pack was killed, perhaps another job's")
+    return Diagnosis(
+        Cause.OOM,
+        "one of its steps got SIGKILL, which is how OverMemoryKill ends a step",
+        "If the rule itself kills that step, give it the resource oom_ignore=1.",
+    )
 
 
 def _interruption(evidence: Evidence) -> Diagnosis | None:

@@ -41,6 +41,7 @@ class Trouble(Enum):
 class Refusal:
     trouble: Trouble
     words: str
+    exited_with_0: bool = False  # and printed no id, as a site's wrapper may when it refuses
 
     @property
     def may_be_the_request(self) -> bool:
@@ -48,6 +49,7 @@ class Refusal:
         return self.trouble in (Trouble.PERMANENT, Trouble.UNKNOWN)
 
 
+_LONGEST_REPLY = 1000  # characters
 _OWN_LINE = re.compile(r"sbatch: (error|fatal):|(sbatch: )?allocation failure:")
 _LAST_WORD = re.compile(r"submission failed|allocation failure")  # the latter with --test-only
 _TROUBLES = {
@@ -114,6 +116,9 @@ def parse_reply(stdout: str) -> Accepted | Refusal:
     candidates = {Accepted(match[1], match[2]) for match in matches if match}
     if len(candidates) == 1:
         return candidates.pop()
+    if not candidates:
+        words = " ".join(stdout.split())[-_LONGEST_REPLY:] or "it printed no job id"
+        return Refusal(Trouble.UNCERTAIN, words, exited_with_0=True)
     return Refusal(Trouble.UNCERTAIN, f"{len(candidates)} lines of its output look like a job id")
 
 

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Sequence
 
 from ..jobstep.allocation import for_env
+from ..jobstep.steps import SLURMD_SPOOL
 from .sbatch import Submission
 
 # Where /bin/sh is dash, it drops the functions that bash exports, such as `module`. They are still
@@ -17,6 +18,7 @@ _SCRIPT = """\
 #!/bin/sh
 set -- {tokens}
 {pick_token}set -- {companion} companion {spool} "$1" {staged_log}
+export {slurmd_spool}="${{0%/*/*}}"
 functions=$({functions})
 [ -z "$functions" ] || eval "set -- /usr/bin/env $functions"' "$@"'
 "$@" &
@@ -43,6 +45,7 @@ def script(submission: Submission, companion: Sequence[str], spool: str) -> str:
         tokens=" ".join(submission.tokens),
         pick_token=_IN_ARRAY.format(log=staged_log) if array else "",
         companion=shlex.join(for_env(companion)),
+        slurmd_spool=SLURMD_SPOOL,
         functions=_FUNCTIONS,
         spool=shlex.quote(spool),
         staged_log=staged_log,

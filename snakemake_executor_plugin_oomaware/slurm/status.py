@@ -16,7 +16,7 @@ SQUEUE_FORMAT = (
 )
 SACCT_FORMAT = (
     "JobID,JobIDRaw,State,ExitCode,DerivedExitCode,NodeList,AllocTRES,Timelimit,Elapsed,"
-    "Partition,Submit"
+    "Partition,Submit,TRESUsageInTot"
 )
 
 _HELD_STATES = {"REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD"}
@@ -28,6 +28,9 @@ _LASTING = re.compile(
 )
 _NEEDS_AN_ADMIN = re.compile(r"Partition(NodeLimit|Down|Inactive)|ReqNodeNotAvail")
 _OOM_STATUS = ("0:125", "253")
+_SIGKILL_STATUS = ("0:9", "9")
+# Our own reason for a job that ended by itself, if all that SLURM says is that a step got SIGKILL.
+STEP_KILLED = "StepKilled"
 
 
 def is_held(status: SlurmStatus) -> bool:
@@ -57,6 +60,8 @@ def parse_squeue(text: str) -> list[SlurmStatus]:
             continue
         ids, raw_id, state, reason, exit_code, derived, restarts, preempted, *rest = cells
         nodes, got, limit, used, where, cluster, name = rest
+        if state in (State.COMPLETED, State.FAILED) and derived in _SIGKILL_STATUS:
+            reason = STEP_KILLED
         partition, qos, account, *_ = f"{where};;".replace("(null)", "").split(";")
         found += [
             SlurmStatus(
@@ -92,9 +97,10 @@ def parse_sacct(text: str, submitted_after: float) -> list[SlurmStatus]:
         cells = line.split("|")
         if len(cells) != SACCT_FORMAT.count(",") + 1:
             continue
-        ids, raw_id, state, exit_code, derived, nodes, got, limit, used, partition, submit = cells
+        ids, raw_id, state, exit_code, derived, nodes, got, limit, used, *rest = cells
+        partition, submit, usage = rest
         ids, _, step = ids.partition(".")
-        if step and ids in jobs and state == State.OUT_OF_MEMORY and step != "extern":
+        if step and ids in jobs and step != "extern" and _ran_out(state, got, usage):
             jobs[ids] = replace(jobs[ids], step_oom=True)
         if step or _timestamp(submit) < submitted_after:
             continue
@@ -115,6 +121,13 @@ def parse_sacct(text: str, submitted_after: float) -> list[SlurmStatus]:
                 raw_id=raw_id,
             )
     return list(jobs.values())
+
+
+def _ran_out(state: str, got: str, usage: str) -> bool:
+    """For a step. OverMemoryKill cancels it as root, once it has measured more than the limit."""
+    if state == f"{State.CANCELLED} by 0":
+        return tres(usage).get("mem", 0) >= (_per_node(got, "mem") or math.inf)
+    return state == State.OUT_OF_MEMORY
 
 
 # Thousands of rows share a few values, so each is read once.

@@ -23,6 +23,10 @@ class ClusterLimits(Protocol):
 
     def exclude(self, request: Request) -> Sequence[str]: ...
 
+    def polls_memory(self, request: Request) -> bool: ...
+
+    def may_requeue_failures(self, request: Request) -> bool: ...
+
     def objection(self, request: Request, status: SlurmStatus) -> str: ...
 
 
@@ -125,6 +129,7 @@ class Allocation:
     staged_log: str = ""  # where sbatch has SLURM write, if that is not the log's final name
     pack: Pack | None = None
     arrayable: bool = False
+    said_instead_of_id: str = ""  # by an sbatch that exited with 0
     proven: Request | None = None  # a smaller or earlier request, to tell why this one is refused
 
     seen: Seen | None = None
@@ -133,6 +138,8 @@ class Allocation:
     was_alive: bool = False
     cancelled: bool = False  # by us
     verdict: Verdict | None = None  # of its latest run; for a pack, not that of any attempt
+    # True while its outcome depends on what sacct has yet to say of its steps; False afterwards.
+    awaits_steps: bool | None = None
     last_heard: float = 0.0
 
     @property

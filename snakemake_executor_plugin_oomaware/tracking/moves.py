@@ -19,6 +19,7 @@ class Timing:
     late_verdict: float = 5.0
     dying_node: float = 35.0  # SLURM reports NODE_FAIL at once; processes get KillWait
     second_look: float = 4.0  # a lasting reason can be a glitch of a restarting controller
+    late_accounting: float = 60.0  # for the steps of a job that has ended
     late_arrival: float = 15.0  # of a job whose sbatch gave no clear answer
 
 
@@ -43,6 +44,9 @@ def seen_as(status: SlurmStatus | None, objection: str) -> Seen:
 def after_poll(allocation: Allocation, asked: float, timing: Timing, patience: float) -> Move:
     """`patience` stretches the wait for a job that only an unreachable database might know."""
     status, waited = allocation.status, asked - allocation.since
+    over = allocation.seen in (Seen.ENDED, Seen.ABSENT)
+    if over and allocation.awaits_steps and waited < timing.late_accounting:
+        return Move.LOOK_AGAIN
     if allocation.seen is Seen.ENDED:
         return Move.END if allocation.verdict else Move.AWAIT_VERDICT
     if status is None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from ..model.attempts import SlurmStatus
@@ -23,6 +23,7 @@ class Answer:
     asked: float
     statuses: dict[SlurmJob, SlurmStatus | None] = field(default_factory=dict)  # None: absent
     gaps: set[SlurmJob] = field(default_factory=set)  # absent tasks of arrays that SLURM knows
+    accounted: set[SlurmJob] = field(default_factory=set)  # sacct has their end, and so their steps
     strays: list[tuple[str | None, SlurmStatus]] = field(default_factory=list)
     queue_error: CommandError | None = None
     accounting_error: CommandError | None = None
@@ -61,11 +62,14 @@ class Poller:
     def is_due(self, now: float) -> bool:
         return self._call is None and now >= max(self._due, self._outage.until)
 
-    def ask(self, jobs: Collection[SlurmJob], now: float) -> None:
+    def ask(self, jobs: Collection[SlurmJob], with_steps: set[SlurmJob], now: float) -> None:
+        """sacct is asked about the jobs that squeue lacks, and about ended ones `with_steps`."""
         self._last, self._due = now, math.inf
         if jobs:
             accounting = self._use_accounting and now >= self._accounting_outage.until
-            query = partial(_query, self._slurm, jobs, set(self.given_up), accounting, now)
+            query = partial(
+                _query, self._slurm, jobs, with_steps, set(self.given_up), accounting, now
+            )
             self._call = self._background.start(query)
 
     def collect(self, now: float) -> Iterator[Answer | Notice]:
@@ -93,7 +97,12 @@ class Poller:
 
 
 def _query(
-    slurm: Slurm, jobs: Collection[SlurmJob], given_up: set[str], accounting: bool, now: float
+    slurm: Slurm,
+    jobs: Collection[SlurmJob],
+    with_steps: set[SlurmJob],
+    given_up: set[str],
+    accounting: bool,
+    now: float,
 ) -> Answer:
     """Runs in the background, and so touches nothing that the engine may change."""
     answer = Answer(now)
@@ -106,8 +115,19 @@ def _query(
         answer.strays += [(cluster, row) for row in rows if row.name in given_up]
         statuses = match_rows([job for job in jobs if job.cluster == cluster], rows)
         absent = [job for job, status in statuses.items() if status is None and job.slurm_id]
-        if absent:
-            recorded = _recorded(slurm, absent, answer) if accounting else {}
+        ended = {
+            job: status
+            for job in with_steps
+            if (status := statuses.get(job)) and status.state in ENDED and job.slurm_id
+        }
+        if asked := [*absent, *ended]:
+            recorded = _recorded(slurm, asked, answer) if accounting else {}
+            for job in asked:
+                if (row := recorded.get(job.slurm_id)) and row.state in ENDED:
+                    answer.accounted.add(job)
+                    if status := ended.get(job):
+                        step_oom = status.step_oom or row.step_oom
+                        statuses[job] = replace(status, step_oom=step_oom, reason=row.reason)
             arrays = {split_id(row.slurm_id)[0] for row in (*rows, *recorded.values())}
             for job in absent:
                 if row := recorded.get(job.slurm_id):

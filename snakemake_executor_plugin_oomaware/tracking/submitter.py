@@ -135,6 +135,8 @@ class Submitter:
             self._accepted(queue, batch, reply, now)
             yield from map(Answered, batch)
         elif reply.trouble is Trouble.UNCERTAIN:
+            for allocation in batch if reply.exited_with_0 else ():
+                allocation.said_instead_of_id = reply.words
             yield from map(Answered, batch)
             yield Notice(
                 f"sbatch gave no clear answer ({reply.words}). "
@@ -183,7 +185,9 @@ class Submitter:
         )
         self._call = (self._background.start(submit), kind, batch)
 
-    def _accepted(self, queue: _Queue, batch: list[Allocation], reply: Accepted, now: float) -> None:
+    def _accepted(
+        self, queue: _Queue, batch: list[Allocation], reply: Accepted, now: float
+    ) -> None:
         for allocation in batch:
             task = "" if allocation.job.task is None else f"_{allocation.job.task}"
             allocation.identify(reply.slurm_id + task, reply.cluster)

@@ -7,11 +7,12 @@ that leave none, and confirm Verdicts that SLURM might contradict.
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 
-from ..jobstep.spool import Pulse, Ticket
+from ..jobstep.spool import Pulse, Ticket, Verdict
 from ..model.attempts import Cause, Diagnosis, SlurmStatus
-from ..policy.diagnosis import STEP_OOM
+from ..policy.diagnosis import REQUEUED, STEP_OOM
 from ..policy.job_names import JobName
 from ..slurm.client import Slurm
+from ..slurm.status import STEP_KILLED
 from ..slurm.values import ENDED, State
 from ..store.journal import Journal, JournalEntry
 from .attempt import Allocation, Attempt, AttemptState, ClusterLimits, Seen, SlurmJob
@@ -50,6 +51,7 @@ class Tracker:
         self._awaiting_verdict: dict[Allocation, None] = {}
         # Jobs that failed for us before SLURM was done with them. Some sites requeue those.
         self._leftovers: dict[SlurmJob, None] = {}
+        self._swallowed: set[str] = set()  # jobs for which sbatch once succeeded to no effect
 
     def submit(self, allocation: Allocation) -> None:
         self._submitter.add(allocation)
@@ -106,7 +108,8 @@ class Tracker:
         yield from self._take_replies(self._submitter.step(now, idle=not self._out))
         if self._poller.is_due(now):
             jobs = [allocation.job for allocation in self._allocations()]
-            self._poller.ask([*jobs, *self._leftovers], now)
+            with_steps = {each.job for each in self._allocations() if each.awaits_steps}
+            self._poller.ask([*jobs, *self._leftovers], with_steps, now)
         self._cancel_spares()
         self._canceller.step(now)
 
@@ -211,6 +214,7 @@ class Tracker:
         yield from self._follow_claimant(allocation, verdict.pulse.slurm_id)
         if allocation.pack.started is None:
             allocation.pack.started = self._clock() - (verdict.pulse.heard - verdict.pulse.started)
+        self._await_steps(allocation, verdict)
         allocation.pack.open &= verdict.conclusive and not verdict.oom
         if verdict.conclusive:
             yield from self._report(EndEvent(attempt, verdict, verdict.pulse))
@@ -223,6 +227,7 @@ class Tracker:
             return  # not readable yet; the next listing tries again
         yield from self._heed(allocation, verdict.pulse)
         allocation.verdict = verdict
+        self._await_steps(allocation, verdict)
         if allocation.pack:
             allocation.pack.open = False
             by_itself = verdict.conclusive and not verdict.terminated  # else, perhaps by scancel
@@ -235,6 +240,14 @@ class Tracker:
         if certain or allocation in self._awaiting_verdict:
             yield from self._end(allocation, certain=certain)
         else:
+            self._poller.hasten(self._clock())
+
+    def _await_steps(self, allocation: Allocation, verdict: Verdict) -> None:
+        """Put off the end until sacct has shown the rule's own steps, if they can change it."""
+        matters = verdict.check_steps and not verdict.terminated
+        if matters and self._limits.has_accounting and allocation.awaits_steps is None:
+            allocation.awaits_steps = True
+            self._forget_status(allocation)
             self._poller.hasten(self._clock())
 
     def _take_answer(self, answer: Answer) -> _Events:
@@ -254,6 +267,14 @@ class Tracker:
                 status = SlurmStatus(allocation.job.slurm_id, State.CANCELLED)
             if status is None and allocation in self._awaiting_verdict:
                 continue  # purged since it was seen to end
+            if allocation.awaits_steps and allocation.job in answer.accounted:
+                allocation.awaits_steps = False
+            if (
+                status
+                and status.reason == STEP_KILLED
+                and not self._limits.polls_memory(allocation.request)
+            ):
+                status = replace(status, reason="")  # so the rule itself has killed it
             yield from self._observe(allocation, status)
             move = Move.LOOK_AGAIN
             if allocation.seen and self._is_out(allocation):
@@ -282,7 +303,7 @@ class Tracker:
             yield from self._identify(allocation, status.slurm_id, cluster)
         if status and status.state != State.COMPLETING:
             if is_requeued_in_vain(allocation, status):
-                seen, status = Seen.ENDED, None
+                seen, status, allocation.awaits_steps = Seen.ENDED, None, False
             else:
                 allocation.was_alive |= seen is not Seen.ENDED
                 yield from self._note_requeues(allocation, status.restarts)
@@ -326,9 +347,24 @@ class Tracker:
                 self.cancel(attempt, Diagnosis(Cause.OOM, STEP_OOM))
         elif move is Move.GIVE_UP_LOOKING and spool.withdraw(token):
             self._cancel(allocation)
-            yield from self._end_unstarted(allocation)
+            yield from self._end_unsubmitted(allocation)
         elif move is Move.GIVE_UP_PENDING:
             yield from self._give_up_pending(allocation)
+
+    def _end_unsubmitted(self, allocation: Allocation) -> _Events:
+        """A job that never turned up is submitted again, unless sbatch has in effect refused it.
+
+        As with any refusal in unknown words, that is final only while SLURM has no job of ours.
+        """
+        words = allocation.said_instead_of_id
+        if not words or any(each.job.slurm_id for each in self._allocations()):
+            return self._end_unstarted(allocation)
+        jobs = {str(attempt.entry.job) for attempt in allocation.attempts}
+        if jobs.isdisjoint(self._swallowed):
+            self._swallowed |= jobs
+            return self._end_unstarted(allocation)
+        why = f"sbatch exited with 0 twice and submitted nothing: {words}"
+        return self._finish(allocation, [EndEvent(a, refusal=why) for a in allocation.attempts])
 
     def _give_up_pending(self, allocation: Allocation) -> _Events:
         status = allocation.status
@@ -359,6 +395,10 @@ class Tracker:
         if allocation.job is job and self._is_out(allocation):
             if in_vain:
                 self._canceller.add(job)
+                failed = verdict is not None and not verdict.clean
+                if failed and not self._limits.may_requeue_failures(allocation.request):
+                    # So the requeue came first, as from the rule itself, and caused the failure.
+                    allocation.status = SlurmStatus(job.slurm_id, REQUEUED)
             elif allocation.status is None and verdict and verdict.exit_code:
                 self._leftovers[job] = None
             yield from self._finish(allocation, map(last_run, list(allocation.attempts)))
@@ -399,7 +439,7 @@ class Tracker:
         while allocation.job.restart < restarts:
             ends = [requeued_run(attempt) for attempt in allocation.occupants()]
             allocation.job = replace(allocation.job, restart=allocation.job.restart + 1)
-            allocation.verdict = None
+            allocation.verdict = allocation.awaits_steps = None
             self._forget_status(allocation)
             yield from ends
 

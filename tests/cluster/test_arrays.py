@@ -84,7 +84,7 @@ SELF_ABSORBED = """
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("how", ["--oomaware-direct=none", "--oomaware-no-srun"])
+@pytest.mark.parametrize("how", [[], ["--oomaware-direct", "--oomaware-no-srun"]])
 def test_a_rule_sees_no_array_and_its_job_id_is_its_own(project, how):
     project.write("work.sh", SELF_ABSORBED)
     project.snakefile("""
@@ -92,7 +92,7 @@ def test_a_rule_sees_no_array_and_its_job_id_is_its_own(project, how):
             output: touch("out/{name}")
             shell: "sh work.sh {wildcards.name}"
     """)
-    run = project.start(*outs(*"abc"), "--keep-going", "--retries=0", how, *QUICK)
+    run = project.start(*outs(*"abc"), "--keep-going", "--retries=0", *how, *QUICK)
 
     run.wait(ok=False)
 
@@ -117,7 +117,11 @@ def test_a_task_that_gets_the_arrays_id_stands_aside_and_is_submitted_again(proj
     project.snakemake(*outs(*"abc"), "--retries=0", *QUICK)
 
     assert sorted(lines(project)) == list("abc")
-    assert sorted(each["slurm_id"].partition("_")[2] for each in attempts(project)) == ["", "0", "1"]
+    assert sorted(each["slurm_id"].partition("_")[2] for each in attempts(project)) == [
+        "",
+        "0",
+        "1",
+    ]
     assert not list(project.path.glob(".snakemake/slurm_logs/rule_work/.*"))
 
 

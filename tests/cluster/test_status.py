@@ -304,3 +304,35 @@ def test_a_rule_that_exits_as_a_failed_srun_does_is_not_run_again(project):
     project.snakemake("--oomaware-direct", *QUICK, ok=False)
 
     assert lines(project) == ["unset"]
+
+
+@pytest.mark.site(fresh=True)
+@pytest.mark.parametrize(
+    ("command", "flags"),
+    [
+        ("sh gate.sh a {output}", []),
+        ("srun sh gate.sh a {output} 2>{log} || true", ["--oomaware-direct", "--oomaware-no-srun"]),
+        ("srun sh gate.sh a {output}", ["--oomaware-direct", "--oomaware-pack=10m"]),
+    ],
+)
+def test_a_node_failure_that_only_srun_hears_of_uses_no_retry(project, command, flags):
+    gated(project)
+    project.snakefile(f"""
+        rule work:
+            output: "out/{{name}}"
+            log: "{{name}}.log"
+            resources: runtime=1
+            shell: "{command}"
+    """)
+    run = project.start("out/a", "--retries=0", *flags, *QUICK)
+    await_runs(project, 1)
+    [node] = project.jobs()[0].nodes
+
+    project.cluster.stop(node)
+    project.cluster.admin("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=silent")
+    await_runs(project, 2)
+    open_gate(project)
+
+    run.wait(ok=True)
+    assert outcomes(project) == ["node_fail", "success"]
+    assert lines(project, "out/a") == WHOLE

@@ -79,16 +79,28 @@ def test_jobs_whose_reply_was_lost_are_found_and_not_submitted_twice(project, na
         """,
     )
     # An array, and a job that only squeue can show.
-    run = project.start(*outs("a", "b", "held"), *names)
+    run = project.start(*outs(*"abc", "held"), *names)
 
-    run.wait_for_output(SUBMITTED, count=3)
+    run.wait_for_output(SUBMITTED, count=4)
     open_gate(project)
     project.run("scontrol", "release", *(j.id for j in project.jobs() if "Held" in j.raw["Reason"]))
 
     run.wait(ok=True)
-    assert sorted(lines(project)) == ["a", "b", "held"]
-    expected = ["my-a", "my-b", "my-held"] if names else ["work"] * 3
+    assert sorted(lines(project)) == [*"abc", "held"]
+    expected = ["my-a", "my-b", "my-c", "my-held"] if names else ["work"] * 5  # with a spare
     assert sorted(job.name.partition(".")[0] for job in project.jobs()) == expected
+
+
+def test_an_sbatch_that_refuses_with_exit_code_0_is_heard_at_once_and_not_tried_for_ever(project):
+    gated(project)
+    project.wrap("sbatch", 'echo x >>calls; echo "No hours left"')
+    run = project.start("out/a", "--retries=3")
+
+    run.wait_for_output("No hours left")
+    assert lines(project, "calls") == ["x"]
+
+    assert "submitted nothing: No hours left" in run.wait(ok=False).output
+    assert lines(project, "calls") == ["x", "x"]
 
 
 def test_a_job_that_a_wrapper_submits_twice_runs_once(project):

@@ -35,9 +35,7 @@ def test_a_parent_that_hangs_there_is_ended_and_the_job_comes_back_larger(projec
 
 @pytest.mark.core
 def test_a_kill_there_that_is_swallowed_fails_the_job(project):
-    # Under OverMemoryKill, SLURM's message is the only evidence that there is.
-    silence = "2>/dev/null" if project.cluster.site.enforcement == "cgroup" else ""
-    on_two_nodes(project, f"python hog.py 400 10 {silence} || true", retries=0)
+    on_two_nodes(project, "python hog.py 400 10 2>/dev/null || true", retries=0)
 
     project.snakemake(ok=False)
 

@@ -6,7 +6,7 @@ from snakemake_executor_plugin_oomaware.jobstep.spool import EXIT_OOM, Pulse, Ve
 from snakemake_executor_plugin_oomaware.model.attempts import Cause, SlurmStatus
 from snakemake_executor_plugin_oomaware.policy.diagnosis import Evidence, diagnose
 from snakemake_executor_plugin_oomaware.slurm.messages import Messages, parse_messages
-from snakemake_executor_plugin_oomaware.slurm.status import parse_sacct, parse_squeue
+from snakemake_executor_plugin_oomaware.slurm.status import STEP_KILLED, parse_sacct, parse_squeue
 from snakemake_executor_plugin_oomaware.slurm.values import ENDED
 from tests.unit.captured import captured, each_version
 
@@ -21,6 +21,9 @@ CAUSES = {
     "13": "timeout",
 }
 KILL = Messages(kernel_kill="Detected 1 oom_kill event")
+OWN_STEPS = Verdict(Pulse("7"), 0, kernel_quiet=True, check_steps=True)
+STEP_GOT_SIGKILL = SlurmStatus("7", "COMPLETED", STEP_KILLED, exit_code=0)
+NODE_LOST = Verdict(Pulse("7"), 1, terminated=True, node_failure="Node failure on n1")
 
 
 def verdict(exit_code=0, **facts):
@@ -105,6 +108,16 @@ def test_newer_messages_read_from_source(line, cause):
         (Evidence(verdict(87, oom="the counter", node_oom=True)), Cause.NODE_FAIL),
         (Evidence(verdict(1), requeued=True), Cause.FAILED),
         (Evidence(messages=KILL, requeued=True), Cause.OOM),
+        (Evidence(OWN_STEPS, status("COMPLETED")), Cause.SUCCESS),
+        (Evidence(OWN_STEPS, status("COMPLETED", step_oom=True)), Cause.OOM),
+        (Evidence(OWN_STEPS, status("COMPLETED", step_oom=True), ignore_oom=True), Cause.SUCCESS),
+        (Evidence(OWN_STEPS, STEP_GOT_SIGKILL), Cause.OOM),
+        (Evidence(OWN_STEPS, STEP_GOT_SIGKILL, ignore_oom=True), Cause.SUCCESS),
+        (Evidence(OWN_STEPS, STEP_GOT_SIGKILL, packed=True), Cause.PREEMPTED),
+        (Evidence(verdict(), STEP_GOT_SIGKILL), Cause.SUCCESS),
+        (Evidence(NODE_LOST, requeued=True), Cause.NODE_FAIL),
+        (Evidence(NODE_LOST, status("NODE_FAIL"), packed=True), Cause.NODE_FAIL),
+        (Evidence(NODE_LOST, status("FAILED", 1)), Cause.FAILED),
     ],
 )
 def test_how_evidence_is_weighed(evidence, cause):

@@ -114,8 +114,26 @@ def test_pending_reasons_read_from_source(kind, reason):
     assert {test for test in REASONS if test and test(status)} == {kind} - {None}
 
 
+@pytest.mark.parametrize(
+    ("state", "used", "ran_out"),
+    [
+        ("CANCELLED by 0", "258684K", True),
+        ("CANCELLED by 0", "1652K", False),
+        ("CANCELLED by 1000", "258684K", False),
+        ("COMPLETED", "258684K", False),
+    ],
+)
+def test_a_step_ran_out_if_root_cancelled_it_above_its_limit(state, used, ran_out):
+    rows = (
+        "1|1|COMPLETED|0:0|0:9|n1|cpu=1,mem=400M,node=1|||p|Unknown|\n"
+        f"1.0|1.0|{state}|0:9||n1|cpu=1,mem=200M,node=1||||Unknown|cpu=00:00:00,mem={used},vmem=9G"
+    )
+
+    assert [each.step_oom for each in parse_sacct(rows, 0)] == [ran_out]
+
+
 def test_a_range_of_tasks_with_a_step_read_from_source():
-    row = "7_[0-4:2,9%2]|7|CANCELLED by 0|0:0|0:0|None assigned|mem=3G,node=2|||p|Unknown"
+    row = "7_[0-4:2,9%2]|7|CANCELLED by 0|0:0|0:0|None assigned|mem=3G,node=2|||p|Unknown|"
 
     found = [(each.slurm_id, each.mem_mb) for each in parse_sacct(row, 0)]
 

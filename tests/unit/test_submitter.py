@@ -111,11 +111,9 @@ def test_a_limit_on_arrays_is_learned_from_two_refusals_and_tried_again_later(tm
 
 
 def test_refusals_now_and_then_do_not_turn_arrays_off(tmp_path):
-    site = Site(tmp_path, lambda *_: len(site.calls) in (1, 5))
-    for count in (3, 3, 9):
+    site = Site(tmp_path, lambda *_: len(site.calls) in (1, 6))
+    for count in (3, 9, 3, 20):
         site.add(count)
         site.refusals(9, idle=False)
-    site.add(20)
-    site.refusals(9, idle=False)
 
-    assert site.calls == [3, 1, 1, 1, 3, 1, 1, 1, 9, 20]
+    assert site.calls == [3, 1, 1, 1, 9, 3, 1, 1, 1, 20]
