@@ -1,5 +1,6 @@
 """docs/examples/demo, as `make demo` runs it."""
 
+from tests.cluster.workloads import without_spares
 from tests.lab import Project
 from tests.lab.host import CHECKOUT
 
@@ -24,7 +25,7 @@ def test_the_demo_survives_an_oom_and_equals_a_local_run(project: Project) -> No
     project.snakemake("--cores=2", executor=None, cwd="local", timeout=600)
 
     assert "out of memory" in demo.output
-    jobs = project.settled_jobs()
+    jobs = without_spares(project.settled_jobs())
     failed = [job for job in jobs if job.state != "COMPLETED"]
     [grown] = [job for job in jobs if job.state == "COMPLETED" and job.mem_mb > 300]
     assert failed[0].mem_mb == 300

@@ -143,4 +143,4 @@ def test_snakemakes_own_executor_tests_pass(project):
     result = project.run("pytest", "--basetemp=runs", "test_theirs.py")
 
     assert "2 passed" in result.stdout
-    assert {job.state for job in project.settled_jobs()} == {"COMPLETED"}
+    assert {job.state for job in workloads.without_spares(project.settled_jobs())} == {"COMPLETED"}

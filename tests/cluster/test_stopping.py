@@ -13,7 +13,7 @@ from tests.cluster.gates import (
     outs,
     release_all,
 )
-from tests.cluster.workloads import lines
+from tests.cluster.workloads import lines, without_spares
 from tests.lab import wait_until
 
 ADOPTS = "adopts SLURM jobid"
@@ -160,7 +160,7 @@ def test_after_a_kill_the_next_run_adopts_running_and_pending_array_tasks(projec
     first.wait_for_output(SUBMITTED, count=5)
     kill(first)
     open_gate(project, "done")  # it ends while no Snakemake is watching
-    wait_until(lambda: any(job.ended for job in project.jobs()))
+    wait_until(lambda: any(job.ended for job in without_spares(project.jobs())))
 
     project.snakemake("--unlock", *outs(*names))
     second = project.start(*outs(*names), "--rerun-incomplete", *QUICK)
@@ -171,7 +171,7 @@ def test_after_a_kill_the_next_run_adopts_running_and_pending_array_tasks(projec
     second.wait(ok=True)
     assert sorted(lines(project)) == names
     assert [lines(project, path) for path in outs(*names)] == [WHOLE] * 5
-    assert len(project.jobs()) == 5
+    assert len(without_spares(project.jobs())) == 5
     assert not list(project.path.glob(".snakemake/oomaware/runs/*/spool"))
 
 

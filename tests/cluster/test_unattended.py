@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.cluster.gates import QUICK, WHOLE, await_runs, gated, open_gate, outs
-from tests.cluster.workloads import lines
+from tests.cluster.workloads import lines, without_spares
 from tests.lab import wait_until
 
 SMALL = ("--default-resources", "mem_mb=200", "--jobs=8", *QUICK)
@@ -63,7 +63,11 @@ def test_a_forced_run_outlasts_its_controllers_and_mails_once(project):
     run.hand_over(1)
     run.await_log("hands over")
     open_gate(project, "between")
-    wait_until(lambda: sum(job.state == "COMPLETED" for job in project.jobs()) == 3, 240, "a job")
+    wait_until(
+        lambda: [job.state for job in without_spares(project.jobs())].count("COMPLETED") == 3,
+        240,
+        "a job",
+    )
     project.run("scontrol", "release", successor)
     run.await_log("adopts SLURM jobid")
 

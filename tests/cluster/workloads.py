@@ -39,9 +39,14 @@ def lines(project, name="runs"):
     return project.read(name).splitlines() if project.exists(name) else []
 
 
+def without_spares(jobs):
+    """Each of the executor's arrays ends in a task that does nothing."""
+    return [job for job in jobs if not job.id.endswith(f"_{job.raw.get('ArrayTaskThrottle')}")]
+
+
 def sizes(project):
     """The memory of each SLURM job, oldest first."""
-    return [job.mem_mb for job in project.jobs()]
+    return [job.mem_mb for job in without_spares(project.jobs())]
 
 
 def attempts(project, *args):
