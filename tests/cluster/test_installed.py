@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 
 from tests.cluster import gates, workloads
-from tests.lab import LabError, wait_until
+from tests.lab import LabError
 from tests.lab.debian import UID
 from tests.lab.host import CHECKOUT, call
 from tests.lab.venvs import LOCK
 
 PACKAGE = "snakemake_executor_plugin_oomaware"
-FIRST_RELEASE = "a69450c"
+RELEASES = {"0.1.0": "a69450c", "0.2.0": "48956eb"}
 UV = Path(sys.prefix, "bin/uv")
 
 
@@ -81,10 +81,11 @@ def test_installed_afresh_it_retries_an_oom_and_writes_the_page(project, tmp_pat
     assert "<svg" in project.read("page.html")
 
 
-def test_an_upgrade_in_the_middle_of_a_run_keeps_its_jobs_and_its_history(project, tmp_path):
-    venv = install(project, from_history(FIRST_RELEASE, tmp_path))
+@pytest.mark.parametrize("release", RELEASES)
+def test_an_upgrade_in_a_run_replaces_its_jobs_and_keeps_its_history(project, tmp_path, release):
+    venv = install(project, from_history(RELEASES[release], tmp_path))
     [package] = venv.glob(f"lib/*/site-packages/{PACKAGE}")
-    assert not (package / "engine").exists()
+    assert not list(package.rglob("nfs.py"))
     workloads.install(project)
     gates.gated(
         project,
@@ -106,20 +107,22 @@ def test_an_upgrade_in_the_middle_of_a_run_keeps_its_jobs_and_its_history(projec
     assert [job.mem_mb for job in old_jobs if "greedy" in job.name] == [300, 600]
 
     install(project, clone(tmp_path / "source").as_uri())
-    assert (package / "engine").exists()
+    assert list(package.rglob("nfs.py"))
     (project.path / "greedy").unlink()
     after = project.start("greedy", *outputs, "--nolock", "--rerun-incomplete", venv=venv)
-    wait_until(lambda: len(project.jobs()) > len(old_jobs) or not after.running, 240)
-    [held] = [job.id for job in old_jobs if job.state == "PENDING"]
-    project.run("scontrol", "release", held)
+    after.wait_for_output(gates.SUBMITTED, count=3)
+    gates.release_all(project)
     gates.open_gate(project)
 
     after.wait(ok=True)
-    assert sorted(workloads.lines(project)) == ["held", "running"]
+    assert sorted(workloads.lines(project)) == ["held", "running", "running"]
     assert [workloads.lines(project, path) for path in outputs] == [gates.WHOLE] * 2
-    [new_job] = project.jobs()[len(old_jobs) :]
-    assert "greedy" in new_job.name
-    assert new_job.mem_mb > 350
+    assert after.output.count("Cancelling SLURM job") == 2
+    assert [job.mem_mb > 350 for job in project.jobs() if "greedy" in job.name] == [
+        False,
+        True,
+        True,
+    ]
 
 
 def test_snakemakes_own_executor_tests_pass(project):

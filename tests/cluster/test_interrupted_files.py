@@ -1,8 +1,12 @@
 """What becomes of files when Snakemake is killed or interrupted while a job writes them."""
 
+import pytest
+
 from tests.cluster.gates import QUICK, await_runs, open_gate
 from tests.cluster.workloads import lines
 from tests.lab import wait_until
+
+pytestmark = pytest.mark.cached_fs
 
 
 def test_a_resume_adopts_a_job_behind_a_checkpoint_whatever_the_order_of_its_set(project):

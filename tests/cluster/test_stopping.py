@@ -16,6 +16,8 @@ from tests.cluster.gates import (
 from tests.cluster.workloads import lines, without_spares
 from tests.lab import wait_until
 
+pytestmark = pytest.mark.cached_fs
+
 ADOPTS = "adopts SLURM jobid"
 AFTER_A_KILL = ("--nolock", "--rerun-incomplete", *QUICK)  # saves the start that --unlock takes
 

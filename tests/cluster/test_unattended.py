@@ -8,6 +8,8 @@ from tests.cluster.gates import QUICK, WHOLE, await_runs, gated, open_gate, outs
 from tests.cluster.workloads import lines, without_spares
 from tests.lab import wait_until
 
+pytestmark = pytest.mark.cached_fs
+
 SMALL = ("--default-resources", "mem_mb=200", "--jobs=8", *QUICK)
 
 
@@ -35,6 +37,15 @@ class Submitted:
     def hand_over(self, number):
         self.project.run("scancel", "--batch", "--signal=USR1", self.controller(number))
 
+    def pause_after(self, number):
+        """Hand over to a successor that is on hold, and return its id."""
+        self.await_log("queued its successor", number)
+        successor = re.findall(r"its successor, job (\d+)", self.log)[-1]
+        self.project.run("scontrol", "uhold", successor)
+        self.hand_over(number)
+        self.await_log("hands over", number)
+        return successor
+
     def await_end(self):
         self.await_log("is the last.")
         return self.project.settled_jobs()
@@ -57,11 +68,7 @@ def test_a_forced_run_outlasts_its_controllers_and_mails_once(project):
     run.await_log("1 of 3 steps")
     await_runs(project, 3)
 
-    run.await_log("queued its successor")
-    successor = re.search(r"its successor, job (\d+)", run.log)[1]
-    project.run("scontrol", "uhold", successor)
-    run.hand_over(1)
-    run.await_log("hands over")
+    successor = run.pause_after(1)
     open_gate(project, "between")
     wait_until(
         lambda: [job.state for job in without_spares(project.jobs())].count("COMPLETED") == 3,
@@ -103,7 +110,7 @@ def test_a_hand_over_waits_for_a_local_rule_and_a_failure_is_not_run_again(proje
     gated(project, more=more)
     run = Submitted(project, "out/long", "bad", "here", "--keep-going")
     await_runs(project, 3)
-    wait_until(lambda: (run.path.parent / "failed").exists(), 240, "the failure")
+    run.await_log("Error in rule bad")
 
     run.hand_over(1)
     open_gate(project, "here")
@@ -116,6 +123,37 @@ def test_a_hand_over_waits_for_a_local_rule_and_a_failure_is_not_run_again(proje
     assert "1 job failed" in project.run("oomaware", "explain", "--failed").stdout
     assert sorted(lines(project)) == ["bad", "here", "long"]
     assert lines(project, "here") == lines(project, "out/long") == WHOLE
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("last", "handler"), [("true", "onsuccess"), ("false", "onerror")])
+def test_nothing_is_repeated_or_skipped_if_the_last_job_ends_in_the_gap(project, last, handler):
+    project.snakefile(f"""
+        onstart: shell("echo onstart >> runs")
+        onsuccess: shell("echo onsuccess >> runs")
+        onerror: shell("echo onerror >> runs")
+        rule work:
+            output: "out"
+            resources: number=lambda wildcards, attempt: attempt
+            retries: 1
+            shell:
+                "echo attempt{{resources.number}} >> runs; [ {{resources.number}} = 2 ];"
+                "until [ -e go ]; do sleep 0.2; done; touch out; {last}"
+        rule upload:
+            shell: "echo upload >> runs"
+    """)
+    run = Submitted(project, "out", *["upload"] * (last == "false"))
+    wait_until(lambda: "attempt2" in lines(project), 240, "the retry")
+
+    successor = run.pause_after(1)
+    open_gate(project)
+    wait_until(lambda: sum(not job.ended for job in project.jobs()) == 1, 240, "the jobs' ends")
+    project.run("scontrol", "release", successor)
+
+    run.await_end()
+    assert f"Snakemake exited with code {int(last == 'false')}" in run.log
+    once = ["attempt1", "attempt2", "onstart", handler, *["upload"] * (last == "false")]
+    assert sorted(lines(project)) == sorted(once)
 
 
 def test_scancel_ends_the_chain_and_cancel_the_jobs_of_the_dead_run(project):
@@ -181,15 +219,22 @@ def test_a_controller_that_could_never_start_leaves_nothing(project, option, wor
     assert all(job.ended for job in project.jobs())
 
 
-def test_cancel_ends_a_snakemake_that_was_started_by_hand(project):
+def test_cancel_ends_a_snakemake_that_was_started_by_hand_and_its_unsent_jobs(project):
     gated(project)
-    run = project.start(*outs("a", "b"), "--jobs=1", "--keep-going", *QUICK)
+    for name in "abc":
+        project.write(f"out/{name}", "old")
+    full = "echo 'sbatch: error: QOSMaxSubmitJobPerUserLimit' >&2; exit 1"
+    project.wrap("sbatch", f'[ "$(squeue -h)" ] && {{ {full}; }}; exec "$REAL" "$@"')
+    options = ("--jobs=2", "--force", "--keep-going", "--oomaware-array-jobs=none", *QUICK)
+    run = project.start(*outs(*"abc"), *options)
     await_runs(project, 1)
 
     project.run("oomaware", "cancel")
 
     run.wait(ok=False)
     assert [job.state for job in project.settled_jobs()] == ["CANCELLED"]
+    unsent = {*"abc"} - {*lines(project)}
+    assert [project.read(path) for path in outs(*unsent)] == ["old"] * 2
 
 
 @pytest.mark.slow
