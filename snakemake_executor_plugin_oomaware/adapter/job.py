@@ -9,6 +9,7 @@ from typing import Any
 from snakemake_interface_executor_plugins.settings import SharedFSUsage
 
 from ..errors import UsageError
+from ..jobstep import nfs
 from ..jobstep.backups import Backup
 from ..model.attempts import Identity
 from ..model.job import FAR_ATTEMPT, Declared, JobSpec, LaunchKind, OomOptions, Resources
@@ -87,6 +88,11 @@ class JobView:
     def backups(self) -> list[Backup]:
         """Those of the members that are to run."""
         return [b for member, own in self._backups.items() if member not in self._done for b in own]
+
+    def renew_records(self) -> None:
+        """Let Snakemake see that the job has cleared its markers and written its metadata."""
+        markers = (path for member in self.members for path in compat.marker_files(member))
+        nfs.renew([*markers, f"{self.job.dag.workflow.persistence.path}/metadata"])
 
     def recover_updates(self) -> None:
         for member, own in self._backups.items():

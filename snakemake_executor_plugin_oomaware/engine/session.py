@@ -272,8 +272,10 @@ class Session:
                 case Submitted(_, slurm_id):
                     self._host.job_submitted(view.job, slurm_id)
                 case Succeeded():
+                    view.renew_records()
                     self._host.job_succeeded(view.job)
                 case Failed(job, message, slurm_id, log):
+                    view.renew_records()
                     nfs.renew([*job.spec.outputs, *job.spec.logs])  # Snakemake removes what it sees
                     if job.attempt is None:  # so any backup is an earlier run's
                         view.recover_updates()

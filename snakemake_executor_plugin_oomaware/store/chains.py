@@ -3,13 +3,12 @@
 Each chain has a folder, which the commands, the controllers and their Snakemakes all use.
 """
 
-import json
 import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 import msgspec
 
@@ -17,8 +16,6 @@ from ..jobstep import nfs
 from ..jobstep.spool import write_json
 from . import runs
 from .ledger import Ledger
-
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +57,7 @@ class Chain:
     @classmethod
     def open(cls, folder: Path) -> Self | None:
         nfs.renew([str(folder)])
-        order = _read(folder / "order.json", Order)
+        order = runs.read_record(folder / "order.json", Order)
         return cls(folder, order) if order else None
 
     @property
@@ -118,7 +115,7 @@ class Chain:
         return nfs.exists(self.folder / f"{number}.claim")
 
     def controller(self, number: int) -> Controller | None:
-        return _read(self.folder / f"{number}.json", Controller)
+        return runs.read_record(self.folder / f"{number}.json", Controller)
 
     def record(self, number: int, controller: Controller) -> None:
         self._write(str(number), controller)
@@ -161,7 +158,7 @@ class Chain:
 
     def own(self, candidates: Iterable[runs.Run]) -> list[runs.Run]:
         """Those that are its Snakemakes' runs: one for each controller that had a job."""
-        found = (_read(path, Controller) for path in self.folder.glob("[0-9]*.json"))
+        found = (runs.read_record(path, Controller) for path in self.folder.glob("[0-9]*.json"))
         ours = {(controller.host, controller.pid) for controller in found if controller}
         return [run for run in candidates if (run.host, run.pid) in ours]
 
@@ -172,7 +169,7 @@ class Chain:
         self._write(name, {name: text})
 
     def _noted(self, name: str) -> str:
-        return (_read(self.folder / f"{name}.json", dict[str, str]) or {}).get(name, "")
+        return (runs.read_record(self.folder / f"{name}.json", dict[str, str]) or {}).get(name, "")
 
 
 def unfinished(directory: Path) -> list[Chain]:
@@ -199,18 +196,3 @@ def _root(directory: Path) -> Path:
 
 def _is_same(directory: Path, other: Path | str) -> bool:
     return os.path.exists(other) and directory.samefile(other)
-
-
-def _read(path: Path, kind: type[_T]) -> _T | None:
-    nfs.reopen(str(path.parent))
-    try:
-        return _decode(path.read_bytes(), kind)
-    except OSError:
-        return None
-
-
-def _decode(data: bytes, kind: type[_T]) -> _T | None:
-    try:
-        return msgspec.convert(json.loads(data), kind)  # json takes undecodable file names too
-    except (ValueError, msgspec.ValidationError):
-        return None

@@ -12,14 +12,19 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from ..jobstep.spool import Spool, owner_only
+import msgspec
+
+from ..jobstep.spool import Spool, Warn, owner_only
 from ..model.attempts import Identity, Sizing
 from ..model.request import Request
-from .decoding import LONGEST_TEXT, Complain, convert, loads
 
 UNKNOWN_JOB = Identity("(unknown)")
+LONGEST_TEXT = 16 << 20  # bytes, of one file or one line of a journal
+_LARGEST_NUMBER = 1e11  # no size or time comes near it
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,10 +68,16 @@ class JournalEntry:
         return self.log
 
 
+class _Line(msgspec.Struct):
+    open: JournalEntry | None = None
+    id: tuple[str, str, str | None] | None = None  # the token, SLURM's id and the cluster
+    close: str = ""
+
+
 class Journal:
     """Only a run that may still have jobs out has one."""
 
-    def __init__(self, folder: Path, warn: Complain = lambda _: None) -> None:
+    def __init__(self, folder: Path, warn: Warn = lambda _: None) -> None:
         self.run_id = folder.name
         self.spool = Spool(str(folder / "spool"), warn)
         self.path = folder / "spool" / "journal.jsonl"
@@ -120,7 +131,7 @@ class Journal:
         claims, closed = self.claims(), set()
         for line in self._lines():
             try:
-                closed.add(self._replay(loads(line), entries))
+                closed.add(_replay(decode(line, _Line), entries))
             except ValueError as error:
                 self._complain(str(error))
         if self._damaged or not self.path.exists():
@@ -135,23 +146,6 @@ class Journal:
     def remove_if_done(self) -> None:
         if not self.open_entries() and os.access(self.path.parent / "running", os.R_OK):
             shutil.rmtree(self.spool.folder, ignore_errors=True)
-
-    def _replay(self, event: dict[str, Any], entries: dict[str, JournalEntry]) -> str:
-        """Apply one line. Return the token that it closes, if it does."""
-        match event:
-            case {"open": {"token": str(token)} as stored} if _is_token(token):
-                unknown = {"job": UNKNOWN_JOB, "attempt": 1, "request": Request()}
-                entry = convert(stored, JournalEntry, self._complain, **unknown)
-                entries[token] = entry if _is_token(entry.pack) else replace(entry, pack="")
-            case {"id": [str(token), str(slurm_id), str() | None as cluster]}:
-                if token in entries:
-                    entries[token] = replace(entries[token], slurm_id=slurm_id, cluster=cluster)
-            case {"close": str(token)}:
-                entries.pop(token, None)
-                return token
-            case {"open": _} | {"id": _} | {"close": _}:
-                raise ValueError("a line holds a value of the wrong type")
-        return ""
 
     def _lines(self) -> Iterator[bytes]:
         try:
@@ -182,6 +176,36 @@ class Journal:
                 f"Can't write {self.path} ({error.strerror}). The run goes on, but if it is "
                 "killed, the next one may not find its jobs."
             )
+
+
+def decode(text: bytes, kind: type[_T]) -> _T:
+    """Stored JSON as a `kind`, or ValueError. Only `json` parses file names of any bytes."""
+    if len(text) > LONGEST_TEXT:
+        raise ValueError(f"it is larger than {LONGEST_TEXT >> 20} MB")
+    try:
+        stored = json.loads(text, parse_float=_number, parse_int=_number, parse_constant=_number)
+        return msgspec.convert(stored, kind)
+    except (RecursionError, msgspec.ValidationError) as error:
+        raise ValueError(str(error)) from None
+
+
+def _number(text: str) -> float:
+    if not abs(float(text)) < _LARGEST_NUMBER:
+        raise ValueError(f"{text:.20} is out of range")
+    return int(text) if text.lstrip("-").isdecimal() else float(text)
+
+
+def _replay(line: _Line, entries: dict[str, JournalEntry]) -> str:
+    """Apply one line. Return the token that it closes, if it does."""
+    if entry := line.open:
+        if not _is_token(entry.token) or (entry.pack and not _is_token(entry.pack)):
+            raise ValueError("a token is not a plain word")
+        entries[entry.token] = entry
+    if line.id and line.id[0] in entries:
+        token, slurm_id, cluster = line.id
+        entries[token] = replace(entries[token], slurm_id=slurm_id, cluster=cluster)
+    entries.pop(line.close, None)
+    return line.close
 
 
 def _is_token(text: str) -> bool:

@@ -8,13 +8,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-
-import msgspec
+from typing import Any
 
 from ..jobstep import nfs
 from ..jobstep.spool import owner_only
 from ..model.attempts import AttemptRecord
-from .journal import JournalEntry
+from .journal import JournalEntry, decode
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +26,9 @@ class Setback:
     record: AttemptRecord | None = None
 
 
+_Event: Any = str | Setback
+
+
 class Ledger:
     def __init__(self, path: Path) -> None:
         self._path, self.name = path, path.parent.name
@@ -36,8 +38,8 @@ class Ledger:
         nfs.reopen(str(path.parent))
         with suppress(FileNotFoundError), path.open("rb") as file:
             for line in file:
-                with suppress(ValueError, msgspec.ValidationError):
-                    self._apply(msgspec.convert(json.loads(line), str | Setback))
+                with suppress(ValueError):
+                    self._apply(decode(line, _Event))
 
     def succeeded(self, keys: Iterable[str]) -> None:
         self._add(list(keys))

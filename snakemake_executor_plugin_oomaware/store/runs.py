@@ -11,13 +11,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ..jobstep import nfs
-from ..jobstep.spool import write_json
+from ..jobstep.spool import Warn, write_json
 from ..model.attempts import LiveJob
-from .decoding import LONGEST_TEXT, Complain, convert, loads
-from .journal import Journal
+from .journal import LONGEST_TEXT, Journal, decode
 
 FORMAT = 1
 _T = TypeVar("_T")
@@ -68,19 +67,19 @@ def new_run_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
 
 
-def runs(state: Path, warn: Complain = _ignore) -> list[Run]:
+def runs(state: Path, warn: Warn = _ignore) -> list[Run]:
     """Oldest first."""
     found = (_run_in(path.parent, warn) for path in _in_each_run(state, "run.json"))
     return sorted(found, key=lambda run: (run.started, run.run_id))
 
 
-def history_dir(state: Path, warn: Complain = _ignore) -> Path:
+def history_dir(state: Path, warn: Warn = _ignore) -> Path:
     """Where the latest run kept its history."""
     kept = (run.history_dir for run in reversed(runs(state, warn)))
     return state / next((folder for folder in kept if folder and "\0" not in folder), "history")
 
 
-def journals(state: Path, warn: Complain = _ignore, *, copied: bool = False) -> list[Journal]:
+def journals(state: Path, warn: Warn = _ignore, *, copied: bool = False) -> list[Journal]:
     """Those of this folder's runs; or those that came along when the folder was copied."""
     found = []
     for spool in _in_each_run(state, "spool"):
@@ -103,7 +102,7 @@ def is_copied(run: Run, state: Path) -> bool:
     return run.inode not in ("", str(workdir.stat().st_ino))
 
 
-def live_jobs(state: Path, warn: Complain = _ignore) -> list[LiveJob]:
+def live_jobs(state: Path, warn: Warn = _ignore) -> list[LiveJob]:
     live = []
     for journal in journals(state, warn):
         ended = journal.spool.verdicts()
@@ -127,8 +126,8 @@ def live_jobs(state: Path, warn: Complain = _ignore) -> list[LiveJob]:
     return live
 
 
-def progress(state: Path, run_id: str, warn: Complain = _ignore) -> Progress | None:
-    return _read(run_dir(state, run_id) / "progress.json", Progress, warn)
+def progress(state: Path, run_id: str, warn: Warn = _ignore) -> Progress | None:
+    return read_record(run_dir(state, run_id) / "progress.json", Progress, warn)
 
 
 def write_progress(state: Path, run_id: str, progress: Progress) -> None:
@@ -188,20 +187,19 @@ def _store(state: Path, run: Run) -> None:
     write_json(str(run_dir(state, run.run_id) / "run.json"), {"format": FORMAT, **asdict(run)})
 
 
-def _run_in(folder: Path, warn: Complain) -> Run:
-    run = _read(folder / "run.json", Run, warn, run_id="") or Run("")
+def _run_in(folder: Path, warn: Warn) -> Run:
+    run = read_record(folder / "run.json", Run, warn) or Run("")
     return replace(run, run_id=folder.name)
 
 
-def _read(path: Path, kind: type[_T], warn: Complain, **fallbacks: Any) -> _T | None:
-    def complain(problem: object) -> None:
-        warn(f"{path} can't be read whole ({problem}). Going on with the rest.")
-
+def read_record(path: Path, kind: type[_T], warn: Warn = _ignore) -> _T | None:
+    """None if it is missing or damaged."""
+    nfs.reopen(str(path.parent))
     try:
         with path.open("rb") as file:
-            return convert(loads(file.read(LONGEST_TEXT + 1)), kind, complain, **fallbacks)
+            return decode(file.read(LONGEST_TEXT + 1), kind)
     except FileNotFoundError:
         return None
     except (OSError, ValueError) as error:
-        complain(error)
+        warn(f"{path} can't be read ({error}). Going on without it.")
         return None

@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snakemake_executor_plugin_oomaware.cli import main
-from snakemake_executor_plugin_oomaware.store import decoding, runs
-from snakemake_executor_plugin_oomaware.store.journal import Journal
+from snakemake_executor_plugin_oomaware.store import runs
+from snakemake_executor_plugin_oomaware.store.journal import LONGEST_TEXT, Journal
 from snakemake_executor_plugin_oomaware.tracking.adoption import Adoption
 
 SAMPLE = Path(__file__).parents[1] / "data/runs-v1"
@@ -116,25 +116,22 @@ def test_no_value_of_any_type_gives_a_traceback(name, random):
     assert set(codes) <= {0, 1}
 
 
-def test_a_wrongly_typed_value_gives_a_warning_and_costs_only_itself(state):
+def test_a_wrongly_typed_value_gives_a_warning_and_loses_no_job(state):
     [run], [path] = state.glob("runs/*/run.json"), state.glob("runs/*/spool/journal.jsonl")
     run.write_text(json.dumps(json.loads(run.read_text()) | {"pid": "one"}))
     path.write_text(path.read_text().replace('"asked_mb": 300', '"asked_mb": []'))
+    Path(runs.journals(state)[0].spool.claim_path("2", "1_1")).touch()
     warnings = []
 
     [journal] = runs.journals(state, warnings.append)
 
-    assert [(e.slurm_id, e.asked_mb) for e in journal.open_entries()] == [
-        ("1_1", None),
-        ("2", None),
-    ]
-    assert runs.runs(state)[0].host
-    assert ["$.pid" in warnings[0], "$.asked_mb" in warnings[1]] == [True, True]
+    assert [entry.slurm_id for entry in journal.open_entries()] == ["1_1"]
+    assert ["$.pid" in warnings[0], "$.open.asked_mb" in warnings[1]] == [True, True]
 
 
 def test_an_oversized_file_is_refused_at_its_limit(state):
     [path] = state.glob("runs/*/run.json")
-    path.write_text(" " * decoding.LONGEST_TEXT + "{}")
+    path.write_text(" " * LONGEST_TEXT + "{}")
     warnings = []
 
     runs.runs(state, warnings.append)
