@@ -18,116 +18,256 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Collection, Container, Coroutine, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from itertools import product
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ..errors import UsageError
 from ..jobstep import nfs
+from ..jobstep.spool import say
 from .launch import Launch
 
 _T = TypeVar("_T")
 
 OLDEST = (8, 30)
 
-# What adapter/ needs beyond the plugin interface: the names that a module or class must have,
-# or that a function must use. A write to a name that Snakemake has dropped would fail silently.
-NAMES = {
-    "snakemake.api:DAGApi": "execute_workflow",
-    "snakemake.cli": "OutputSettings args_to_api parse_args",
-    "snakemake.cli:args_to_api": (
-        "allowed_rules max_jobs_per_timespan scheduler target_jobs unneeded_temp_files"
-    ),
-    "snakemake.cli:parse_wait_for_files": "wait_for_files",
-    "snakemake.common.tbdstring": "TBDString",
-    "snakemake.dag:DAG": (
-        "checkpoint_jobs cleanup finish get_unneeded_temp_files init jobs needrun needrun_jobs "
-        "postprocess postprocess_after_update replace_job sanitize_local_storage_copies "
-        "update_checkpoint_dependencies update_needrun"
-    ),
-    "snakemake.dag:DAG.__init__": "forcefiles omitforce",
-    "snakemake.exceptions": "SpawnedJobError print_exception",
-    "snakemake.executors.local:Executor": "cached_or_run job_args_and_prepare spawn_job",
-    "snakemake.io": "IOFile is_callable is_flagged",
-    "snakemake.io:_IOFile": "flags is_directory is_storage",
-    "snakemake.jobs:GroupJob": "attempt postprocess toposorted",
-    "snakemake.jobs:GroupJob.__init__": "global_resources",
-    "snakemake.jobs:Job": (
-        "attempt format_wildcards get_wait_for_files is_run is_updated non_derived_params "
-        "postprocess register restart_times shadowed_path shellcmd updated"
-    ),
-    "snakemake.jobs:Job.__init__": (
-        "_params _resources pipe_group protected_output shadow_dir touch_output wildcards_dict"
-    ),
-    "snakemake.logging": "logger",
-    "snakemake.resources:GroupResources": "basic_layered",
-    "snakemake.rules:Rule": "conda_env container_img expand_resources restart_times",
-    "snakemake.rules:Rule.__init__": (
-        "basedir env_modules is_checkpoint norun notebook resources run_func script shellcmd "
-        "wrapper"
-    ),
-    "snakemake.sourcecache:SourceCache": "open runtime_cache_path",
-    "snakemake.spawn_jobs": "format_cli_arg",
-    "snakemake.spawn_jobs:SpawnedJobArgsFactory": "envvars general_args precommand",
-    "snakemake.workflow:JobScheduler.__init__": "_open_jobs failed finished_jobs running",
-    "snakemake.workflow:Workflow": "config cores execute globals onstart",
-    "snakemake_interface_executor_plugins.registry:ExecutorPluginRegistry": "module_prefix",
-    "snakemake_interface_report_plugins.registry:ReportPluginRegistry": "collect_plugins",
+# Short names for the modules, classes and functions of Snakemake's that a Feature may list.
+_OWNERS = {
+    "Arguments": "snakemake.cli:args_to_api",
+    "DAG": "snakemake.dag:DAG",
+    "Executor": "snakemake.executors.local:Executor",
+    "File": "snakemake.io:_IOFile",
+    "GroupJob": "snakemake.jobs:GroupJob",
+    "Job": "snakemake.jobs:Job",
+    "Persistence": "snakemake.workflow:FilePersistence|snakemake.workflow:Persistence",
+    "Rule": "snakemake.rules:Rule",
+    "Scheduler": "snakemake.workflow:JobScheduler",
+    "SourceCache": "snakemake.sourcecache:SourceCache",
+    "Workflow": "snakemake.workflow:Workflow",
 }
 
 
-def check() -> None:
-    """Refuse a Snakemake that is too old, or that lacks a name."""
-    from snakemake import __version__
+@dataclass(frozen=True, eq=False)
+class Feature:
+    """Something that the executor does, and what it needs of Snakemake beyond the plugin interface.
 
-    if (1,) < version() < OLDEST:  # a checkout without tags calls itself 0.1
-        raise UsageError(
-            f"The oomaware executor needs Snakemake {OLDEST[0]}.{OLDEST[1]} or newer, "
-            f"but this is {__version__}."
-        )
-    for path, names in NAMES.items():
-        for name in names.split():
-            if not _has(path, name):
-                raise UsageError(
-                    f"Snakemake {__version__} has no `{name}` in {path}, which the oomaware "
-                    "executor needs: upgrade the executor, or install an earlier Snakemake."
-                )
+    `names` has, for each owner, the names that it must have. `a|b` stands for either.
+    """
+
+    title: str
+    names: Mapping[str, str]
+
+    def require(self) -> None:
+        """For a feature without which the work can't be done, or could give another result."""
+        if (1,) < version() < OLDEST:  # a checkout without tags calls itself 0.1
+            raise UsageError(
+                f"The oomaware executor needs Snakemake {OLDEST[0]}.{OLDEST[1]} or newer, "
+                f"but this is {_installed()}."
+            )
+        if missing := self.missing():
+            raise UsageError(f"{missing}: upgrade the executor, or install an earlier Snakemake.")
+
+    def is_available(self, workflow: Any) -> bool:
+        """If not, the user is told once."""
+
+        def check() -> bool:
+            if missing := self.missing():
+                warn(f"{missing}. The run goes on without that.")
+            return not missing
+
+        return cached(workflow, self, check)
+
+    def missing(self) -> str:
+        """A sentence about the first name that Snakemake lacks; "" if it has all."""
+        for owner, names in self.names.items():
+            for name in names.split():
+                if not any(_has(*pair) for pair in product(paths_of(owner), name.split("|"))):
+                    return (
+                        f"Snakemake {_installed()} has no `{name}` in {owner}, "
+                        f"which the oomaware executor needs for {self.title}"
+                    )
+        return ""
+
+
+RUNNING = Feature(
+    "running jobs",
+    {
+        "Arguments": (
+            "allowed_rules max_jobs_per_timespan scheduler target_jobs unneeded_temp_files"
+        ),
+        "DAG": (
+            "_dependencies _reason checkpoint_jobs cleanup create_conda_envs forcefiles forcerules "
+            "get_unneeded_temp_files handle_temp init jobs needrun needrun_jobs "
+            "postprocess_after_update priorityfiles pull_container_imgs replace_job "
+            "update_checkpoint_dependencies update_needrun workflow"
+        ),
+        "Executor": "cached_or_run job_args_and_prepare spawn_job",
+        "File": "flags is_directory is_storage",
+        "GroupJob": "attempt global_resources postprocess toposorted",
+        "Job": (
+            "_params _resources attempt dag get_wait_for_files is_checkpoint is_run is_updated "
+            "pipe_group postprocess register restart_times shadow_dir shadowed_path shellcmd "
+            "updated wildcards wildcards_dict"
+        ),
+        "Persistence": ("_incomplete_path _record_path cleanup deactivate_cache finished path"),
+        "Rule": (
+            "basedir expand_resources is_checkpoint norun notebook params resources restart_times "
+            "run_func script shellcmd workflow wrapper"
+        ),
+        "Scheduler": "_lock _open_jobs _user_kill exit_gracefully finished_jobs running",
+        "Workflow": (
+            "config_settings cores dag dag_settings globals output_settings overwrite_workdir "
+            "resource_settings workflow_settings"
+        ),
+        "snakemake.checkpoints:Checkpoints": "created_output|future_output",
+        "snakemake.cli": "args_to_api parse_args",
+        "snakemake.cli:parse_wait_for_files": "wait_for_files",
+        "snakemake.common.tbdstring": "TBDString",
+        "snakemake.exceptions": "SpawnedJobError print_exception",
+        "snakemake.io": "IOFile is_callable is_flagged",
+        "snakemake.logging": "logger",
+        "snakemake.resources:GroupResources": "basic_layered",
+        "snakemake.settings.types:DAGSettings": "force_incomplete forcerun forcetargets targets",
+        "snakemake.settings.types:ExecutionSettings": (
+            "ignore_ambiguity keep_incomplete keep_metadata latency_wait"
+        ),
+        "snakemake.settings.types:OutputSettings": "quiet",
+        "snakemake.settings.types:RemoteExecutionSettings": "immediate_submit",
+        "snakemake.settings.types:StorageSettings": "notemp",
+        "snakemake.settings.types:WorkflowSettings": "cache",
+        "snakemake.spawn_jobs": "format_cli_arg",
+        "snakemake.spawn_jobs:SpawnedJobArgsFactory": "envvars general_args precommand",
+    },
+)
+SOFTWARE = Feature(
+    "noticing that a rule's software has changed",
+    {
+        "Job": "conda_env container_img_url env_modules",
+        "Rule": "conda_env container_img env_modules",
+        "snakemake.deployment.conda:Env": "address",
+        "snakemake.deployment.env_modules:EnvModules": "names",
+        "snakemake.settings.types:DeploymentSettings": (
+            "apptainer_args conda_not_block_search_path_envvars"
+        ),
+    },
+)
+ADOPTING = Feature(
+    "adopting an earlier run's jobs",
+    {
+        "Job": "format_wildcards is_wrapper non_derived_params params",
+        "SourceCache": "cache_path open runtime_cache_path",
+        "Workflow": "config included linemaps sourcecache",
+        "snakemake.settings.types:ConfigSettings": "overwrite_config",
+        "snakemake.settings.types:WorkflowSettings": "wrapper_prefix",
+        "snakemake.shell:shell": "_process_prefix _process_suffix get_executable",
+    },
+)
+DIRECT = Feature(
+    "--oomaware-direct",
+    {
+        "Job": (
+            "conda_env container_img_path env_modules is_cwl is_notebook is_script is_shadow "
+            "is_shell is_template_engine is_wrapper params protected_output touch_output"
+        ),
+        "Persistence": "_io_write|_record _unmark_incomplete|_remove_incomplete_marker",
+        "SourceCache": "cache_path runtime_cache_path",
+        "Workflow": "conda_base_path sourcecache",
+        "snakemake.rules:InputFiles": "_plainstrings",
+        "snakemake.settings.types:ExecutionSettings": "cleanup_scripts",
+        "snakemake.shell": "MAX_ARG_LEN inspect logger os shell sp",
+    },
+)
+SUBMITTING = Feature(
+    "`oomaware submit`",
+    {
+        "Arguments": "directory executor snakefile",
+        "DAG": "finish omitforce",
+        "Persistence": "all_inputfiles all_outputfiles input_checksums",
+        "Scheduler": "_handle_error finish_callback run",
+        "Workflow": "_onerror _onstart _onsuccess execute",
+        "snakemake.cli": "main resolve_snakefile",
+        "snakemake.logging:LoggerManager|snakemake.logging:Logger": "get_logfile",
+        "snakemake.settings.types:ExecutionSettings": "no_hooks",
+    },
+)
+LOOKING = Feature(
+    "looking at a workflow without running it",
+    {
+        "Arguments": "dryrun executor nolock touch",
+        "DAG": "get_job_group postprocess sanitize_local_storage_copies",
+        "GroupJob": "finalize",
+        "Rule": "benchmark wildcard_names",
+        "Workflow": "execute executor_settings",
+        "snakemake.api:DAGApi": "execute_workflow",
+        "snakemake.cli": "OutputSettings get_argument_parser",
+        "snakemake.io": "apply_wildcards glob_wildcards",
+    },
+)
+LEAN_START = Feature(
+    "starting a job without unused plugins",
+    {
+        "snakemake_interface_executor_plugins.registry:ExecutorPluginRegistry": "module_prefix",
+        "snakemake_interface_report_plugins.registry:ReportPluginRegistry": "collect_plugins",
+    },
+)
 
 
 def version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", _installed())[:3]))
+
+
+def _installed() -> str:
     from snakemake import __version__
 
-    return tuple(map(int, re.findall(r"\d+", __version__)[:3]))
+    return str(__version__)
+
+
+def paths_of(owner: str) -> list[str]:
+    return _OWNERS.get(owner, owner).split("|")
 
 
 def _has(path: str, name: str) -> bool:
+    """A function must use the name. A class may also set it when an object is made."""
     try:
         owner = pkgutil.resolve_name(path)
     except (ImportError, AttributeError):
         return False
     if inspect.isfunction(owner):
         return name in inspect.unwrap(owner).__code__.co_names
-    return name in dir(owner)
+    classes = owner.__mro__ if inspect.isclass(owner) else ()
+    methods = (vars(each).get(name) for each in classes for name in ("__init__", "__post_init__"))
+    makers = filter(inspect.isfunction, methods)
+    return name in dir(owner) or any(name in maker.__code__.co_names for maker in makers)
 
 
 @cache
-def _load(path: str) -> Any:
+def load(path: str) -> Any:
     return pkgutil.resolve_name(path)
 
 
+def patch(owner: Any, **values: object) -> None:
+    """Replace attributes of Snakemake's. A plain write to a dropped one would fail silently."""
+    for name, value in values.items():
+        if name not in getattr(owner, "__dict__", ()) and not hasattr(owner, name):
+            raise UsageError(f"This Snakemake has no `{name}` that the executor could replace.")
+        setattr(owner, name, value)
+
+
 @contextmanager
-def _replaced(owner: Any, name: str, value: object) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
+def patched(owner: Any, **values: object) -> Iterator[None]:
+    before = {name: getattr(owner, name, None) for name in values}
+    patch(owner, **values)
     try:
         yield
     finally:
-        setattr(owner, name, before)
+        patch(owner, **before)
 
 
-def _run(workflow: Any, coroutine: Coroutine[Any, Any, _T]) -> _T:
-    run = getattr(workflow, "async_run", None) or _load("snakemake.common:async_run")
+def run_async(workflow: Any, coroutine: Coroutine[Any, Any, _T]) -> _T:
+    run = getattr(workflow, "async_run", None) or load("snakemake.common:async_run")
     result: _T = run(coroutine)
     return result
 
@@ -149,7 +289,7 @@ def once(compute: Callable[[Any], _T]) -> Callable[[Any], _T]:
 
 
 def is_flagged(path: Any, *flags: str) -> bool:
-    return any(_load("snakemake.io:is_flagged")(path, flag) for flag in flags)
+    return any(load("snakemake.io:is_flagged")(path, flag) for flag in flags)
 
 
 def members_of(job: Any) -> list[Any]:
@@ -158,7 +298,7 @@ def members_of(job: Any) -> list[Any]:
 
 def known(resources: Mapping[str, Any]) -> dict[str, int | str]:
     """Without values that wait for an input, and without the locks that guard `update()` files."""
-    undecided = _load("snakemake.common.tbdstring:TBDString")
+    undecided = load("snakemake.common.tbdstring:TBDString")
     return {
         name: value
         for name, value in resources.items()
@@ -178,9 +318,9 @@ def with_values(resources: Any, values: Mapping[str, Any]) -> Any:
 
 
 def set_resources(job: Any, resources: Any, *, changed: bool) -> None:
-    job._resources = resources
+    patch(job, _resources=resources)
     if changed:
-        job._params = None  # they may be functions of the resources
+        patch(job, _params=None)  # they may be functions of the resources
 
 
 @once
@@ -245,7 +385,7 @@ def _takes(function: Callable[..., object], name: str) -> bool:
 
 
 def group_total(group: Any, levels: Sequence[Sequence[Any]]) -> dict[str, Any]:
-    adder = _load("snakemake.resources:GroupResources")
+    adder = load("snakemake.resources:GroupResources")
     return dict(adder.basic_layered(levels, group.global_resources, run_local=False))
 
 
@@ -274,12 +414,12 @@ def is_marked(workflow: Any, path: Any) -> bool:
 
 def warn(message: str) -> None:
     if message:
-        _load("snakemake.logging:logger").warning(message)
+        load("snakemake.logging:logger").warning(message)
 
 
 def as_file(workflow: Any, path: str) -> Any:
     """Snakemake's object for a file that is not in the DAG."""
-    return _load("snakemake.io:IOFile")(path, rule=next(iter(workflow.rules)))
+    return load("snakemake.io:IOFile")(path, rule=next(iter(workflow.rules)))
 
 
 @contextmanager
@@ -311,7 +451,7 @@ def guard_updates(
             accept()
             return
         as_before = restore()
-        with _replaced(workflow.execution_settings, "keep_metadata", False):
+        with patched(workflow.execution_settings, keep_metadata=False):
             with _without_updates(members):
                 await type(job).postprocess(job, error=True, **options)
             for member in members:
@@ -320,7 +460,7 @@ def guard_updates(
                 else:
                     member.register()
 
-    job.postprocess = postprocess
+    patch(job, postprocess=postprocess)
 
 
 # The workflow
@@ -335,7 +475,7 @@ class IdleWork:
     def __init__(self, workflow: Any, step: Callable[[], float]) -> None:
         self._step = step
         self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()  # True: for the scheduler
-        workflow.scheduler._open_jobs = self
+        patch(workflow.scheduler, _open_jobs=self)
         self.release()  # in place of any that the semaphore still held
 
     def acquire(self) -> None:
@@ -389,7 +529,7 @@ def deployment_methods(workflow: Any) -> set[str]:
 
 def shell_settings() -> list[str]:
     """What `shell.executable`, `shell.prefix` and `shell.suffix` have set."""
-    shell = _load("snakemake.shell:shell")
+    shell = load("snakemake.shell:shell")
     return [
         str(each) for each in (shell.get_executable(), shell._process_prefix, shell._process_suffix)
     ]
@@ -412,7 +552,7 @@ def decide_again(
     dag.priorityfiles.update(first)
     dag._reason.clear()
     workflow.persistence.deactivate_cache()
-    _run(workflow, _rebuild(workflow))
+    run_async(workflow, _rebuild(workflow))
     if any(
         usage.name == "SOFTWARE_DEPLOYMENT" for usage in workflow.storage_settings.shared_fs_usage
     ):
@@ -431,7 +571,7 @@ def remove_temp_files(job: Any) -> None:
     if any(dag.checkpoint_jobs):
         getattr(dag, "_deferred_temp_jobs", []).append(job)
     else:
-        _run(dag.workflow, dag.handle_temp(job))
+        run_async(dag.workflow, dag.handle_temp(job))
 
 
 async def _rebuild(workflow: Any) -> None:
@@ -440,7 +580,7 @@ async def _rebuild(workflow: Any) -> None:
     if _has_checkpoints(workflow):
         checkpoints = workflow.globals["checkpoints"]
         if hasattr(checkpoints, "future_output"):  # Snakemake 8
-            checkpoints.future_output = None
+            patch(checkpoints, future_output=None)
         else:
             checkpoints.created_output.clear()
         for job in list(filter(may_ask_checkpoints, dag.jobs)):
@@ -462,7 +602,7 @@ def _has_checkpoints(workflow: Any) -> bool:
 
 def may_ask_checkpoints(job: Any) -> bool:
     """Whether the job's inputs or params may have come from `checkpoints.<name>.get()`."""
-    functions = map(_load("snakemake.io:is_callable"), job.rule.input)
+    functions = map(load("snakemake.io:is_callable"), job.rule.input)
     return _has_checkpoints(job.dag.workflow) and (job.is_updated or any(functions))
 
 
@@ -475,7 +615,7 @@ def snakefiles(workflow: Any) -> Iterator[str]:
 
 def job_options(workflow: Any, common_settings: Any, quote: Callable[..., str]) -> list[str]:
     """The run's options, for a job's Snakemake. `quote` takes the place of Snakemake's `repr`."""
-    with _replaced(_load("snakemake.spawn_jobs"), "format_cli_arg", quote):
+    with patched(load("snakemake.spawn_jobs"), format_cli_arg=quote):
         general = workflow.spawned_job_args_factory.general_args(common_settings)
     options = shlex.split(general)
     # These change a job's result, yet Snakemake does not pass them on. Old releases lack some.
@@ -506,8 +646,8 @@ def stopping_at_dag(look: Callable[[Any], None], refuse: Callable[..., None]) ->
 
     Any action but a run calls `refuse`.
     """
-    cli, api = _load("snakemake.cli"), _load("snakemake.api:DAGApi")
-    workflows, dags = _load("snakemake.workflow:Workflow"), _load("snakemake.dag:DAG")
+    cli, api = load("snakemake.cli"), load("snakemake.api:DAGApi")
+    workflows, dags = load("snakemake.workflow:Workflow"), load("snakemake.dag:DAG")
     execute, build, output_settings = workflows.execute, dags.init, cli.OutputSettings
 
     async def build_and_stop(dag: Any, *args: Any, **options: Any) -> None:
@@ -528,15 +668,12 @@ def stopping_at_dag(look: Callable[[Any], None], refuse: Callable[..., None]) ->
         return output_settings(**settings | {"dryrun": True})
 
     actions = [name for name in vars(api) if name[0] != "_" and name != "execute_workflow"]
-    with ExitStack() as stack:
-        for change in (
-            (cli, "OutputSettings", without_log_file),
-            (workflows, "execute", look_instead),
-            (dags, "init", build_and_stop),
-            (dags, "sanitize_local_storage_copies", keep_files),
-            *((api, name, refuse) for name in actions),
-        ):
-            stack.enter_context(_replaced(*change))
+    with (
+        patched(cli, OutputSettings=without_log_file),
+        patched(workflows, execute=look_instead),
+        patched(dags, init=build_and_stop, sanitize_local_storage_copies=keep_files),
+        patched(api, **dict.fromkeys(actions, refuse)),
+    ):
         yield
 
 
@@ -545,23 +682,23 @@ def stopping_at_dag(look: Callable[[Any], None], refuse: Callable[..., None]) ->
 
 def before_dag(prepare: Callable[[Any], None]) -> None:
     """Call `prepare` with the DAG, once the workflow is loaded and before the DAG is built."""
-    dags = _load("snakemake.dag:DAG")
+    dags = load("snakemake.dag:DAG")
     build = dags.init
 
     async def prepare_and_build(dag: Any, *args: Any, **options: Any) -> None:
-        dags.init = build
+        patch(dags, init=build)
         prepare(dag)
         await build(dag, *args, **options)
 
-    dags.init = prepare_and_build
+    patch(dags, init=prepare_and_build)
 
 
 def mark_locks(dag: Any, mark: str) -> None:
     """Make `mark` the first line of the run's lock files."""
     persistence = dag.workflow.persistence
     inputs, outputs = persistence.all_inputfiles, persistence.all_outputfiles
-    persistence.all_inputfiles = lambda: [mark, *inputs()]
-    persistence.all_outputfiles = lambda: [mark, *outputs()]
+    patch(persistence, all_inputfiles=lambda: [mark, *inputs()])
+    patch(persistence, all_outputfiles=lambda: [mark, *outputs()])
 
 
 def on_finish(dag: Any, note: Callable[[Any], None]) -> None:
@@ -572,11 +709,11 @@ def on_finish(dag: Any, note: Callable[[Any], None]) -> None:
         note(job)
         return await finish(job, *args, **options)
 
-    dag.finish = note_and_finish
+    patch(dag, finish=note_and_finish)
 
 
 def do_not_force(dag: Any, jobs: Container[Any], files: Container[str]) -> None:
-    dag.omitforce = jobs
+    patch(dag, omitforce=jobs)
     dag.forcefiles -= {file for file in dag.forcefiles if file in files}
 
 
@@ -584,7 +721,7 @@ def count_as_changed(dag: Any, files: Container[str]) -> None:
     """A job that reads one of these is redone if it is older, even if the checksum is the same."""
     persistence = dag.workflow.persistence
     recorded = persistence.input_checksums
-    persistence.input_checksums = lambda job, path: set() if path in files else recorded(job, path)
+    patch(persistence, input_checksums=lambda job, f: set() if f in files else recorded(job, f))
 
 
 def after_handlers(workflow: Any, skip: Collection[str], note: Callable[[str], None]) -> None:
@@ -598,19 +735,19 @@ def after_handlers(workflow: Any, skip: Collection[str], note: Callable[[str], N
                 note(name)
 
     for name in ("onstart", "onsuccess", "onerror"):
-        setattr(workflow, f"_{name}", partial(run, name, getattr(workflow, f"_{name}")))
+        patch(workflow, **{f"_{name}": partial(run, name, getattr(workflow, f"_{name}"))})
 
 
 def after_execution(conclude: Callable[[Any], None]) -> None:
     """Call `conclude` with the workflow when it has ended without an error."""
-    workflows = _load("snakemake.workflow:Workflow")
+    workflows = load("snakemake.workflow:Workflow")
     execute = workflows.execute
 
     def execute_and_conclude(workflow: Any, *args: Any, **options: Any) -> None:
         execute(workflow, *args, **options)
         conclude(workflow)
 
-    workflows.execute = execute_and_conclude
+    patch(workflows, execute=execute_and_conclude)
 
 
 def run_onsuccess(workflow: Any) -> None:
@@ -620,13 +757,13 @@ def run_onsuccess(workflow: Any) -> None:
 
 
 def _logging_of_old_releases() -> Any:
-    module = _load("snakemake.logging")
+    module = load("snakemake.logging")
     return getattr(module, "logger_manager", module.logger)
 
 
 def watch_scheduler(start: Callable[[Any], bool], failed: Callable[[Any], None]) -> None:
     """Ask `start` about each job before it is run, and tell `failed` of each failed attempt."""
-    schedulers = _load("snakemake.workflow:JobScheduler")
+    schedulers = load("snakemake.workflow:JobScheduler")
     run, handle_error = schedulers.run, schedulers._handle_error
 
     def run_some(scheduler: Any, jobs: Sequence[Any], *args: Any, **options: Any) -> None:
@@ -636,7 +773,7 @@ def watch_scheduler(start: Callable[[Any], bool], failed: Callable[[Any], None])
         failed(job)
         handle_error(scheduler, job, *args, **options)
 
-    schedulers.run, schedulers._handle_error = run_some, note_and_handle
+    patch(schedulers, run=run_some, _handle_error=note_and_handle)
 
 
 def conclude_without_running(job: Any, *, succeeded: bool) -> None:
@@ -660,7 +797,7 @@ def running_jobs(dag: Any) -> Iterator[Collection[Any]]:
         yield scheduler.running
 
 
-# Direct jobs. NAMES leaves these out: without one of them, a job only takes the usual way.
+# Direct jobs
 
 # Snakemake removes these for conda. A node may have them although the submit host has not.
 _SEARCH_PATHS = ("PERL5LIB", "PERLLIB", "PYTHONPATH", "R_LIBS")
@@ -822,17 +959,20 @@ def skip_idle_plugins() -> None:
 
     Snakemake's built-in executors stay. It looks for the others as soon as it is imported.
     """
-    executors = _load("snakemake_interface_executor_plugins.registry:ExecutorPluginRegistry")
-    reports = _load("snakemake_interface_report_plugins.registry:ReportPluginRegistry")
-    executors.module_prefix = "no such package"
-    reports.collect_plugins = lambda registry: setattr(registry, "plugins", {})
+    if missing := LEAN_START.missing():
+        say(missing)
+        return
+    executors = load("snakemake_interface_executor_plugins.registry:ExecutorPluginRegistry")
+    reports = load("snakemake_interface_report_plugins.registry:ReportPluginRegistry")
+    patch(executors, module_prefix="no such package")
+    patch(reports, collect_plugins=lambda registry: setattr(registry, "plugins", {}))
 
 
 def install(hooks: JobHooks, *, cores: int | None, keep_updates: bool) -> None:
     """Make this process's Snakemake call the hooks, and never retry."""
-    _load("snakemake.cli")  # its modules import each other in a circle, which only this unwinds
-    rules, jobs = _load("snakemake.rules:Rule"), _load("snakemake.jobs:Job")
-    executors = _load("snakemake.executors.local:Executor")
+    load("snakemake.cli")  # its modules import each other in a circle, which only this unwinds
+    rules, jobs = load("snakemake.rules:Rule"), load("snakemake.jobs:Job")
+    executors = load("snakemake.executors.local:Executor")
     expand, register, postprocess = rules.expand_resources, jobs.register, jobs.postprocess
     prepare, cached_or_run = executors.job_args_and_prepare, executors.cached_or_run
 
@@ -854,7 +994,7 @@ def install(hooks: JobHooks, *, cores: int | None, keep_updates: bool) -> None:
 
     def spawn_job(_: Any, job: Any) -> None:
         if not hooks.spawn(job):
-            raise _load("snakemake.exceptions:SpawnedJobError")
+            raise load("snakemake.exceptions:SpawnedJobError")
 
     async def conclude(job: Any, error: bool = False, **options: Any) -> None:
         hooks.exit_if_stopped(failed=error)
@@ -863,23 +1003,23 @@ def install(hooks: JobHooks, *, cores: int | None, keep_updates: bool) -> None:
         workflow = job.dag.workflow
         for each in hooks.concluded(job, failed=error):
             # Later releases leave the metadata to the submit host, unless it does not wait.
-            with _replaced(workflow.remote_execution_settings, "immediate_submit", not error):
+            with patched(workflow.remote_execution_settings, immediate_submit=not error):
                 await type(workflow.persistence).finished(workflow.persistence, each)
 
     def take_over_records(dag: Any) -> None:
         persistence = dag.workflow.persistence
-        persistence.finished = _ignore_async
+        patch(persistence, finished=_ignore_async)
         if keep_updates:
-            persistence.backup_output = persistence.cleanup = _ignore
+            patch(persistence, cleanup=_ignore)
+            if any("backup" in name for name in dir(persistence)):  # early releases make none
+                patch(persistence, backup_output=_ignore)
 
     before_dag(take_over_records)
-    rules.restart_times = property(lambda _: 0, lambda _, __: None)
-    rules.expand_resources = expand_resources
-    jobs.register, jobs.postprocess = lambda *_, **__: None, conclude
-    executors.job_args_and_prepare = mark_and_prepare
-    executors.cached_or_run, executors.spawn_job = run, spawn_job
+    patch(rules, restart_times=property(lambda _: 0, _ignore), expand_resources=expand_resources)
+    patch(jobs, register=_ignore, postprocess=conclude)
+    patch(executors, job_args_and_prepare=mark_and_prepare, cached_or_run=run, spawn_job=spawn_job)
     if cores:
-        _load("snakemake.workflow:Workflow").cores = cores
+        patch(load("snakemake.workflow:Workflow"), cores=cores)
 
 
 def has_record_files(workflow: Any) -> bool:
@@ -904,16 +1044,18 @@ def metadata_files(job: Any) -> dict[str, Any]:
     def keep(folder: str, record: Any, key: Any) -> None:
         records[str(recorder._record_path(folder, key))] = record
 
-    recorder._io_write = recorder._record = keep
-    recorder._unmark_incomplete = recorder._remove_incomplete_marker = _ignore
-    _run(workflow, recorder.finished(job))
+    if hasattr(recorder, "_io_write"):
+        patch(recorder, _io_write=keep, _unmark_incomplete=_ignore)
+    else:
+        patch(recorder, _record=keep, _remove_incomplete_marker=_ignore)
+    run_async(workflow, recorder.finished(job))
     return records
 
 
 def run_snakemake(launch: Launch) -> bool:
     """Run exactly its targets."""
-    cli = _load("snakemake.cli")
-    target_spec = _load("snakemake_interface_executor_plugins.utils:TargetSpec")
+    cli = load("snakemake.cli")
+    target_spec = load("snakemake_interface_executor_plugins.utils:TargetSpec")
     # A Snakefile may read its command line. Only there are the targets given as text.
     specs = (f"{t.rule}:" + ",".join(map("=".join, t.wildcards.items())) for t in launch.targets)
     sys.argv = ["snakemake", "--target-jobs", *specs, *launch.argv]
@@ -921,15 +1063,18 @@ def run_snakemake(launch: Launch) -> bool:
         parser, args = cli.parse_args(launch.argv)
         gc.freeze()
         gc.enable()
-        args.target_jobs = [target_spec(each.rule, each.wildcards) for each in launch.targets]
+        patch(
+            args,
+            target_jobs=[target_spec(each.rule, each.wildcards) for each in launch.targets],
+            wait_for_files=set(launch.wait_for),
+            unneeded_temp_files=set(launch.unneeded_temp),
+            scheduler="greedy",  # there is next to nothing to choose, so start no solver
+            max_jobs_per_timespan=None,  # its timer would hold the job for another second
+        )
         # Before 9.6.2 this hides a checkpoint, and a rule behind it gets its output for an input.
         if not launch.asks_checkpoints or version() >= (9, 6, 2):
-            args.allowed_rules = {each.rule for each in launch.targets}
-        args.wait_for_files = set(launch.wait_for)
-        args.unneeded_temp_files = set(launch.unneeded_temp)
-        args.scheduler = "greedy"  # there is next to nothing to choose, so start no solver
-        args.max_jobs_per_timespan = None  # its timer would hold the job for another second
+            patch(args, allowed_rules={each.rule for each in launch.targets})
         return bool(cli.args_to_api(args, parser))
     except Exception as error:
-        _load("snakemake.exceptions:print_exception")(error)
+        load("snakemake.exceptions:print_exception")(error)
         return False

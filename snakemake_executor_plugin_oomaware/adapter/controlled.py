@@ -30,7 +30,8 @@ def check_options(argv: Sequence[str]) -> Path:
     """Raise UsageError for options that can't work. Return the directory that they name."""
     from snakemake import cli
 
-    compat.check()
+    compat.RUNNING.require()
+    compat.SUBMITTING.require()
     try:
         _, args = cli.parse_args(list(argv))
     except SystemExit:

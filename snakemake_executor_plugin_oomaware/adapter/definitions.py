@@ -28,6 +28,8 @@ _READ_THROUGH_PYTHON = {"snakemake", "pandas", "numpy", "yaml", *sys.stdlib_modu
 def definition(job: Any, resources: Resources | None) -> Definition:
     """A group's member has no `resources` here: they may wait for inputs that the group makes."""
     rule, workflow = job.rule, job.dag.workflow
+    if not (compat.ADOPTING.is_available(workflow) and compat.SOFTWARE.is_available(workflow)):
+        return Definition.parse(_unique(workflow))
     is_alone = resources is not None
     command = job.format_wildcards(rule.shellcmd, jobid=0) if is_alone and rule.shellcmd else ""
     named = {*_PATH.findall(command or rule.shellcmd or "")} - {*job.output}

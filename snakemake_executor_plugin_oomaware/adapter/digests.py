@@ -8,7 +8,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from .compat import once
+from .compat import SOFTWARE, once
 
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 
@@ -22,6 +22,8 @@ def code(rule: Any) -> str:
 def code_parts(rule: Any) -> list[object]:
     script = rule.script or rule.notebook
     action = rule.shellcmd or script or rule.wrapper or rule.run_func.__code__
+    if not SOFTWARE.is_available(rule.workflow):
+        return [action, _content(Path(str(rule.basedir)), script)]
     files = [_content(Path(str(rule.basedir)), name) for name in (script, rule.conda_env)]
     return [action, files, rule.container_img, rule.env_modules and rule.env_modules.names]
 

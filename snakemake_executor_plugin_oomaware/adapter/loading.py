@@ -27,7 +27,8 @@ def inspect_workflow(argv: Sequence[str], look: Callable[[Any], _T]) -> _T:
 
     Meanwhile all that is printed goes to stderr. Snakemake prints its own errors.
     """
-    compat.check()
+    compat.RUNNING.require()
+    compat.LOOKING.require()
     results: list[_T] = []
 
     def keep_result(workflow: Any) -> None:
@@ -56,9 +57,10 @@ def inspect_workflow(argv: Sequence[str], look: Callable[[Any], _T]) -> _T:
 def _parse(argv: Sequence[str]) -> tuple[Any, Any]:
     """As for a real run: a dry run would cap threads and ignore groups."""
     parser, args = cli.parse_args(list(argv))
-    args.executor, args.jobs = "oomaware", args.jobs or sys.maxsize
-    args.dryrun = args.touch = False
-    args.nolock, args.logger = True, []
+    compat.patch(args, executor="oomaware", jobs=args.jobs or sys.maxsize)
+    compat.patch(args, dryrun=False, touch=False, nolock=True)
+    if hasattr(args, "logger"):  # plugins for that came with Snakemake 9
+        compat.patch(args, logger=[])
     return args, parser
 
 

@@ -33,7 +33,7 @@ _PRECOMMAND = 'oomaware=("$@"); set --; {{ {}\n}} && exec "${{oomaware[@]}}"'
 
 class WorkflowView:
     def __init__(self, workflow: Any, *, direct: bool = False) -> None:
-        compat.check()
+        compat.RUNNING.require()
         self._workflow = workflow
         self._factory = workflow.spawned_job_args_factory
         self._shared = workflow.storage_settings.shared_fs_usage
@@ -48,6 +48,7 @@ class WorkflowView:
         self.reruns_incomplete: bool = workflow.dag_settings.force_incomplete
         quiet = {level.name for level in workflow.output_settings.quiet or ()}
         self.quiet = bool(quiet & {"PROGRESS", "ALL"})
+        direct = direct and compat.DIRECT.is_available(workflow)
         self.direct = DirectLauncher(workflow, self.environment()) if direct else None
 
     @cached_property
