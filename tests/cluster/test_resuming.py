@@ -67,7 +67,7 @@ def test_a_dead_run_forces_nothing_and_its_needless_job_is_withdrawn(project):
     assert {job.state for job in project.settled_jobs()} == {"CANCELLED"}
 
 
-def test_a_repair_survives_the_backup_of_a_job_whose_end_nobody_saw(project):
+def test_a_repair_survives_the_backup_of_a_job_that_could_not_undo_its_update(project):
     project.write("ledger", "old\n")
     project.snakefile("""
         rule add:
@@ -79,7 +79,8 @@ def test_a_repair_survives_the_backup_of_a_job_whose_end_nobody_saw(project):
     first = project.start("--force")
     await_runs(project, 1)
     kill(first)
-    project.run("scancel", "--full", "--signal=KILL", lines(project)[0])
+    project.run("sh", "-c", "touch .snakemake/incomplete/*")  # so the companion leaves it alone
+    project.run("scancel", lines(project)[0])
     project.settled_jobs()
     project.run("sh", "-c", "echo repaired > ledger")
     open_gate(project)
