@@ -191,7 +191,7 @@ def _node_memory(partition: Partition, request: Request, cpu_limits: list[Limit]
 
 
 def _last_needed(best_first: list[NodeKind], request: Request) -> NodeKind:
-    """The weakest node that the job must make do with."""
+    """The weakest of the nodes that the job would get if it were given the best ones."""
     missing = (request.nodes or 1) if request.mem_per == "node" else 1
     for kind in best_first:
         missing -= len(kind.names)

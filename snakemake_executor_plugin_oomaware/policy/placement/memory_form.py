@@ -72,7 +72,7 @@ def _rounded_up(request: Request, partition: Partition, kind: NodeKind) -> int:
 
 
 def _packed_cpus(request: Request, partitions: Sequence[Partition]) -> int | None:
-    """Tasks that SLURM may lay out as it likes are taken to fill a node."""
+    """The CPUs on one node if SLURM packs the tasks tightly; None if the job fixes its layout."""
     if request.nodes or request.tasks_per_node:
         return None
     sizes = [kind.cpus for partition in partitions for kind in capable_nodes(partition, request)]

@@ -53,7 +53,7 @@ def asks_for(request: Request) -> str:
 
 
 def _as_shown(request: Request, status: SlurmStatus) -> Request:
-    """A wrapper or plugin may have changed the job, or filled in what it left open."""
+    """The request as SLURM shows it, after a wrapper or plugin has changed or completed it."""
     if status.mem_mb and not request.may_span_nodes:
         if status.cpus and status.cpus > request.node_cpus:
             request = replace(request, cpus_per_task=status.cpus, cpus_per_gpu=None)

@@ -76,7 +76,7 @@ class Placer:
         return self._cached_place(request, previous)
 
     def accepted(self, request: Request) -> None:
-        """A job with this request has started, so limits that it breaks were misread."""
+        """Note that a job with this request has started, and ignore the limits that it breaks."""
         limits = {name: self._limits(name, request) for name in self._home(request)}
         if not any(each.holds(request) for each in limits.values()):
             for name, each in limits.items():
@@ -94,7 +94,7 @@ class Placer:
         return explained
 
     def doubt(self, request: Request) -> str:
-        """What we have against a request, to be said if SLURM refuses it."""
+        """Why we would expect SLURM to refuse this request, or "" if we see no reason."""
         if unknown := self.unknown_partition(request):
             return unknown
         options = list(self._options(request, growing=False))
@@ -103,52 +103,71 @@ class Placer:
         return "" if fits else self._blocked(request, options).obstacle
 
     def unknown_partition(self, request: Request) -> str:
-        """Says so if the request names one that SLURM does not list. The site may still take it."""
-        return "" if self._file_chooses(request) else self._lacks(_members(request.partition))
+        """A warning if the request names a partition that SLURM does not list, or no text."""
+        return (
+            ""
+            if self._file_chooses(request)
+            else self._unlisted_note(_split_names(request.partition))
+        )
 
     def check_fallbacks(self) -> None:
-        """Raise UsageError for an unknown one, unless a plugin of the site may know it."""
-        if not self._cluster.may_reroute and (text := self._lacks(self._fallbacks)):
+        """Raise UsageError for an unknown fallback partition, unless a site plugin may know it."""
+        if not self._cluster.may_reroute and (text := self._unlisted_note(self._fallbacks)):
             raise UsageError(f"--oomaware-fallback-partitions: {text}.")
 
     def avoidable(self, request: Request, nodes: Collection[str]) -> tuple[str, ...]:
         """Those of `nodes` that the placed request can do without; earlier ones go first."""
         return dispensable(self._cluster, self._home(request), request, nodes)
 
+    # Placing a request.
+
     def _place_in_form(self, request: Request, previous: Request | None) -> Placement:
-        """How memory is written depends on the partition, so that comes last."""
+        """Choose the partition first, since the way to write the memory depends on it."""
         if request.mem_as in ("cpus", "none"):
-            total = request.with_node_mem(request.node_mem_mb if request.mem_as == "cpus" else None)
-            placement = self._place(total, previous)
-            placed = memory_form.in_form(placement.request, self._partitions(placement.request))
-            if request.mem_mb and not placed.mem_mb:
-                note = f"with --oomaware-memory-as {request.mem_as}, the site chooses its memory"
-                placement = replace(placement, note=note)
-            return replace(placement, request=placed)
+            return self._place_without_memory_flag(request, previous)
         placement = self._place(request, previous)
-        placed = placement.request
+        return replace(placement, request=self._recount_cpus(request, placement.request, previous))
+
+    def _place_without_memory_flag(self, request: Request, previous: Request | None) -> Placement:
+        """For a site where memory is asked for as a number of CPUs, or not at all."""
+        total = request.with_node_mem(request.node_mem_mb if request.mem_as == "cpus" else None)
+        placement = self._place(total, previous)
+        placed = memory_form.in_form(placement.request, self._partitions(placement.request))
+        if request.mem_mb and not placed.mem_mb:
+            note = f"with --oomaware-memory-as {request.mem_as}, the site chooses its memory"
+            placement = replace(placement, note=note)
+        return replace(placement, request=placed)
+
+    def _recount_cpus(self, request: Request, placed: Request, previous: Request | None) -> Request:
+        """Another partition may round up to other CPUs, which changes a memory per CPU's total."""
         if placed.mem_per != "cpu" or placed.partition == request.partition:
-            return placement
+            return placed
         before, after = (
             memory_form.granted_cpus(replace(each, granted_cpus=None), self._partitions(each))
             for each in (request, placed)
         )
-        if request.granted_cpus != before:  # it was seen, which beats what we would work out
-            return placement
+        if request.granted_cpus != before:  # a count that SLURM was seen to grant beats our own
+            return placed
         moved = replace(placed, granted_cpus=after)
-        if previous or request.mem_as:  # the total is what was meant
-            moved = moved.with_node_mem(placed.node_mem_mb, at_most=bool(previous))
-        return replace(placement, request=moved)
+        if previous or request.mem_as:  # the amount per CPU was worked out from a total: keep that
+            return moved.with_node_mem(placed.node_mem_mb, at_most=bool(previous))
+        return moved
 
     def _place(self, request: Request, previous: Request | None) -> Placement:
+        """The first partition that fits. If none does, only a grown request is made smaller."""
         options = list(self._options(request, growing=previous is not None))
         if previous is None:
             return self._first_fit(request, options, None) or self._blocked(request, options)
-        floor = _lowered(request, previous.node_mem_mb, previous.runtime, at_most=False)
         if not self._plugin_may_help:
             options = [option for option in options if option.origin is not _Origin.SITE_PLUGIN]
-        if placement := self._first_fit(request, options, previous):
-            return placement
+        fit = self._first_fit(request, options, previous)
+        return fit or self._largest_fit(request, options, previous)
+
+    def _largest_fit(
+        self, request: Request, options: list[_Option], previous: Request
+    ) -> Placement:
+        """As much of the request as any partition allows, but no less than `previous`."""
+        floor = _lowered(request, previous.node_mem_mb, previous.runtime, at_most=False)
         held = [
             (smaller, option)
             for option in options
@@ -161,29 +180,74 @@ class Placer:
         placement = self._first_fit(smaller, options, previous) or Placement(smaller)
         return replace(placement, note=self._explain(request, [best]))
 
+    def _first_fit(
+        self, request: Request, options: list[_Option], previous: Request | None
+    ) -> Placement | None:
+        chosen = next((option for option in options if option.limits.holds(request)), None)
+        if chosen is None:
+            return None
+        home = [option for option in options if option.origin is _Origin.HOME]
+        partition: str | None = chosen.name
+        note = ""
+        if chosen.origin is _Origin.FILE:
+            if previous and previous.partition not in (None, partition):
+                note = f"the partition file moves it from {previous.partition} to {partition}"
+        elif chosen.origin is _Origin.FALLBACK:
+            note = f"{_objections(request, home)}, so it goes to partition {partition}"
+        elif chosen.origin is _Origin.HOME and (misfits := self._must_drop(request, home)):
+            partition = ",".join(option.name for option in home if option not in misfits)
+            note = f"{_objections(request, misfits)}, so it goes to partition {partition}"
+        else:
+            partition = request.partition
+            if self._file and self._file_chooses(request):
+                where = f"partition {partition}" if partition else "the default partition"
+                note = f"no partition in {self._file.path} fits, so it goes to {where}"
+        notes = filter(None, (self._outdated_file_note(request), note))
+        return Placement(replace(request, partition=partition), "; ".join(notes))
+
+    def _must_drop(self, request: Request, home: list[_Option]) -> list[_Option]:
+        """Under EnforcePartLimits=ALL, SLURM refuses a list with a partition that does not fit."""
+        if "all" not in self._cluster.options("EnforcePartLimits"):
+            return []
+        return [option for option in home if not option.limits.holds(request)]
+
+    # The partitions that are open to a request.
+
     def _options(self, request: Request, *, growing: bool) -> Iterator[_Option]:
-        cluster = self._cluster
+        """In order of preference."""
         entries = self._file.ranked(request) if self._file and self._file_chooses(request) else []
         yield from self._file_options(entries, request)
+        yield from self._home_options(entries if growing else [], request)
+        yield from self._fallback_options(request)
+        if self._cluster.may_reroute and not entries:
+            yield from self._plugin_options(request)
+
+    def _home_options(self, entries: list[PartitionSpec], request: Request) -> Iterator[_Option]:
+        """The job's own partitions. The file's `entries` may add limits that the site hides."""
         for name in self._home(request) or [""]:
             limits = self._limits(name, request)
             for entry in entries:
-                # The file may know of limits that the site hides. They bound only growth.
-                if growing and self._file and entry.name == name:
+                if self._file and entry.name == name:
                     stated = PartitionSpec(
                         name, max_mem_mb=entry.max_mem_mb, max_runtime=entry.max_runtime
                     )
                     limits &= replace(self._file.limits(stated, request), barriers=())
             yield _Option(name, _Origin.HOME, limits)
+
+    def _fallback_options(self, request: Request) -> Iterator[_Option]:
+        """Those of --oomaware-fallback-partitions that the cluster may have."""
+        cluster = self._cluster
         for name in self._fallbacks:
             if name in cluster.partitions or not cluster.partitions or cluster.may_reroute:
                 yield _Option(name, _Origin.FALLBACK, self._limits(name, request))
-        if cluster.may_reroute and not entries:
-            for name in self._home(request) if request.partition else cluster.partitions:
-                limits = self._limits(name, request)
-                yield _Option(
-                    name, _Origin.SITE_PLUGIN, limits if request.qos else limits.without("quota")
-                )
+
+    def _plugin_options(self, request: Request) -> Iterator[_Option]:
+        """Where a submit plugin may send the job: any partition or QOS that it leaves open."""
+        for name in self._home(request) if request.partition else self._cluster.partitions:
+            limits = self._limits(name, request)
+            yield _Option(
+                name, _Origin.SITE_PLUGIN, limits if request.qos else limits.without("quota")
+            )
 
     def _limits(self, name: str, request: Request) -> PartitionLimits:
         if self._ignore_limits:
@@ -213,33 +277,10 @@ class Placer:
         known = self._cluster.partitions
         return bare if entry.name not in known and bare in known else entry.name
 
-    def _first_fit(
-        self, request: Request, options: list[_Option], previous: Request | None
-    ) -> Placement | None:
-        chosen = next((option for option in options if option.limits.holds(request)), None)
-        if chosen is None:
-            return None
-        home = [option for option in options if option.origin is _Origin.HOME]
-        partition: str | None = chosen.name
-        note = ""
-        if chosen.origin is _Origin.FILE:
-            if previous and previous.partition not in (None, partition):
-                note = f"the partition file moves it from {previous.partition} to {partition}"
-        elif chosen.origin is _Origin.FALLBACK:
-            note = f"{_objections(request, home)}, so it goes to partition {partition}"
-        elif chosen.origin is _Origin.HOME and (misfits := self._must_drop(request, home)):
-            partition = ",".join(option.name for option in home if option not in misfits)
-            note = f"{_objections(request, misfits)}, so it goes to partition {partition}"
-        else:
-            partition = request.partition
-            if self._file and self._file_chooses(request):
-                where = f"partition {partition}" if partition else "the default partition"
-                note = f"no partition in {self._file.path} fits, so it goes to {where}"
-        notes = filter(None, (self._passed_over(request), note))
-        return Placement(replace(request, partition=partition), "; ".join(notes))
+    # Telling the user why.
 
-    def _passed_over(self, request: Request) -> str:
-        """A file may be older than the cluster's partitions. That is worth a word, not a stop."""
+    def _outdated_file_note(self, request: Request) -> str:
+        """A note if the partition file's best entry names a partition that the cluster lacks."""
         if not (self._file and self._file_chooses(request) and self._cluster.partitions):
             return ""
         file = self._file
@@ -249,11 +290,6 @@ class Placer:
         if best is None or self._real_name(best) in self._cluster.partitions:
             return ""
         return f"{file.path} lists partition {best.name}, which the cluster does not have"
-
-    def _must_drop(self, request: Request, home: list[_Option]) -> list[_Option]:
-        if "all" not in self._cluster.options("EnforcePartLimits"):
-            return []
-        return [option for option in home if not option.limits.holds(request)]
 
     def _blocked(self, request: Request, options: list[_Option]) -> Placement:
         why = self._explain(request, options)
@@ -280,18 +316,22 @@ class Placer:
             text += " (see slurm_partition and --oomaware-fallback-partitions)"
         return text
 
+    # Looking up partitions.
+
     def _file_chooses(self, request: Request) -> bool:
+        """Whether the partition file picks this request's partition."""
         return bool(self._file and (not request.partition or self._file.puts_elsewhere(request)))
 
     def _home(self, request: Request) -> list[str]:
-        return _members(request.partition or self._cluster.default_partition)
+        """The partitions that the request names, or else the site's default."""
+        return _split_names(request.partition or self._cluster.default_partition)
 
     def _partitions(self, request: Request) -> list[Partition]:
-        """Those that it may run in. For a name that SLURM does not list, that could be any."""
+        """The partitions that it may run in: all of them, if SLURM lists none of its own."""
         known = self._cluster.partitions
         return [known[name] for name in self._home(request) if name in known] or [*known.values()]
 
-    def _lacks(self, names: Sequence[str]) -> str:
+    def _unlisted_note(self, names: Sequence[str]) -> str:
         known = self._cluster.partitions
         unknown = [name for name in names if name not in known]
         if self._ignore_limits or not (known and unknown):
@@ -300,7 +340,7 @@ class Placer:
         return f"the cluster lists no partition {unknown[0]!r}, only {', '.join(offered)}"
 
 
-def _members(partitions: str | None) -> list[str]:
+def _split_names(partitions: str | None) -> list[str]:
     return [name.strip() for name in (partitions or "").split(",") if name.strip()]
 
 
@@ -320,13 +360,13 @@ def _lowered(
 
 
 def _reaches(request: Request, floor: Request, previous: Request) -> bool:
-    """What the previous request left to the site sets no floor."""
+    """Whether it has at least the `floor`'s size of each resource that `previous` named."""
     memory = not previous.mem_mb or (request.mem_mb or 0) >= (floor.mem_mb or 0)
     return memory and (not previous.runtime or (request.runtime or 0) >= (floor.runtime or 0))
 
 
 def _gain(request: Request, previous: Request) -> tuple[int, int, int]:
-    """Growth in both memory and time beats growth in one; then more memory beats more time."""
+    """A sort key: growth in both memory and time first, then more memory, then more time."""
     memory, runtime = request.node_mem_mb or 0, request.runtime or 0
     grown = (memory > (previous.node_mem_mb or 0)) + (runtime > (previous.runtime or 0))
     return grown, memory, runtime

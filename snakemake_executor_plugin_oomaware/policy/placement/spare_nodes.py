@@ -11,7 +11,7 @@ from .limits import capable_nodes, node_memory
 def dispensable(
     cluster: Cluster, partitions: Sequence[str], request: Request, nodes: Collection[str]
 ) -> tuple[str, ...]:
-    """Those of `nodes` that can go, earlier ones first. In unknown partitions, no node can."""
+    """Those of `nodes` that can be excluded, earlier ones first; none in unknown partitions."""
     known = [cluster.partitions[name] for name in partitions if name in cluster.partitions]
     # SLURM may refuse a list of partitions for the sake of one member, so each keeps enough.
     pools = [
@@ -44,7 +44,7 @@ def _usable(cluster: Cluster, partition: Partition, request: Request) -> dict[st
 
 
 def _needed(request: Request, cpus_by_node: dict[str, int]) -> int:
-    """Errs on the high side: to keep a bad node is better than to pend for ever."""
+    """How many nodes the job needs. Errs high: a bad node is better than pending for ever."""
     if request.nodes or not request.may_span_nodes:
         return request.nodes or 1
     shares = math.ceil(request.job_cpus / request.node_cpus)

@@ -12,7 +12,7 @@ class Ceiling:
     source: str
 
     def hold(self, wish: Advice, had: int, unit: str) -> Advice:
-        """A ceiling stops growth. It never takes away what the job already had."""
+        """The wish, cut to this ceiling, but never to less than the job already `had`."""
         if wish.size <= (limit := max(self.amount, had)):
             return wish
         return Advice(limit, f"{self.source} limits it to {self.amount} {unit}")
@@ -27,7 +27,7 @@ def lowest_ceiling(
 
 
 def _plateau(job: JobSpec, declared: Declared, resource: Resource) -> Ceiling | None:
-    """A value that rises with `attempt` and then levels off is its author's ceiling."""
+    """The level at which a Snakefile's value stops rising with `attempt`, if it does."""
     for attempt in (max(FAR_ATTEMPT, job.retries), max(1, job.retries)):
         values = [job.at(each) for each in (1, attempt, attempt + 1)]
         if all(values):

@@ -50,7 +50,7 @@ class Resource:
         return step * math.ceil(size / step)
 
     def padded(self, need: float) -> int:
-        """Coarse, since every job has its own need and only equal requests share an array."""
+        """A job's own need plus headroom, rounded coarsely so that jobs can share an array."""
         return self.rounded(max(need * self.margin, need + self.grain, self.least), coarseness=0.1)
 
 
@@ -74,14 +74,14 @@ class Bounds:
     asked: int | None  # the Snakefile's value for the first attempt
     input_mb: float | None
     version: str  # of the rule's code
-    overhead: int  # is part of the next four
+    overhead: int  # what Snakemake itself used; the next four sizes include it
     measured: float = 0.0  # the most that a success used
     at_least: float = 0.0  # used by an attempt that has not finished, or never did
     too_little: int = 0  # a size that it ran out of
     enough: int = 0  # a size with which it passed
     failures: int = 0  # times that it ran out since it last passed
-    by_tool: bool = False  # the tool itself failed at `too_little`, which no peak need show
-    doubtful: bool = False  # and perhaps at a limit of its own; a later success would tell
+    by_tool: bool = False  # at `too_little` the tool reported an error, and was not killed
+    doubtful: bool = False  # that failure may have been at the tool's own limit, such as -Xmx
     low_runs: tuple[float, ...] = ()  # the latest measurements, if well below the rest
 
     @classmethod
@@ -139,7 +139,7 @@ class Bounds:
         )
 
     def with_overhead(self, overhead: int) -> Self:
-        """As it would have been under another kind of launch."""
+        """These bounds as they would be with this `overhead` in place of their own."""
         if not (shift := overhead - self.overhead):
             return self
         return replace(
@@ -153,6 +153,7 @@ class Bounds:
 
     @property
     def is_telling(self) -> bool:
+        """Whether it shows a size that was enough, or one that surely was not."""
         return bool(self.enough or (self.too_little and not self.doubtful))
 
     @property
@@ -162,7 +163,7 @@ class Bounds:
 
     @property
     def is_measured(self) -> bool:
-        """A measurement below a size that failed has missed something, and is not used."""
+        """Whether it passed with a credible measurement: one above every size that failed."""
         return bool(self.enough) and self.measured > self.too_little
 
     @property
@@ -172,11 +173,15 @@ class Bounds:
 
     @property
     def stretched(self) -> int:
-        """The most it gets for headroom alone. Passing there leaves `enough` where it is."""
+        """`enough` plus 10%.
+
+        A success at this size does not raise `enough`, or a JVM would grow in every run.
+        """
         return self.enough + self.enough // 10
 
     @property
     def was_raised(self) -> bool:
+        """Whether it passed with more than the Snakefile's value."""
         return self.enough > (self.asked or 0) and self.version != IMPORTED
 
     @property

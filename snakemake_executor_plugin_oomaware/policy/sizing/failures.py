@@ -48,6 +48,7 @@ class FailedAttempt:
         return self.cause == resource.cause and bool(self.size(resource))
 
     def kept(self, resource: Resource, because: str) -> Advice | None:
+        """The advice to ask for the same size again."""
         size = resource.of(self.request)
         return Advice(size, f"it keeps its {resource.noun}, because {because}") if size else None
 
@@ -55,7 +56,10 @@ class FailedAttempt:
         return at_own_limit(self.had.by_tool, job.follows_mem, self.had.peak_mb, self.size(MEMORY))
 
     def used_no_more_than(self, before: Self | None) -> bool:
-        """A tool may size itself from its cgroup, as Java does; its peak then follows the grant."""
+        """Whether the tool's peak hardly rose with its grant since the attempt before.
+
+        If it did rise, the tool sizes itself from its cgroup, as Java does, and more memory helps.
+        """
         if not (before and before.had.by_tool and before.had.peak_mb and self.had.peak_mb):
             return False
         grown = self.size(MEMORY) / max(before.size(MEMORY), 1)

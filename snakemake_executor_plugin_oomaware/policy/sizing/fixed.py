@@ -10,7 +10,7 @@ from ...model.attempts import AttemptRecord
 from .evidence import MEMORY, STEP, Bounds, Resource, crashed
 from .siblings import Trend
 
-_FEWEST_JOBS = 3  # for a line; few will do, as it is lifted above them all
+_FEWEST_JOBS = 3  # to fit a line; few will do, as the line is lifted above them all
 _LEAST_INPUT_SPREAD = 1.5
 _LEAST_GAIN = 0.1  # of a line over a constant
 _SHORTEST_S = 60  # a shorter job's CPU time is mostly its start
@@ -32,7 +32,10 @@ class Line:
 
 
 def bounds_of(attempts: Sequence[AttemptRecord], resource: Resource, launch: str) -> Bounds:
-    """One job's, over all runs. Any failure below a size that passed may have been for the lack."""
+    """One job's bounds over all runs.
+
+    A plain failure counts as a lack of memory if the job next passed with more.
+    """
     each = [Bounds.of(record, resource) for record in attempts]
     for number, record in enumerate(attempts):
         if resource is MEMORY and crashed(record):
@@ -43,7 +46,10 @@ def bounds_of(attempts: Sequence[AttemptRecord], resource: Resource, launch: str
 
 
 def size_for(bounds: Bounds, resource: Resource) -> int:
-    """No more than was enough, which may be a ceiling or a size that the tool fills. 0: unknown."""
+    """The size to give this job, or 0 if that is unknown.
+
+    It is never more than the job passed with, which may be a ceiling or a size that the tool fills.
+    """
     if bounds.measured > bounds.enough > 0:  # the limit is not enforced
         return resource.padded(bounds.measured)
     if bounds.enough:
@@ -70,7 +76,7 @@ def covering(jobs: Sequence[Bounds], sizes: Sequence[int], most: int | None) -> 
 
 
 def fewer_threads(successes: Sequence[AttemptRecord]) -> int | None:
-    """What the busiest job used on average, with a margin, if that is at most half of its own."""
+    """The CPUs that the busiest job kept busy, plus a margin, if that halves the threads."""
     timed = [r for r in successes if r.cpu_s is not None and (r.wall_s or 0) >= _SHORTEST_S]
     if not timed or not all(r.threads and r.nodes == 1 for r in timed):
         return None

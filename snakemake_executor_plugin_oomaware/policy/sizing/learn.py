@@ -25,12 +25,13 @@ from .siblings import WITNESSES, Siblings
 
 RECENT_JOBS = 200
 FREE_KILLS = 2  # below the Snakefile's value, before the job goes back to it
-NOTABLE = 1.1  # evidence is news once it has grown by this factor
+NOTABLE = 1.1  # a smaller rise of an input, or of what a running job uses, is ignored
 
 # Searching upward in steps of g costs g / ln g times the need, which is least near 3.
 BLIND_STEP = 3
 
-_Key = tuple[str, tuple[tuple[str, str], ...]]  # the project, unless it is ours, and the wildcards
+# The project, unless it is ours, and the wildcards.
+_JobKey = tuple[str, tuple[tuple[str, str], ...]]
 
 
 class _Selection(NamedTuple):
@@ -46,7 +47,7 @@ class Learner:
 
     def __init__(self, project: str = "") -> None:
         self._project = project
-        self._rules: dict[tuple[str, Resource], _Rule] = {}
+        self._rules: dict[tuple[str, Resource], _RuleEvidence] = {}
         self.later_values = LaterValues()
         self.killed_loading_mb = 0
         self.loading: Advice | None = None  # the least memory for a job that loads the Snakefile
@@ -54,7 +55,8 @@ class Learner:
     def observe(self, record: AttemptRecord, *, typical: bool = True) -> None:
         """Learn from an attempt; they must come oldest first.
 
-        One that was picked for its outcome is not `typical`: it speaks for its own job only.
+        It is not `typical` if only some outcomes were loaded from its part of history. It would
+        then skew the siblings, so it is used for its own job alone.
         """
         foreign = record.project if self._project and record.project != self._project else ""
         for resource in RESOURCES:
@@ -85,14 +87,16 @@ class Learner:
         return JobEvidence(job, resource, rule, _Selection(None, overhead, tool_errors), own)
 
     def may_raise(self, job: Identity, resource: Resource) -> bool:
+        """Whether anything on record could give this job more than the Snakefile's value."""
         return self._rule(job, resource).may_raise or bool(self.loading and resource is MEMORY)
 
-    def _rule(self, job: Identity, resource: Resource) -> "_Rule":
+    def _rule(self, job: Identity, resource: Resource) -> "_RuleEvidence":
         if (job.rule, resource) not in self._rules:
-            self._rules[job.rule, resource] = _Rule(resource)
+            self._rules[job.rule, resource] = _RuleEvidence(resource)
         return self._rules[job.rule, resource]
 
     def _observe_loading(self, record: AttemptRecord) -> None:
+        """Raise `loading` after a kill while the Snakefile loaded; lower it after a small peak."""
         if record.outcome is Cause.OOM and record.loading:
             if (killed := record.mem_mb or 0) > self.killed_loading_mb:
                 reason = f"a job ran out of {killed} MB while the Snakefile was still loading"
@@ -104,7 +108,7 @@ class Learner:
                 self.loading = replace(self.loading, size=min(size, self.loading.size))
 
 
-class _Rule:
+class _RuleEvidence:
     """The evidence on one resource of one rule, under all versions of its code."""
 
     def __init__(self, resource: Resource) -> None:
@@ -112,16 +116,16 @@ class _Rule:
         self.may_raise = False  # it has run out, or its past was imported
         self.leaves_room = False  # some job stayed well below its grant
         self.defaults: dict[int, int] = {}  # by CPUs: what a job without a request ran out of
-        self.passed: set[str] = set()  # the versions under which a job has
-        self._jobs: dict[_Key, Bounds] = {}
-        self._running: dict[_Key, Bounds] = {}
+        self.passed: set[str] = set()  # the versions under which a job has passed
+        self._jobs: dict[_JobKey, Bounds] = {}
+        self._running: dict[_JobKey, Bounds] = {}
         self._most_running = 0.0
-        self._recent: defaultdict[str, dict[_Key, Bounds]] = defaultdict(dict)  # by version
+        self._recent: defaultdict[str, dict[_JobKey, Bounds]] = defaultdict(dict)  # by version
         self._versions: dict[str, None] = {}  # this project's, the latest last
-        self._overruling: set[str] = set()  # versions that proved smaller than those before
+        self._proved_smaller: set[str] = set()  # versions that need far less than older ones
         self._summaries: dict[tuple[str, _Selection, int], Siblings | None] = {}
 
-    def observe(self, key: _Key, record: AttemptRecord, *, typical: bool) -> None:
+    def observe(self, key: _JobKey, record: AttemptRecord, *, typical: bool) -> None:
         self._running.pop(key, None)
         self._summaries.clear()
         new = Bounds.of(record, self.resource)
@@ -130,7 +134,7 @@ class _Rule:
         before = self._jobs.get(key)
         if before and before.version != IMPORTED and record.imported:
             return
-        self._jobs[key] = bounds = self._merged(before, new, record)
+        self._jobs[key] = bounds = self._merge(before, new, record)
         self._remember(key, bounds, typical)
         if not key[0]:
             self._versions.pop(new.version, None)
@@ -144,7 +148,7 @@ class _Rule:
             self.passed.add(new.version)
             self.leaves_room |= bounds.is_measured and bounds.measured < WELL_BELOW * bounds.enough
 
-    def observe_running(self, key: _Key, so_far: Bounds) -> bool:
+    def observe_running(self, key: _JobKey, so_far: Bounds) -> bool:
         before = self._running.get(key)
         if so_far.at_least <= (NOTABLE * before.at_least if before else 0):
             return False
@@ -156,20 +160,22 @@ class _Rule:
         return True
 
     def own(self, job: Identity) -> Bounds | None:
-        """This very job's bounds, unless they are overruled or its input has shrunk a lot."""
+        """This very job's bounds, unless its input or, by an edit, its need has shrunk a lot."""
         bounds = self._jobs.get(_key(job))
         if not bounds or not bounds.is_telling or input_ratio(bounds.input_mb, job.input_mb) > MUCH:
             return None
-        return bounds if bounds.version == job.code or job.code not in self._overruling else None
+        return (
+            bounds if bounds.version == job.code or job.code not in self._proved_smaller else None
+        )
 
-    def prior(self, code: str) -> str | None:
-        """The version whose jobs speak for this one until it has results of its own."""
-        if len(self._recent[code]) >= WITNESSES or code in self._overruling:
+    def prior_version(self, code: str) -> str | None:
+        """The older code whose records are used until this code has two results of its own."""
+        if len(self._recent[code]) >= WITNESSES or code in self._proved_smaller:
             return None
         earlier = [version for version in self._versions if version not in (code, IMPORTED)]
         return earlier[-1] if earlier else IMPORTED if self._recent[IMPORTED] else None
 
-    def recent(self, version: str, selection: _Selection) -> dict[_Key, Bounds]:
+    def recent(self, version: str, selection: _Selection) -> dict[_JobKey, Bounds]:
         return _selected(self._recent[version], selection)
 
     def siblings(self, version: str, selection: _Selection, step: int) -> Siblings | None:
@@ -180,7 +186,8 @@ class _Rule:
             self._summaries[key] = summary
         return self._summaries[key]
 
-    def _merged(self, before: Bounds | None, new: Bounds, record: AttemptRecord) -> Bounds:
+    def _merge(self, before: Bounds | None, new: Bounds, record: AttemptRecord) -> Bounds:
+        """A job's bounds after one more attempt. After an edit, they start afresh."""
         if before is None:
             return new
         if record.attempt > 1 or (record.sizing and record.sizing.values_of):
@@ -189,10 +196,11 @@ class _Rule:
         if before.version == new.version or (before.by_tool and not before.is_measured):
             return before.then(new)
         if before.need > (new.asked or 0) and 0 < new.measured < WELL_BELOW * before.need:
-            self._overruling.add(new.version)
+            self._proved_smaller.add(new.version)
         return new
 
-    def _remember(self, key: _Key, bounds: Bounds, typical: bool) -> None:
+    def _remember(self, key: _JobKey, bounds: Bounds, typical: bool) -> None:
+        """Make the job the latest of its rule's recent jobs, from which siblings are sized."""
         recent = self._recent[bounds.version]
         recent.pop(key, None)
         if typical and bounds.is_telling:
@@ -207,7 +215,7 @@ class JobEvidence:
 
     job: Identity
     resource: Resource
-    _rule: _Rule
+    _rule: _RuleEvidence
     _selection: _Selection
     _own: Bounds | None
 
@@ -245,7 +253,7 @@ class JobEvidence:
         return advice if advice and advice.size > planned else None
 
     def default(self, cpus: int, expected: int | None) -> int | None:
-        """What the site gives a job that asks for nothing. What was seen beats the `expected`."""
+        """What the site gives a job that asks for nothing: as seen, or else as `expected`."""
         seen = self._rule.defaults
         return seen.get(cpus) or expected or min(seen.values(), default=None)
 
@@ -278,15 +286,16 @@ class JobEvidence:
         """The best size, above or below the written one."""
         bounds = self._own
         own = self._from_own(bounds, written) if bounds else None
-        if bounds and self._speaks_alone(bounds):
+        if bounds and self._needs_no_siblings(bounds):
             return own
         shared = self._from_siblings(_band(asked), written, step)
         if own is None or (shared is None and own.size < written):
             return shared
         return shared if shared and shared.size > own.size else own
 
-    def _speaks_alone(self, own: Bounds) -> bool:
-        imported = own.version == IMPORTED == self._rule.prior(self.job.code)
+    def _needs_no_siblings(self, own: Bounds) -> bool:
+        """Whether the job's own past has the same code and input, and shows what it needs."""
+        imported = own.version == IMPORTED == self._rule.prior_version(self.job.code)
         current = own.version == self.job.code or imported
         return current and self._same_input(own) and (own.is_measured or own.was_raised)
 
@@ -307,7 +316,7 @@ class JobEvidence:
         return Advice(min(self.resource.padded(own.need), most), f"{whose} {seen}")
 
     def _from_siblings(self, band: int | None, written: int, step: int) -> Advice | None:
-        """Evidence on older code may raise a job, but not lower it."""
+        """The size that siblings advise. Those of older code may raise a job, but not lower it."""
         known = {
             version: siblings
             for version in self._versions()
@@ -328,14 +337,14 @@ class JobEvidence:
         return Advice(STEP * failed, f"the fitted {failed} MB was too little")
 
     def _versions(self) -> Iterable[str]:
-        prior = self._rule.prior(self.job.code)
-        return (self.job.code,) if prior is None else (self.job.code, prior)
+        prior_version = self._rule.prior_version(self.job.code)
+        return (self.job.code,) if prior_version is None else (self.job.code, prior_version)
 
     def _same_input(self, own: Bounds) -> bool:
         return input_ratio(self.job.input_mb, own.input_mb) <= NOTABLE
 
     def _step(self, lower: bool) -> int:
-        """Only `fit` takes long steps, as only `fit` takes back memory that proves too much."""
+        """The factor after a kill: larger under `fit`, which later takes back any excess."""
         return BLIND_STEP if lower and self.resource is MEMORY else STEP
 
 
@@ -347,7 +356,7 @@ def _blind_retry(others: list[Bounds], failed: int) -> Advice | None:
     return Advice(BLIND_STEP * failed, reason)
 
 
-def _selected(jobs: dict[_Key, Bounds], selection: _Selection) -> dict[_Key, Bounds]:
+def _selected(jobs: dict[_JobKey, Bounds], selection: _Selection) -> dict[_JobKey, Bounds]:
     band, overhead, tool_errors = selection
     near = {asked for asked in {each.asked for each in jobs.values()} if _near(_band(asked), band)}
     return {
@@ -357,7 +366,7 @@ def _selected(jobs: dict[_Key, Bounds], selection: _Selection) -> dict[_Key, Bou
     }
 
 
-def _key(job: Identity, project: str = "") -> _Key:
+def _key(job: Identity, project: str = "") -> _JobKey:
     return project, tuple(sorted(job.wildcards.items()))
 
 

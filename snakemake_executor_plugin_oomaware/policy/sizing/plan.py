@@ -30,6 +30,8 @@ class SizingOptions:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """One attempt's request, with the reasons for it and what the next plan needs to know."""
+
     attempt: int
     values_of: int  # the attempt whose Snakefile values it has; a later one if history says so
     declared: Declared  # those values
@@ -38,8 +40,8 @@ class Plan:
     doubt: str = ""  # why we expect sbatch to refuse it
     wishes: Mapping[Resource, Advice] = field(default_factory=dict)  # before any ceiling
     lowered: frozenset[Resource] = frozenset()  # by us, below the Snakefile's value
-    ran_out: Mapping[Resource, int] = field(default_factory=dict)  # last, in this run
-    refused: Mapping[Resource, int] = field(default_factory=dict)
+    ran_out: Mapping[Resource, int] = field(default_factory=dict)  # the last such size in this run
+    refused: Mapping[Resource, int] = field(default_factory=dict)  # by the site, for this attempt
     ceilings: Mapping[Resource, int] = field(default_factory=dict)
     last: FailedAttempt | None = None  # the attempt before this one
     resizable: bool = True  # not once the site has refused a size of ours
@@ -48,7 +50,7 @@ class Plan:
 
     @property
     def is_retry(self) -> bool:
-        """A resubmission that used no retry is none: the Snakefile's first values still stand."""
+        """Whether it follows a failure in this run and is past Snakemake's attempt 1."""
         return self.last is not None and self.attempt > 1
 
     def after(self, last: FailedAttempt) -> Self:
@@ -58,7 +60,7 @@ class Plan:
         return replace(self, last=last, ran_out=ran_out, refused={}, resizable=True)
 
     def had(self, resource: Resource) -> int:
-        """In the attempt before this one; 0 if there was none."""
+        """The size that the attempt before this one had; 0 if there was none."""
         return self.last.size(resource) if self.last else 0
 
     @property
@@ -83,4 +85,6 @@ class Plan:
 
 @dataclass(frozen=True, slots=True)
 class Stop:
+    """The job gets no further attempt."""
+
     reason: str

@@ -11,13 +11,13 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(slots=True)
-class _Rule(Generic[Key]):
-    since: float
+class _ScoutedRule(Generic[Key]):
+    since: float  # when it began to hold jobs
     held: dict[Key, JobSpec] = field(default_factory=dict)
     scouts: set[Key] = field(default_factory=set)
 
     def send_scout(self) -> Key:
-        """The largest input, since what it needs is enough for the smaller ones."""
+        """Release the job with the largest input: what it needs will do for the others."""
         key = max(self.held, key=lambda key: self.held[key].identity.input_mb or 0)
         del self.held[key]
         self.scouts.add(key)
@@ -25,31 +25,32 @@ class _Rule(Generic[Key]):
 
 
 class Scouts(Generic[Key]):
-    """A job is held only while a scout of its rule is out, so waiting always has an end.
+    """Holds back the jobs for which `needed` is true, but for `count` scouts of each rule.
 
+    A job is held only while a scout of its rule is out, so waiting always has an end.
     A group is one job here, so nothing is held that a scout's pipe or service waits for.
     """
 
     def __init__(self, count: int, wait_s: float | None, needed: Callable[[JobSpec], bool]) -> None:
         self._count, self._wait_s, self._needed = count, wait_s, needed
-        self._rules: dict[str, _Rule[Key]] = {}
-        self._open: set[str] = set()  # rules that have waited long enough
+        self._rules: dict[str, _ScoutedRule[Key]] = {}
+        self._released: set[str] = set()  # rules that have waited long enough
         self._free: list[Key] = []
 
     def add(self, key: Key, job: JobSpec, now: float) -> None:
         name = job.identity.rule
-        if not self._count or name in self._open or not self._needed(job):
+        if not self._count or name in self._released or not self._needed(job):
             self._free.append(key)
             return
-        rule = self._rules.setdefault(name, _Rule(now))
+        rule = self._rules.setdefault(name, _ScoutedRule(now))
         if not rule.held:
             rule.since = now
         rule.held[key] = job
 
     def ended(self, key: Key) -> None:
-        """The job is back with Snakemake. If it was a scout, another may take its place.
+        """Note that a job has succeeded or failed. If it was a scout, another may take its place.
 
-        That holds with retries left too: under `--jobs`, a held job may get the slot of the retry.
+        That is so even if it will be retried: under `--jobs`, its retry may wait for a held job.
         """
         for rule in self._rules.values():
             rule.scouts.discard(key)
@@ -67,7 +68,7 @@ class Scouts(Generic[Key]):
             overdue = self._wait_s is not None and now >= rule.since + self._wait_s
             if overdue or not self._needed(next(iter(rule.held.values()))):
                 released += self._rules.pop(name).held
-                self._open.add(name)
+                self._released.add(name)
                 continue
             while rule.held and len(rule.scouts) < self._count:
                 released.append(rule.send_scout())
@@ -78,6 +79,7 @@ class Scouts(Generic[Key]):
         return [name for name, rule in self._rules.items() if rule.held]
 
     def why(self, name: str) -> str:
+        """The message for a rule whose jobs are held."""
         limit = f", for at most {self._wait_s / 60:g} min" if self._wait_s is not None else ""
         return (
             f"Rule {name}: nothing shows yet what its jobs need, so only "

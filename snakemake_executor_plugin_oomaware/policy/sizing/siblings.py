@@ -64,7 +64,7 @@ class Siblings:
     count: int
     measured: int
     covered: int  # how many of them `level` would have been enough for
-    level: float
+    level: float  # the largest need that is worth providing for in every job
     median: float  # of the covered jobs
     guessed: bool  # the level comes from a job that has not passed yet
     runner_up: float  # the second largest need
@@ -85,7 +85,7 @@ class Siblings:
             (need / trend.scale(bounds.input_mb), bounds.enough)
             for need, bounds in zip(_needs(ended, step), ended, strict=True)
         )
-        # What a running job has used so far is news only once it is more than most others needed.
+        # A running job counts only once it has used more than most others needed.
         usual = ranked[len(ranked) // 2][0]
         ahead = [each for each in running if each.at_least / trend.scale(each.input_mb) > usual]
         ranked = sorted(ranked + [(b.at_least / trend.scale(b.input_mb), 0) for b in ahead])
@@ -112,7 +112,7 @@ class Siblings:
         return self.level * self.trend.scale(input_mb)
 
     def beyond(self, input_mb: float | None) -> float:
-        """Without a trend, a need is taken to grow in step with an input above the largest seen."""
+        """How many times larger this input is than the largest seen; 1 if the trend covers it."""
         return 1.0 if self.trend.slope else max(input_ratio(input_mb, self.inputs[1]), 1.0)
 
     def risk(self, size: int, failed: int, input_mb: float | None) -> float:
@@ -162,7 +162,7 @@ class Siblings:
 
 
 def _needs(jobs: Sequence[Bounds], step: int) -> list[float]:
-    """Each job's need. One yet to pass is guessed: like those that did, or else a step up."""
+    """Each job's need. If it only ran out: `step` times that size, or a need seen in between."""
     largest = max(bounds.need for bounds in jobs)
 
     def guess(too_little: int) -> float:

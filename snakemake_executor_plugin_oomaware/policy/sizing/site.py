@@ -30,7 +30,8 @@ class SiteEvidence:
     def __init__(self) -> None:
         self._caps: dict[tuple[str, Resource], _Cap] = {}
         self._too_small: dict[tuple[str, Resource], int] = {}
-        self._cpus: dict[tuple[str, int], tuple[str, int]] = {}  # asked for: partition, granted
+        # By rule and CPUs asked for: the partition, and the CPUs that it granted.
+        self._cpus: dict[tuple[str, int], tuple[str, int]] = {}
 
     def observe(self, record: AttemptRecord) -> None:
         rule, sizing = record.job.rule, record.sizing
@@ -49,7 +50,7 @@ class SiteEvidence:
                 self._caps[rule, resource] = cap
 
     def counting_cpus(self, rule: str, request: Request, last: Request | None) -> Request:
-        """Memory per CPU comes with the CPUs that SLURM was seen to grant, which may be more."""
+        """The request, noting any extra CPUs that SLURM was seen to grant: each brings memory."""
         if request.mem_per != "cpu" or request.mem_as == "cpus" or request.may_span_nodes:
             return request
         partition, cpus = self._cpus.get((rule, request.node_cpus), ("", 0))
