@@ -3,6 +3,7 @@
 import pytest
 
 from tests.cluster import ways
+from tests.cluster.gates import QUICK
 from tests.cluster.ways import WAYS
 from tests.cluster.workloads import attempts, lines
 from tests.lab import Site, wait_until
@@ -61,3 +62,29 @@ def test_signals_reach_the_tool_once_and_a_late_filter_finishes_its_output(proje
     ways.assert_each_ran_its_way(project)
     [failed] = [each for each in attempts(project) if each["outcome"] != "success"]
     assert (failed["rule"], failed["evidence"]) == ("fails", "its command exited with 3")
+
+
+@pytest.mark.cgroups
+def test_a_script_in_a_container_can_save_its_work_after_sigterm(project):
+    project.write(
+        "tool.sh",
+        """
+        trap 'sleep 1; echo whole | cat > saved; touch out; exit 0' TERM
+        touch ready
+        while :; do sleep 0.1 || true; done
+        """,
+    )
+    project.snakefile("""
+        rule work:
+            output: "out"
+            container: "/opt/image.sif"
+            script: "tool.sh"
+    """)
+    run = project.start("--sdm=apptainer", "--apptainer-args=--pid", *QUICK)
+    wait_until(lambda: project.exists("ready") or not run.running)
+
+    project.run("scancel", "--signal=TERM", "--batch", project.jobs()[0].id)
+
+    run.wait(ok=False)
+    assert lines(project, "saved") == ["whole"]
+    assert not project.exists("out")

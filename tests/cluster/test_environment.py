@@ -61,7 +61,7 @@ def test_the_variables_are_the_same_but_for_those_in_the_manual(project):
             envmodules: "hello/1.0"
             shell: "hello; env -0 > {{output}}"
     """)
-    options = (*ways.FLAGS, "--sdm=env-modules", "--jobs=8", "--oomaware-array-jobs=none")
+    options = (*ways.FLAGS, "--sdm=env-modules", "--jobs=8")
 
     project.snakemake(*options, env=USERS)
     project.run("mv", "seen", "by_hand")
