@@ -143,11 +143,13 @@ class Planner:
         if not plan.resizable or self._options.learn == "off":
             return None
         wishes = {each: self._updated_wish(job, plan, each) for each in RESOURCES}
-        if all(wishes[each] == plan.wishes.get(each) for each in RESOURCES):
+        if not any(
+            self._is_worth_a_turn(job, plan, r, w.size if w else None) for r, w in wishes.items()
+        ):
             return None
-        resized = self._with_request(job, plan, wishes)
-        worth_it = any(self._is_worth_a_turn(job, plan, resized, each) for each in RESOURCES)
-        return resized if worth_it else None
+        resized = self._with_request(job, plan, wishes)  # a ceiling may undo the change
+        worth_it = (self._is_worth_a_turn(job, plan, r, r.of(resized.request)) for r in RESOURCES)
+        return resized if any(worth_it) else None
 
     def _updated_wish(self, job: JobSpec, plan: Plan, resource: Resource) -> Advice | None:
         """What history advises now. A job that has failed in this run is only ever raised."""
@@ -162,12 +164,12 @@ class Planner:
         raises = advice is not None and advice.size > size
         return advice if raises or not plan.last else wish
 
-    def _is_worth_a_turn(self, job: JobSpec, plan: Plan, resized: Plan, resource: Resource) -> bool:
-        """Less is worth it for a large saving, and more if the job may well run out."""
-        old, new = (
-            resource.of(each.request) or self._written(job, each, resource)
-            for each in (plan, resized)
-        )
+    def _is_worth_a_turn(
+        self, job: JobSpec, plan: Plan, resource: Resource, size: int | None
+    ) -> bool:
+        """A smaller `size` is worth it for a large saving, a larger if the job may well run out."""
+        written = self._written(job, plan, resource)
+        old, new = resource.of(plan.request) or written, size or written
         if not (old and new) or old == new:
             return False
         if new < old:
