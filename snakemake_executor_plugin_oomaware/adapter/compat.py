@@ -138,6 +138,7 @@ RUNNING = Feature(
         "snakemake.settings.types:RemoteExecutionSettings": "immediate_submit",
         "snakemake.settings.types:StorageSettings": "notemp",
         "snakemake.settings.types:WorkflowSettings": "cache",
+        "snakemake.shell": "singularity",
         "snakemake.spawn_jobs": "format_cli_arg",
         "snakemake.spawn_jobs:SpawnedJobArgsFactory": "envvars general_args precommand",
     },

@@ -118,6 +118,8 @@ def as_sentries(
 def for_own_steps(environ: Mapping[str, str]) -> dict[str, str]:
     """The environment in which a rule's own srun gets the CPUs that the job asked for."""
     kept = dict(environ)
+    if _number(environ, "JOB_NUM_NODES") > 1 and "SLURM_NTASKS" not in environ:
+        kept.setdefault("SLURM_OVERLAP", "1")  # or a bare srun waits for the sentries' CPUs
     if cpus := kept.get("SLURM_CPUS_PER_TASK"):
         kept.setdefault("SRUN_CPUS_PER_TASK", cpus)  # all that 22.05 and 23.02 read
         if tres := kept.get("SLURM_TRES_PER_TASK"):

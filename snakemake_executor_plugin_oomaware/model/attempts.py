@@ -85,6 +85,7 @@ class Sizing:
     max_runtime: int | None = None
     refused_mb: int | None = None  # the site had refused this size
     refused_runtime: int | None = None
+    definition: str = ""  # a digest of the job, if its other resources may change with `attempt`
 
     @classmethod
     def guessed(cls, attempt: int, mem_mb: int | None, asked_mb: int | None) -> Self:

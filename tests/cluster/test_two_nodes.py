@@ -41,3 +41,18 @@ def test_a_kill_there_that_is_swallowed_fails_the_job(project):
 
     assert workloads.outcomes(project) == ["oom"]
     assert not project.exists("out")
+
+
+def test_a_bare_srun_runs_on_each_node_of_a_job_without_a_task_count(project):
+    project.snakefile("""
+        rule work:
+            output: "out"
+            resources: nodes=2, mpi="srun", mem_mb=500
+            shell:
+                "until scontrol show step $SLURM_JOB_ID | grep sentry; do sleep 0.2; done; "
+                "timeout 60 srun printenv SLURM_PROCID | sort > {output}"
+    """)
+
+    project.snakemake()
+
+    assert project.read("out") == "0\n1\n"

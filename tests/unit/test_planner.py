@@ -250,6 +250,8 @@ def test_siblings_change_only_memory_and_time_also_of_a_job_that_waits(learn):
         ({"mem": rising(4000)}, 1),
         ({"runtime": 900}, 1),
         ({"threads": 2}, 1),
+        ({"heap": rising(500)}, 1),
+        ({"definitions": {"out": "other params"}}, 1),
     ],
     ids=str,
 )

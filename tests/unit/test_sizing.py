@@ -37,6 +37,7 @@ class Job:
     per: str = "node"
     updates_in_place: bool = False
     follows_mem: bool = True
+    definitions: dict = field(default_factory=dict)
     launch: LaunchKind = LaunchKind.SNAKEMAKE
     oom: OomOptions = field(default_factory=OomOptions)
     identity: Identity = field(default_factory=lambda: Identity("work"))

@@ -4,17 +4,26 @@ Those values can choose a method, and so change what the job computes. A job the
 attempts at which it has itself run out, with the code, inputs and resources that it has now.
 """
 
+import hashlib
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from ...model.attempts import AttemptRecord, Cause, Identity, Sizing
-from ...model.job import JobSpec
+from ...model.job import Definition, JobSpec
 from ...model.request import Request
+
+
+def definition_of(job: JobSpec) -> str:
+    """A digest of the job's command, files, params and first resources."""
+    members = sorted(Definition.parse(text).ordered for text in job.definitions.values())
+    others = sorted(first.other_resources.items()) if (first := job.at(1)) else []
+    return hashlib.sha256(repr((members, others)).encode()).hexdigest()[:16]
 
 
 class _Setup(NamedTuple):
     """What a job ran with at its first attempt."""
 
+    definition: str
     code: str
     input_mb: float | None
     mem_mb: int | None
@@ -23,12 +32,13 @@ class _Setup(NamedTuple):
 
     @classmethod
     def recorded(cls, record: AttemptRecord, sizing: Sizing) -> Self:
-        job = record.job
-        return cls(job.code, job.input_mb, record.asked_mb, sizing.asked_runtime, sizing.asked_cpus)
+        sizes = record.asked_mb, sizing.asked_runtime, sizing.asked_cpus
+        return cls(sizing.definition, record.job.code, record.job.input_mb, *sizes)
 
     @classmethod
-    def wanted(cls, job: Identity, request: Request) -> Self:
-        return cls(job.code, job.input_mb, request.node_mem_mb, request.runtime, request.node_cpus)
+    def wanted(cls, job: JobSpec, request: Request) -> Self:
+        sizes = request.node_mem_mb, request.runtime, request.node_cpus
+        return cls(definition_of(job), job.identity.code, job.identity.input_mb, *sizes)
 
 
 @dataclass(slots=True)
@@ -63,7 +73,7 @@ class LaterValues:
     def attempt_for(self, job: JobSpec, first: Request) -> int:
         """The attempt whose values the job may start with. `first` is attempt 1's request."""
         tries = self._tries.get(_key(job.identity))
-        if tries is None or tries.setup != _Setup.wanted(job.identity, first):
+        if tries is None or tries.setup != _Setup.wanted(job, first):
             return 1
         if any(changed > tries.began for changed in job.inputs.values()):
             return 1

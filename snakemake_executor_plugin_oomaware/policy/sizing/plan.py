@@ -47,6 +47,7 @@ class Plan:
     resizable: bool = True  # not once the site has refused a size of ours
     interruptions: int = 0
     follows_mem: bool = True
+    definition: str = ""  # see `Sizing`
 
     @property
     def is_retry(self) -> bool:
@@ -80,6 +81,7 @@ class Plan:
             max_runtime=self.ceilings.get(TIME),
             refused_mb=self.refused.get(MEMORY),
             refused_runtime=self.refused.get(TIME),
+            definition=self.definition,
         )
 
 

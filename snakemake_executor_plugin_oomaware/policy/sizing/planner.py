@@ -15,6 +15,7 @@ from ..placement.placer import Placement, Placer
 from .ceilings import Ceiling, lowest_ceiling
 from .evidence import MEMORY, RESOURCES, TIME, Advice, Bounds, Resource
 from .failures import Allocated, FailedAttempt
+from .later_values import definition_of
 from .learn import JobEvidence, Learner
 from .plan import RETRYABLE, Plan, SizingOptions, Stop
 from .resizing import RISK_WORTH_A_TURN, ReviewSchedule, is_large_saving
@@ -102,6 +103,7 @@ class Planner:
             lowered=frozenset(each for each in RESOURCES if lowered[each]),
             last=FailedAttempt(Cause.LOST, request, Allocated()) if attempt > 1 else None,
             follows_mem=job.follows_mem,
+            definition=sizing.definition,
         )
 
     def _starting_values(self, job: JobSpec, attempt: int) -> int:
@@ -401,7 +403,8 @@ class Planner:
     def _as_written(self, job: JobSpec, attempt: int, values_of: int) -> Plan:
         self._reviews.setdefault(job.identity.rule, ReviewSchedule())
         declared = self._declared(job, values_of)
-        return Plan(attempt, values_of, declared, declared.request, follows_mem=job.follows_mem)
+        plan = Plan(attempt, values_of, declared, declared.request, follows_mem=job.follows_mem)
+        return replace(plan, definition=definition_of(job)) if _others_may_change(job, 1) else plan
 
     def _declared(self, job: JobSpec, attempt: int, last: Request | None = None) -> Declared:
         """The Snakefile's values, with memory per CPU counted for the CPUs that SLURM grants."""
