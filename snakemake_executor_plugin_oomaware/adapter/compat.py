@@ -17,7 +17,16 @@ import shlex
 import signal
 import sys
 import threading
-from collections.abc import Callable, Collection, Container, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import (
+    Callable,
+    Collection,
+    Container,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -102,10 +111,10 @@ RUNNING = Feature(
             "_dependencies _reason checkpoint_jobs cleanup create_conda_envs forcefiles forcerules "
             "get_unneeded_temp_files handle_temp init jobs needrun needrun_jobs "
             "postprocess_after_update priorityfiles pull_container_imgs replace_job "
-            "update_checkpoint_dependencies update_needrun workflow"
+            "store_storage_outputs update_checkpoint_dependencies update_needrun workflow"
         ),
         "Executor": "cached_or_run job_args_and_prepare spawn_job",
-        "File": "flags is_directory is_storage",
+        "File": "flags is_ancient is_directory is_storage",
         "GroupJob": "attempt global_resources postprocess toposorted",
         "Job": (
             "_params _resources attempt dag get_wait_for_files is_checkpoint is_run is_updated "
@@ -186,7 +195,7 @@ SUBMITTING = Feature(
     {
         "Arguments": "directory executor snakefile",
         "DAG": "finish omitforce",
-        "Persistence": "all_inputfiles all_outputfiles input_checksums",
+        "Persistence": "all_inputfiles all_outputfiles input_checksums params_changed",
         "Scheduler": "_handle_error finish_callback run",
         "Workflow": "_onerror _onstart _onsuccess execute",
         "snakemake.cli": "main resolve_snakefile",
@@ -713,9 +722,19 @@ def on_finish(dag: Any, note: Callable[[Any], None]) -> None:
     patch(dag, finish=note_and_finish)
 
 
-def do_not_force(dag: Any, jobs: Container[Any], files: Container[str]) -> None:
-    patch(dag, omitforce=jobs)
+def force_unless_made(
+    dag: Any, made: Container[Any], files: Container[str], failed: Iterable[str]
+) -> None:
+    """No option forces the jobs that are `made`, or their `files`. What has `failed` is due."""
+    patch(dag, omitforce=made)
     dag.forcefiles -= {file for file in dag.forcefiles if file in files}
+    dag.forcefiles.update(failed)
+
+
+def ignore_new_params(dag: Any, jobs: Container[Any]) -> None:
+    persistence = dag.workflow.persistence
+    changed = persistence.params_changed
+    patch(persistence, params_changed=lambda job, **how: () if job in jobs else changed(job, **how))
 
 
 def count_as_changed(dag: Any, files: Container[str]) -> None:
@@ -977,6 +996,8 @@ def install(hooks: JobHooks, *, cores: int | None, keep_updates: bool) -> None:
     expand, register, postprocess = rules.expand_resources, jobs.register, jobs.postprocess
     prepare, cached_or_run = executors.job_args_and_prepare, executors.cached_or_run
 
+    to_upload: list[Any] = []  # jobs that stay incomplete until their outputs are in storage
+
     def expand_resources(rule: Any, wildcards: Any, *args: Any, **options: Any) -> Any:
         theirs = expand(rule, wildcards, *args, **options)
         return with_values(theirs, hooks.resources(rule.name, wildcards, dict(theirs.items())))
@@ -1001,14 +1022,26 @@ def install(hooks: JobHooks, *, cores: int | None, keep_updates: bool) -> None:
         hooks.exit_if_stopped(failed=error)
         with _without_updates([job] if error and keep_updates else []):
             await postprocess(job, error=error, **options)
-        workflow = job.dag.workflow
         for each in hooks.concluded(job, failed=error):
-            # Later releases leave the metadata to the submit host, unless it does not wait.
-            with patched(workflow.remote_execution_settings, immediate_submit=not error):
-                await type(workflow.persistence).finished(workflow.persistence, each)
+            if not error and any(path.is_storage for path in each.output):
+                to_upload.append(each)
+            else:
+                await record(each, succeeded=not error)
+
+    async def record(job: Any, *, succeeded: bool) -> None:
+        workflow = job.dag.workflow
+        # Later releases leave the metadata to the submit host, unless it does not wait.
+        with patched(workflow.remote_execution_settings, immediate_submit=succeeded):
+            await type(workflow.persistence).finished(workflow.persistence, job)
 
     def take_over_records(dag: Any) -> None:
+        async def upload_and_record() -> None:
+            await type(dag).store_storage_outputs(dag)
+            while to_upload:
+                await record(to_upload.pop(), succeeded=True)
+
         persistence = dag.workflow.persistence
+        patch(dag, store_storage_outputs=upload_and_record)
         patch(persistence, finished=_ignore_async)
         if keep_updates:
             patch(persistence, cleanup=_ignore)

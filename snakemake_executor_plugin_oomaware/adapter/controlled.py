@@ -15,6 +15,7 @@ from ..errors import UsageError
 from ..store.chains import Chain
 from ..store.ledger import Setback
 from . import compat, resuming
+from .definitions import sources_digest
 from .job import rule_of
 from .outputs import backups, keys_of, recover_updates
 
@@ -68,7 +69,9 @@ class _Continuation:
         resuming.continue_submission(dag.workflow, ledger)
         compat.mark_locks(dag, chain.lock_mark)
         compat.on_finish(dag, partial(self._note_end, succeeded=True))
-        compat.do_not_force(dag, self, ledger.made)
+        compat.force_unless_made(dag, self, ledger.made, ledger.failures)
+        if chain.is_unedited(sources_digest(dag.workflow)):  # so a new value is a date or the like
+            compat.ignore_new_params(dag, self)
         compat.count_as_changed(dag, ledger.made)
         compat.watch_scheduler(self._may_start, partial(self._note_end, succeeded=False))
         done = ["onstart"] if chain.handler_ran("onstart") else []

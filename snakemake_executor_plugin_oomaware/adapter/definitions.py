@@ -21,6 +21,7 @@ from .fingerprints import Fingerprint, fingerprint, names_in, short_hash
 _SOURCE_SUFFIXES = (".py", ".R", ".r", ".Rmd", ".jl", ".rs", ".sh", ".pl", ".rb", ".awk")
 _PATH = re.compile(r"[\w./-]+")
 _RULE = re.compile(r"^(?:rule|checkpoint) (\w+):.*\n(?:[ \t].*\n)*", re.MULTILINE)
+_RULE_REFERENCE = re.compile(r"\b(?:use rule |rules\.|checkpoints\.)(\w+)")
 _IMPORT = re.compile(r"^\s*(?:import|from) (\w+)", re.MULTILINE)
 _READ_THROUGH_PYTHON = {"snakemake", "pandas", "numpy", "yaml", *sys.stdlib_module_names}
 
@@ -38,11 +39,11 @@ def definition(job: Any, resources: Resources | None) -> Definition:
         "scripts": {_sources(workflow, path) for path in named if path.endswith(_SOURCE_SUFFIXES)},
         **{kind: _files(getattr(job, kind)) for kind in ("input", "output", "log")},
         "param names": dict(enumerate(rule.params.keys())),
-        "params": dict(enumerate(job.params if is_alone else job.non_derived_params)),
-        "resources": resources,
+        "resources": dict(sorted((resources or {}).items())),
         "software": _software(job),
     }
-    prints = [_fingerprint(workflow, parts), _code(rule)]
+    params = enumerate(job.params if is_alone else job.non_derived_params)
+    prints = [_fingerprint(workflow, parts), _code(rule), *(_param(rule, *each) for each in params)]
     if not command:  # a formatted command shows all that it uses
         prints.append(_used_by_action(rule))
     if not is_alone:
@@ -56,6 +57,18 @@ def definition(job: Any, resources: Resources | None) -> Definition:
 def _unique(workflow: Any) -> str:
     """A text that no other run has."""
     return secrets.token_hex(8)
+
+
+def _param(rule: Any, number: int, value: object) -> Fingerprint:
+    """All jobs of a rule may get one large table, which is then read only once."""
+    latest: dict[int, tuple[object, Fingerprint]] = cached(rule, _param, dict)
+    if number in latest:
+        before, known = latest[number]
+        texts = type(value) is list and all(type(each) is str for each in value)
+        if value is before or (texts and type(before) is list and value == before):
+            return known
+    latest[number] = value, _fingerprint(rule.workflow, value)
+    return latest[number][1]
 
 
 def _files(files: Any) -> dict[str, object]:
@@ -192,20 +205,42 @@ def _causes_of_order(rule: Any) -> str:
 
 def _digest_causes(rule: Any, seen: dict[str, str]) -> str:
     workflow = rule.workflow
-    # Other rules are left out. A module may have given this one's name a prefix.
-    text = _RULE.sub(lambda block: block[0] if block[1] in rule.name else "", _snakefile(workflow))
+    text = _without_other_rules(_snakefile(workflow), rule.name)
     libraries = {*_IMPORT.findall(text)} - _READ_THROUGH_PYTHON - {Path(path).stem for path in seen}
     if libraries or reads.UNSEEN in seen:
         return _unique(workflow)
-    files = (content for path, content in seen.items() if _is_data(workflow, path))
     variables = (os.environ.get(word, "") for word in re.findall(r"[\"'](\w+)[\"']", text))
-    return short_hash(text, _given_config(workflow), *sorted(files), *variables)
+    return short_hash(text, _config_and_data(workflow), *variables)
 
 
-def _is_data(workflow: Any, path: str) -> bool:
-    """Not a Snakefile, nor Snakemake's copy of a file."""
+def sources_digest(workflow: Any) -> str:
+    """Of the Snakefiles, the config, and the files that they have read so far."""
+    if not compat.ADOPTING.is_available(workflow):
+        return _unique(workflow)
+    return short_hash(_snakefile(workflow), _config_and_data(workflow))
+
+
+def _without_other_rules(snakefile: str, name: str) -> str:
+    """A rule stays if what stays refers to it, as `use rule` and `rules.NAME` do."""
+    kept: set[str] = set()
+
+    def if_kept(block: re.Match[str]) -> str:
+        return block[0] if block[1] in name or block[1] in kept else ""  # a module may add a prefix
+
+    while new := {*_RULE_REFERENCE.findall(text := _RULE.sub(if_kept, snakefile))} - kept:
+        kept |= new
+    return text
+
+
+def _config_and_data(workflow: Any) -> str:
+    """Without the Snakefiles, and without Snakemake's copies of files."""
     caches = (str(workflow.sourcecache.cache_path), str(workflow.sourcecache.runtime_cache_path))
-    return path not in workflow.linemaps and not path.startswith(caches)
+    files = (
+        content
+        for path, content in reads.of(workflow).items()
+        if path not in workflow.linemaps and not path.startswith(caches)
+    )
+    return short_hash(_given_config(workflow), *sorted(files))
 
 
 @once

@@ -16,7 +16,7 @@ _FORMAT_FIELD = re.compile(r"\{(\w+)")
 
 class Fingerprint(NamedTuple):
     ordered: str
-    unordered: str  # blind to the order of lists, and of the words in a text
+    unordered: str  # blind to the order of lists and dicts, and of the words in a text
 
 
 class _Pair(NamedTuple):
@@ -91,6 +91,6 @@ def _combine(item: object, parts: list[Fingerprint]) -> Fingerprint:
     ordered, unordered = [part.ordered for part in parts], [part.unordered for part in parts]
     if isinstance(item, _Pair):
         return Fingerprint(short_hash("pair", *ordered), short_hash("pair", *unordered))
-    if not isinstance(item, list | tuple):
+    if isinstance(item, set | frozenset):
         ordered.sort()
     return Fingerprint(short_hash("list", *ordered), short_hash("list", *sorted(unordered)))

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from stat import S_ISDIR
 from typing import Any
 
 from snakemake_interface_executor_plugins.settings import SharedFSUsage
@@ -238,8 +239,11 @@ def look_at(inputs: Collection[Any]) -> tuple[dict[str, float], float | None]:
         except OSError:
             complete = False
             continue
-        mtimes[str(path)] = 0.0 if path.is_storage else stat.st_mtime
         size += stat.st_size
+        if S_ISDIR(stat.st_mode):
+            with suppress(OSError):  # as for Snakemake, a new index in a `directory()` is no change
+                stat = os.stat(f"{path}/.snakemake_timestamp")
+        mtimes[str(path)] = 0.0 if path.is_storage or path.is_ancient else stat.st_mtime
     return mtimes, size / (1 << 20) if complete else None
 
 

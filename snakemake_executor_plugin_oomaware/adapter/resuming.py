@@ -84,14 +84,14 @@ class Resumption:
         """
         nfs.renew([*ended, f"{self._workflow.persistence.path}/metadata"])
         unfinished = {key for key in ended if self.is_marked(key) and self._may_exist(key)}
-        forced = {*writing, *unfinished}
+        failed = self._ledger.failures if self._ledger else {}
+        forced = {*writing, *unfinished, *failed}
         for job in {self._jobs[key] for key in forced & self._jobs.keys()}:
             if protected_outputs(job):  # a group's finished member, which Snakemake would refuse
                 forced.difference_update(job.output)
         free = {key for key in ended if key not in forced and not self._is_still_forced(key)}
         if forced or not self._jobs.keys().isdisjoint(ended):
-            first = [*writing, *(self._ledger.failures if self._ledger else ())]
-            compat.decide_again(self._workflow, force=forced, free=free, first=first)
+            compat.decide_again(self._workflow, force=forced, free=free, first=[*writing, *failed])
         return self._without_a_maker(forced)
 
     def tidy_up(self, succeeded: Collection[str]) -> None:

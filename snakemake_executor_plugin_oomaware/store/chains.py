@@ -123,6 +123,12 @@ class Chain:
     def ledger(self) -> Ledger:
         return Ledger(self.folder / "finished")
 
+    def is_unedited(self, sources: str) -> bool:
+        """Whether the workflow has the digest that it had under the first controller."""
+        if not self._noted("sources"):
+            self._note("sources", sources)
+        return self._noted("sources") == sources
+
     def note_handler(self, name: str) -> None:
         """The Snakefile's `onstart`, `onsuccess` or `onerror` has run."""
         self._note(name, "ran")

@@ -96,6 +96,29 @@ def test_a_swapped_pair_is_a_change_wherever_it_is_read(survives, pair):
     assert not survives(snakefile, files, ("A B", "B A"))
 
 
+@pytest.mark.parametrize(
+    "rest",
+    [
+        'rule call:\n input: "a.in", "b.in"\n output: "x"\n shell: "call {input}"\n'
+        'use rule call as somatic with:\n output: "out"',
+        'PAIR = dict.fromkeys(["a.in", "b.in"])\nrule work:\n output: "out"\n run: print(*PAIR)',
+    ],
+)
+def test_an_order_that_comes_from_another_rule_or_a_dict_counts(survives, rest):
+    assert survives(rest) and not survives(rest, edit=('"a.in", "b.in"', '"b.in", "a.in"'))
+
+
+def test_an_input_that_snakemake_would_not_call_newer_is_not(play):
+    Path("index").mkdir()
+    touch("index/.snakemake_timestamp", "db")
+    snakefile = 'rule work:\n input: "index", ancient("db")\n output: "out"\n shell: "true"'
+    before = play(snakefile).views[0].spec.inputs
+
+    touch("index/new", "db")
+
+    assert play(snakefile).views[0].spec.inputs == before
+
+
 USES = """
     import helpers
     include: "more.smk"
