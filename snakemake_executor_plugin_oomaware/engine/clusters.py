@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,6 +19,8 @@ from ..slurm.survey import survey
 from ..slurm.values import State, number
 
 _ASK_AGAIN_S = 300.0
+# On 22.05, `scancel $SLURM_JOB_ID` in an array task does nothing. This release is known to obey.
+_INVISIBLE_ARRAYS_SINCE = (24, 11)
 
 
 class ClusterCache:
@@ -55,6 +58,10 @@ class ClusterCache:
 
     def array_limit(self, request: Request) -> int:
         cluster = self._look_up(request.clusters)[0]
+        release = re.match(r"(\d+)\.(\d+)", cluster.version)
+        too_old = release and (int(release[1]), int(release[2])) < _INVISIBLE_ARRAYS_SINCE
+        if too_old and not self._config.settings.array_jobs:
+            return 0
         limit = min(self._config.settings.array_limit, cluster.max_array_tasks)
         ignored = self._config.settings.ignore_site_limits
         return limit if ignored else min(limit, cluster.max_submit or limit)

@@ -21,7 +21,7 @@ from .job import ActiveJob
 from .run_files import RunFiles
 
 _PACKS_TRIED = 8  # for each job, so that the cost does not grow with their number
-_OWN_JOB_ID = re.compile(r"\b(scancel|scontrol)\b.*SLURM_JOB_?ID")
+_OWN_JOB_ID = re.compile(r"\b(scancel|scontrol +(?!show)).*SLURM_JOB_?ID")
 
 
 class Launcher:
@@ -65,6 +65,7 @@ class Launcher:
             ignore_oom=entry.ignore_oom,
             log_dir=entry.log_dir,
             runtime=plan.request.runtime,
+            acts_on_own_job=_acts_on_own_job(job.spec),
         )
         arrayable = self._may_be_in_array(job.spec, entry.request)
         if packing := self._packing(job, plan, usual_s, entry.request):
@@ -101,7 +102,7 @@ class Launcher:
     ) -> tuple[Request, float] | None:
         """The request of a pack for the job, and the seconds to book in it."""
         minutes = self._config.pack_minutes
-        if not minutes or job.alone or any(map(_OWN_JOB_ID.search, job.spec.commands)):
+        if not minutes or job.alone or _acts_on_own_job(job.spec):
             return None
         longest = self._clusters.placer(request).place(replace(request, runtime=minutes), request)
         if longest.request.partition == request.partition:
@@ -129,6 +130,10 @@ class Launcher:
     def _uses_srun(self, plan: Plan) -> bool:
         """srun fails a step in which the kernel killed anything, even if the rule does not mind."""
         return not (self._config.settings.no_srun or plan.request.mpi or plan.declared.oom.ignore)
+
+
+def _acts_on_own_job(job: JobSpec) -> bool:
+    return any(map(_OWN_JOB_ID.search, job.commands))
 
 
 def _size(request: Request) -> tuple[int | None, int | None]:

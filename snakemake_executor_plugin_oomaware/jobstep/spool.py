@@ -40,6 +40,7 @@ class Ticket(NamedTuple):
     runtime: int | None = None  # its own time limit, in minutes
     expected_s: float | None = None
     pack: bool = False  # it has no command, and runs the Tickets that are added to it
+    acts_on_own_job: bool = False  # its command may cancel or requeue its own SLURM job
 
 
 class Pulse(NamedTuple):

@@ -30,6 +30,7 @@ from .watch import NODE_OOM, TICK_S
 
 _PULSE_S = (2.0, 30.0)  # a young job reports often, an old one seldom
 _SRUN_WAIT_S = 0.7
+_LATE_SIGTERM_S = (2.0, 10.0)  # the longest wait for any job, and for one that acts on itself
 _TAIL_LENGTH = 1 << 16
 _JOB_IS_OVER = r"srun: error: .*(has expired|pending execution|already completing|Invalid job id)"
 _NODE_FAILURE = r"srun: error: Node failure on \S+"
@@ -144,6 +145,8 @@ class Supervisor:
         all_gone = self._end_work()
         if self._pulse.nodes > 1:  # the others may have written them
             nfs.renew([*self._ticket.written, *self._ticket.outputs, *self._ticket.logs])
+        if self._exit_code == 0:
+            self._await_late_sigterm()
         notes = read_notes(self._notes)
         verdict = self._conclude(notes, all_gone=all_gone)
         if verdict.oom:
@@ -157,6 +160,17 @@ class Supervisor:
         if ours and all_gone and not verdict.clean:
             undo_updates(self._ticket, self._log)
         return self._report(verdict, release=all_gone and not verdict.terminated)
+
+    def _await_late_sigterm(self) -> None:
+        """After `scontrol requeue; exit 0`, the work may be gone before SLURM's signal comes.
+
+        A script can hide that call, so every job waits a little: a hundredth of its run time.
+        """
+        usual_s, longest_s = _LATE_SIGTERM_S
+        usual_s = min(usual_s, (time.time() - self._pulse.started) / 100)
+        deadline = time.monotonic() + (longest_s if self._ticket.acts_on_own_job else usual_s)
+        while not self._node.terminated and (left_s := deadline - time.monotonic()) > 0:
+            self._wait(left_s)
 
     def _got_no_step(self) -> bool:
         """srun gave up before the work began, as it does if slurmctld is down or too busy."""

@@ -7,6 +7,9 @@ from tests.cluster.gates import QUICK, SUBMITTED, await_runs, gated, id_of, open
 from tests.cluster.workloads import attempts, lines
 
 
+ARRAYS = "--oomaware-array-jobs=all"  # also on releases where they are off by default
+
+
 def array_sizes(project):
     """The number of jobs in each call of sbatch. An array has one task more, its spare."""
     spans = (
@@ -53,7 +56,7 @@ def test_seven_jobs_at_j4_with_one_larger_retry_run_eight_times(project):
 def test_a_task_can_be_cancelled_alone_whether_pending_or_running(project):
     gated(project)
     project.wrap("sbatch", 'exec "$REAL" "$@" --array=0-4%2')
-    run = project.start(*outs(*"abcd"), "--keep-going", "--retries=1", *QUICK)
+    run = project.start(*outs(*"abcd"), "--keep-going", "--retries=1", ARRAYS, *QUICK)
     await_runs(project, 2)
     running, pending = lines(project)[0], min(set("abcd") - set(lines(project)))
 
@@ -104,8 +107,24 @@ def test_a_rule_sees_no_array_and_its_job_id_is_its_own(project, how):
         ("b", "success"),
         ("c", "success"),
     ]
-    [spare] = [job for job in project.settled_jobs() if job.id.endswith("_3")]
-    assert spare.raw["JobId"] == spare.raw["ArrayJobId"]
+    spares = [job.raw for job in project.settled_jobs() if job.id.endswith("_3")]
+    arrays_by_default = project.cluster.site.suite != "bookworm"
+    assert [spare["JobId"] == spare["ArrayJobId"] for spare in spares] == [True] * arrays_by_default
+
+
+def test_a_rule_that_requeues_itself_and_exits_with_0_at_once_is_not_done(project):
+    project.snakefile("""
+        rule work:
+            output: "out/{name}"
+            shell:
+                "echo half >{output}; "
+                "if mkdir saved.{wildcards.name}; then scontrol requeue $SLURM_JOB_ID; exit 0; fi; "
+                "echo whole >{output}"
+    """)
+
+    project.snakemake(*outs(*"abcd"), "--retries=0", "--oomaware-direct", "--oomaware-no-srun")
+
+    assert [project.read(path) for path in outs(*"abcd")] == ["whole\n"] * 4
 
 
 @pytest.mark.core
@@ -114,7 +133,7 @@ def test_a_task_that_gets_the_arrays_id_stands_aside_and_is_submitted_again(proj
     open_gate(project)
     project.wrap("sbatch", '[[ $* == *--array* ]] && set -- "$@" --array=0-2; exec "$REAL" "$@"')
 
-    project.snakemake(*outs(*"abc"), "--retries=0", *QUICK)
+    project.snakemake(*outs(*"abc"), "--retries=0", ARRAYS, *QUICK)
 
     assert sorted(lines(project)) == list("abc")
     assert sorted(each["slurm_id"].partition("_")[2] for each in attempts(project)) == [
