@@ -6,7 +6,6 @@ from tests.cluster import workloads
 from tests.cluster.gates import QUICK, SUBMITTED, await_runs, gated, id_of, open_gate, outs
 from tests.cluster.workloads import attempts, lines
 
-
 ARRAYS = "--oomaware-array-jobs=all"  # also on releases where they are off by default
 
 
