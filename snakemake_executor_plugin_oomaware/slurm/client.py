@@ -75,14 +75,21 @@ class Slurm:
     def run_sbatch(self, arguments: Sequence[str], text: str) -> str | Refusal:
         """What sbatch prints when it is given this script, or why it did not take it."""
         env = {**without_enclosing_job(os.environ), **self.job_environment}
+        stderr: list[str] = []
         try:
-            return self.commands.run(
-                ["sbatch", *arguments], stdin=text, env=env, timeout=_SBATCH_TIMEOUT_S
+            stdout = self.commands.run(
+                ["sbatch", *arguments],
+                stdin=text,
+                env=env,
+                timeout=_SBATCH_TIMEOUT_S,
+                on_stderr=stderr.append,
             )
         except CommandError as error:
             if error.timed_out:
                 return Refusal(Trouble.UNCERTAIN, str(error))
             return sbatch.classify(error.message)
+        reply = sbatch.parse_reply(stdout, "".join(stderr))
+        return reply if isinstance(reply, Refusal) and "--test-only" not in arguments else stdout
 
     def _change(self, argv: list[str]) -> None:
         try:

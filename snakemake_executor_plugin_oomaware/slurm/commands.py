@@ -7,7 +7,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from throttler import Throttler
 
@@ -54,6 +54,7 @@ class Commands:
         stdin: str = "",
         env: Mapping[str, str] | None = None,
         timeout: float = QUERY_TIMEOUT_S,
+        on_stderr: Callable[[str], None] = lambda _: None,
     ) -> str:
         """Return the command's standard output, or raise CommandError."""
         if argv[0] in _STATUS_CHECKS:
@@ -85,6 +86,7 @@ class Commands:
             message = stderr.strip() or stdout.strip() or f"exit code {process.returncode}"
             killed = process.returncode < 0
             raise CommandError(argv[0], message, timed_out=killed, stdout=stdout)
+        on_stderr(stderr)
         return stdout
 
     def abort_queries(self, sbatch_grace: float) -> None:

@@ -109,7 +109,7 @@ def arguments(submission: Submission, workdir: str) -> list[str]:
     return ["--parsable", *(f"--{k}={value}" for k, value in options.items() if value), *extra]
 
 
-def parse_reply(stdout: str) -> Accepted | Refusal:
+def parse_reply(stdout: str, stderr: str = "") -> Accepted | Refusal:
     """A banner may hold numbers too. If more than one line could be the id, we don't guess."""
     pattern = r"(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )([\w.-]+))?"
     matches = (re.fullmatch(pattern, line.strip()) for line in stdout.splitlines())
@@ -117,7 +117,8 @@ def parse_reply(stdout: str) -> Accepted | Refusal:
     if len(candidates) == 1:
         return candidates.pop()
     if not candidates:
-        words = " ".join(stdout.split())[-_LONGEST_REPLY:] or "it printed no job id"
+        said = dict.fromkeys(" ".join(text.split()) for text in (stdout, stderr))
+        words = "; ".join(filter(None, said))[-_LONGEST_REPLY:] or "it printed no job id"
         return Refusal(Trouble.UNCERTAIN, words, exited_with_0=True)
     return Refusal(Trouble.UNCERTAIN, f"{len(candidates)} lines of its output look like a job id")
 

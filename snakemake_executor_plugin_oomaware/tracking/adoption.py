@@ -96,12 +96,16 @@ class Adoption:
 def cancel_runs(state: Path, slurm: Slurm) -> list[str]:
     """Cancel the jobs of all of this folder's runs, and return their ids. Raises CommandError."""
     by_cluster: dict[str | None, list[SlurmJob]] = {}
+    spares: set[str] = set()
     for journal in runs.journals(state):
         ended = journal.finished()
         for attempt in list(_attempts_in(journal)):
             job, token = attempt.allocation.job, attempt.entry.token
             jobs = by_cluster.setdefault(job.cluster, [])
             jobs.append(job)
+            if spare := attempt.allocation.spare():
+                jobs.append(spare)
+                spares.add(spare.slurm_id)
             if journal.spool.withdraw(token):
                 journal.opened([replace(attempt.entry, cancelled=True)])
             elif token not in ended:
@@ -111,7 +115,7 @@ def cancel_runs(state: Path, slurm: Slurm) -> list[str]:
         listed = filter(None, match_rows(jobs, slurm.queue(cluster)).values())
         live = sorted({status.slurm_id for status in listed if status.state not in ENDED})
         slurm.cancel(live, cluster)
-        cancelled += live
+        cancelled += [slurm_id for slurm_id in live if slurm_id not in spares]
     return cancelled
 
 

@@ -93,7 +93,7 @@ def test_jobs_whose_reply_was_lost_are_found_and_not_submitted_twice(project, na
 
 def test_an_sbatch_that_refuses_with_exit_code_0_is_heard_at_once_and_not_tried_for_ever(project):
     gated(project)
-    project.wrap("sbatch", 'echo x >>calls; echo "No hours left"')
+    project.wrap("sbatch", 'echo x >>calls; echo "No hours left" >&2')
     run = project.start("out/a", "--retries=3")
 
     run.wait_for_output("No hours left")

@@ -174,9 +174,9 @@ def test_scancel_ends_the_chain_and_cancel_the_jobs_of_the_dead_run(project):
 
 def test_cancel_ends_everything_but_not_from_a_copy(project):
     gated(project)
-    run = Submitted(project, *outs("a", "held"))
+    run = Submitted(project, *outs("a", "held1", "held2", "held3"))  # an array, with its spare
     await_runs(project, 1)
-    run.await_log("submitted with SLURM jobid", 2)
+    run.await_log("submitted with SLURM jobid", 4)
     second = project.run("oomaware", "submit", "--", "--jobs=1", ok=False)
     assert "already controls a workflow" in second.output
 
@@ -184,7 +184,7 @@ def test_cancel_ends_everything_but_not_from_a_copy(project):
     assert project.run("oomaware", "cancel", "-d", "../copy", ok=False).code == 1
     assert not any(job.ended for job in project.jobs())
 
-    assert "the controller and 2 jobs" in project.run("oomaware", "cancel").stdout
+    assert "the controller and 4 jobs" in project.run("oomaware", "cancel").stdout
     assert {job.state for job in project.settled_jobs()} <= {"CANCELLED", "FAILED"}
     assert "Controller 2" not in run.log
     assert locks(project) == []

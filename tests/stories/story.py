@@ -68,6 +68,10 @@ def make_up(seed: int) -> Story:
     again, submit = random.random() < 0.4, random.random() < 0.35
     gaps = tuple(_gaps(random, rules, submit=submit, packed=PACK in options))
     edit = _edit(random, rules, gaps[-1]) if not submit and random.random() < 0.7 else None
+    # A resumed run reuses a temp() file that is still there, where a local run would make it again.
+    parents = (job.rule.parent for job in gaps[-1].after - gaps[-1].before)
+    if any(parent and parent.kind == "temp" for parent in parents):
+        edit = None
     # Snakemake would not make a failed temp() file again while the files made from it are current.
     can_force = submit or all(rule.fails == "never" for rule in rules if rule.kind == "temp")
     forced = again and can_force and random.random() < 0.5
