@@ -17,7 +17,7 @@ from .errors import UsageError
 from .settings import ExecutorSettings
 
 if TYPE_CHECKING:
-    from .engine.session import Session
+    from .adapter.session import Session
 
 _LOADED = time.time()  # before Snakemake looked at any file
 _STARTED_IN = os.getcwd()  # before --directory took effect
@@ -27,7 +27,7 @@ _STARTED_IN = os.getcwd()  # before --directory took effect
 def _name_earlier_jobs() -> None:
     """After a Ctrl-C that came before Snakemake had started the executor, as in a slow DAG."""
     if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
-        from .engine.wording import still_running
+        from .engine.messages import still_running
         from .store import runs
 
         if jobs := runs.live_jobs(runs.state_dir(Path.cwd())):
@@ -40,7 +40,7 @@ class Executor(RealExecutor):
     _session: "Session"
 
     def __post_init__(self) -> None:
-        from .engine.session import Session
+        from .adapter.session import Session
 
         settings = self.executor_settings or ExecutorSettings()
         try:

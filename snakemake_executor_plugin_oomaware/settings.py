@@ -28,7 +28,7 @@ def _flag(default: object, text: str, metavar: str | None = None) -> Any:
     kind = Path if metavar in ("DIR", "FILE") else str if default is None else type(default)
     metadata: dict[str, object] = {"help": text, "metavar": metavar, "type": kind}
     if kind in (int, float):
-        # config/options.py reads the text, and has more to say than "invalid int value".
+        # engine/config.py reads the text, and has more to say than "invalid int value".
         metadata |= {"parse_func": str, "unparse_func": str}
     return field(default=default, metadata=metadata)
 

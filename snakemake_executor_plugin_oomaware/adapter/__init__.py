@@ -1,1 +1,1 @@
-"""Every touch of Snakemake beyond its plugin interface."""
+"""All that touches Snakemake."""

@@ -6,18 +6,19 @@ import sys
 import threading
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
-from ..store.chains import Chain
-from ..store.ledger import Setback
-from . import compat, resuming
+from ..store.chains import Chain, Setback
+from . import resuming
 from .definitions import sources_digest
-from .job import rule_of
-from .outputs import backups, keys_of, recover_updates
+from .job_files import backups, keys_of, recover_updates
+from .job_view import rule_of
+from .private import RUNNING, Feature, before_dag, load, patch, warn
 
 _NOT_FOR_A_CONTROLLER = {
     "immediate_submit": "Snakemake must keep running to resubmit a job",
@@ -25,14 +26,27 @@ _NOT_FOR_A_CONTROLLER = {
     "dryrun": "use `oomaware plan` to see what would run",
     "unlock": "run that here, with `snakemake`",
 }
+SUBMITTING = Feature(
+    "`oomaware submit`",
+    {
+        "Arguments": "directory executor snakefile",
+        "DAG": "finish omitforce",
+        "Persistence": "all_inputfiles all_outputfiles input_checksums params_changed",
+        "Scheduler": "_handle_error finish_callback run",
+        "Workflow": "_onerror _onstart _onsuccess execute",
+        "snakemake.cli": "main resolve_snakefile",
+        "snakemake.logging:LoggerManager|snakemake.logging:Logger": "get_logfile",
+        "snakemake.settings.types:ExecutionSettings": "no_hooks",
+    },
+)
 
 
 def check_options(argv: Sequence[str]) -> Path:
     """Raise UsageError for options that can't work. Return the directory that they name."""
     from snakemake import cli
 
-    compat.RUNNING.require()
-    compat.SUBMITTING.require()
+    RUNNING.require()
+    SUBMITTING.require()
     try:
         _, args = cli.parse_args(list(argv))
     except SystemExit:
@@ -67,15 +81,15 @@ class _Continuation:
         chain, dag, ledger = self._chain, self._dag, self._ledger
         chain.work_in(Path.cwd())
         resuming.continue_submission(dag.workflow, ledger)
-        compat.mark_locks(dag, chain.lock_mark)
-        compat.on_finish(dag, partial(self._note_end, succeeded=True))
-        compat.force_unless_made(dag, self, ledger.made, ledger.failures)
+        mark_locks(dag, chain.lock_mark)
+        on_finish(dag, partial(self._note_end, succeeded=True))
+        force_unless_made(dag, self, ledger.made, ledger.failures)
         if chain.is_unedited(sources_digest(dag.workflow)):  # so a new value is a date or the like
-            compat.ignore_new_params(dag, self)
-        compat.count_as_changed(dag, ledger.made)
-        compat.watch_scheduler(self._may_start, partial(self._note_end, succeeded=False))
+            ignore_new_params(dag, self)
+        count_as_changed(dag, ledger.made)
+        watch_scheduler(self._may_start, partial(self._note_end, succeeded=False))
         done = ["onstart"] if chain.handler_ran("onstart") else []
-        compat.after_handlers(dag.workflow, done, chain.note_handler)
+        after_handlers(dag.workflow, done, chain.note_handler)
         wanted = threading.Event()
         signal.signal(signal.SIGUSR1, lambda *_: wanted.set())
         threading.Thread(target=self._hand_over_when, args=[wanted], daemon=True).start()
@@ -93,7 +107,7 @@ class _Continuation:
         if not job.output and job in self:
             when = min(made[key] for key in keys_of(job))
             if all(made.get(path, 0) < when for path in job.input):
-                compat.conclude_without_running(job, succeeded=True)
+                conclude_without_running(job, succeeded=True)
                 return False
         return not job.is_local or self._prepare_local(job)
 
@@ -102,8 +116,8 @@ class _Continuation:
         setback = self._ledger.failures.get(keys_of(job)[0])
         if setback and setback.attempt > job.restart_times:
             job.attempt = setback.attempt
-            compat.warn(f"Rule {rule_of(job)} has failed under an earlier controller.")
-            compat.conclude_without_running(job, succeeded=False)
+            warn(f"Rule {rule_of(job)} has failed under an earlier controller.")
+            conclude_without_running(job, succeeded=False)
             return False
         if setback and job.attempt <= setback.attempt:
             job.attempt = setback.attempt + 1
@@ -124,7 +138,7 @@ class _Continuation:
         """Die when asked to, as soon as no local rule is running."""
         wanted.wait()
         while True:
-            with compat.running_jobs(self._dag) as running:
+            with running_jobs(self._dag) as running:
                 # With nothing running, Snakemake is between two jobs or about to end by itself.
                 if running and not any(job.is_local for job in running):
                     os.kill(os.getpid(), signal.SIGKILL)
@@ -134,7 +148,7 @@ class _Continuation:
 def _conclude(chain: Chain, workflow: Any) -> None:
     """If the last job ended between two controllers, this Snakemake found nothing to do."""
     if chain.handler_ran("onstart") and not chain.handler_ran("onsuccess"):
-        compat.run_onsuccess(workflow)
+        run_onsuccess(workflow)
 
 
 def _fix_order_of_sets(chain: Chain) -> None:
@@ -155,12 +169,126 @@ def main(folder: str, number: str) -> int:
             return code
     from snakemake import cli
 
-    compat.before_dag(lambda dag: _Continuation(chain, dag).install())
-    compat.after_execution(partial(_conclude, chain))
+    before_dag(lambda dag: _Continuation(chain, dag).install())
+    after_execution(partial(_conclude, chain))
     resume = ["--rerun-incomplete"] if int(number) > 1 else []
     sys.argv = ["snakemake", "--executor=oomaware", *resume, *chain.order.snakemake]
     cli.main()
     return 0
+
+
+def mark_locks(dag: Any, mark: str) -> None:
+    """Make `mark` the first line of the run's lock files."""
+    persistence = dag.workflow.persistence
+    inputs, outputs = persistence.all_inputfiles, persistence.all_outputfiles
+    patch(persistence, all_inputfiles=lambda: [mark, *inputs()])
+    patch(persistence, all_outputfiles=lambda: [mark, *outputs()])
+
+
+def on_finish(dag: Any, note: Callable[[Any], None]) -> None:
+    """Call `note` with each job that has succeeded, local ones included."""
+    finish = dag.finish
+
+    async def note_and_finish(job: Any, *args: Any, **options: Any) -> Any:
+        note(job)
+        return await finish(job, *args, **options)
+
+    patch(dag, finish=note_and_finish)
+
+
+def force_unless_made(
+    dag: Any, made: Container[Any], files: Container[str], failed: Iterable[str]
+) -> None:
+    """No option forces the jobs that are `made`, or their `files`. What has `failed` is due."""
+    patch(dag, omitforce=made)
+    dag.forcefiles -= {file for file in dag.forcefiles if file in files}
+    dag.forcefiles.update(failed)
+
+
+def ignore_new_params(dag: Any, jobs: Container[Any]) -> None:
+    persistence = dag.workflow.persistence
+    changed = persistence.params_changed
+    patch(persistence, params_changed=lambda job, **how: () if job in jobs else changed(job, **how))
+
+
+def count_as_changed(dag: Any, files: Container[str]) -> None:
+    """A job that reads one of these is redone if it is older, even if the checksum is the same."""
+    persistence = dag.workflow.persistence
+    recorded = persistence.input_checksums
+    patch(persistence, input_checksums=lambda job, f: set() if f in files else recorded(job, f))
+
+
+def after_handlers(workflow: Any, skip: Collection[str], note: Callable[[str], None]) -> None:
+    """Call `note` when `onstart`, `onsuccess` or `onerror` has run, or skip it."""
+
+    def run(name: str, handler: Callable[[Any], None], log: Any) -> None:
+        if name not in skip:
+            try:
+                handler(log)
+            finally:
+                note(name)
+
+    for name in ("onstart", "onsuccess", "onerror"):
+        patch(workflow, **{f"_{name}": partial(run, name, getattr(workflow, f"_{name}"))})
+
+
+def after_execution(conclude: Callable[[Any], None]) -> None:
+    """Call `conclude` with the workflow when it has ended without an error."""
+    workflows = load("snakemake.workflow:Workflow")
+    execute = workflows.execute
+
+    def execute_and_conclude(workflow: Any, *args: Any, **options: Any) -> None:
+        execute(workflow, *args, **options)
+        conclude(workflow)
+
+    patch(workflows, execute=execute_and_conclude)
+
+
+def run_onsuccess(workflow: Any) -> None:
+    if not workflow.execution_settings.no_hooks:
+        logs = getattr(workflow, "logger_manager", None) or _logging_of_old_releases()
+        workflow._onsuccess(logs.get_logfile())
+
+
+def _logging_of_old_releases() -> Any:
+    module = load("snakemake.logging")
+    return getattr(module, "logger_manager", module.logger)
+
+
+def watch_scheduler(start: Callable[[Any], bool], failed: Callable[[Any], None]) -> None:
+    """Ask `start` about each job before it is run, and tell `failed` of each failed attempt."""
+    schedulers = load("snakemake.workflow:JobScheduler")
+    run, handle_error = schedulers.run, schedulers._handle_error
+
+    def run_some(scheduler: Any, jobs: Sequence[Any], *args: Any, **options: Any) -> None:
+        run(scheduler, list(filter(start, jobs)), *args, **options)
+
+    def note_and_handle(scheduler: Any, job: Any, *args: Any, **options: Any) -> None:
+        failed(job)
+        handle_error(scheduler, job, *args, **options)
+
+    patch(schedulers, run=run_some, _handle_error=note_and_handle)
+
+
+def conclude_without_running(job: Any, *, succeeded: bool) -> None:
+    """Such a failure removes no file: the attempt that really failed has seen to that."""
+    scheduler = job.dag.workflow.scheduler
+    if succeeded:
+        scheduler.finish_callback(job)
+        return
+    with scheduler._lock:
+        scheduler._handle_error(job, postprocess_job=False)
+    scheduler._open_jobs.release()
+
+
+@contextmanager
+def running_jobs(dag: Any) -> Iterator[Collection[Any]]:
+    """From another thread. Meanwhile Snakemake neither starts nor concludes a job."""
+    if (scheduler := dag.workflow.scheduler) is None:
+        yield ()
+        return
+    with scheduler._lock:
+        yield scheduler.running
 
 
 if __name__ == "__main__":

@@ -1,22 +1,29 @@
 """A job's Definition: digests of all that decides what it computes, for a later run to compare."""
 
+import hashlib
 import inspect
 import os
+import pickle
 import re
 import secrets
 import sys
 import tokenize
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePath
+from types import CodeType
+from typing import Any, NamedTuple
 
 from .. import reads
 from ..model.job import Definition, Resources
-from . import compat, digests, resuming
-from .compat import cached, once
-from .fingerprints import Fingerprint, fingerprint, names_in, short_hash
+from . import resuming
+from .private import SOFTWARE, Feature, cached, deployment_methods, load, once
+from .rules import code_parts, param_functions
+
+_WORD = re.compile(r"[\w./-]+|\S")
+_ADDRESS = re.compile(r"0x[0-9a-f]+")
+_FORMAT_FIELD = re.compile(r"\{(\w+)")
 
 _SOURCE_SUFFIXES = (".py", ".R", ".r", ".Rmd", ".jl", ".rs", ".sh", ".pl", ".rb", ".awk")
 _PATH = re.compile(r"[\w./-]+")
@@ -24,12 +31,105 @@ _RULE = re.compile(r"^(?:rule|checkpoint) (\w+):.*\n(?:[ \t].*\n)*", re.MULTILIN
 _RULE_REFERENCE = re.compile(r"\b(?:use rule |rules\.|checkpoints\.)(\w+)")
 _IMPORT = re.compile(r"^\s*(?:import|from) (\w+)", re.MULTILINE)
 _READ_THROUGH_PYTHON = {"snakemake", "pandas", "numpy", "yaml", *sys.stdlib_module_names}
+ADOPTING = Feature(
+    "adopting an earlier run's jobs",
+    {
+        "Job": "format_wildcards is_wrapper non_derived_params params",
+        "SourceCache": "cache_path open runtime_cache_path",
+        "Workflow": "config included linemaps sourcecache",
+        "snakemake.settings.types:ConfigSettings": "overwrite_config",
+        "snakemake.settings.types:WorkflowSettings": "wrapper_prefix",
+        "snakemake.shell:shell": "_process_prefix _process_suffix get_executable",
+    },
+)
+
+
+class Fingerprint(NamedTuple):
+    ordered: str
+    unordered: str  # blind to the order of lists and dicts, and of the words in a text
+
+
+class _Pair(NamedTuple):
+    name: object
+    value: object
+
+
+def fingerprint(
+    value: object, ignore: str = "", unpack: Callable[[Any], object] = lambda _: None
+) -> Fingerprint:
+    """`ignore` is cut out of texts. `unpack` may give a value that stands for an object.
+
+    Each object is read once and nothing recurses, so YAML's aliases and deep nesting are cheap.
+    """
+    seen: dict[int, Fingerprint] = {}
+    kept = []  # an object's id is its own only while it lives
+    stack: list[tuple[object, list[Any] | None]] = [(value, None)]
+    while stack:
+        item, parts = stack.pop()
+        if parts is not None:
+            seen[id(item)] = _combine(item, [seen[id(part)] for part in parts])
+        elif id(item) not in seen:
+            kept.append(item)
+            parts = _parts(item, unpack)
+            seen[id(item)] = _leaf(item, ignore) if parts is None else Fingerprint("cycle", "cycle")
+            if parts is not None:
+                stack += [(item, parts), *((part, None) for part in parts)]
+    return seen[id(value)]
+
+
+def names_in(code: CodeType) -> Iterator[str]:
+    """The names that the code may look up, also through a text that `shell()` formats."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from names_in(constant)
+        elif isinstance(constant, str):
+            yield from _FORMAT_FIELD.findall(constant)
+
+
+def short_hash(*words: str) -> str:
+    return hashlib.sha256("\0".join(words).encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+def _parts(item: object, unpack: Callable[[Any], object]) -> list[Any] | None:
+    match item:
+        case str() | int() | float() | None:
+            return None
+        case list() | tuple() | set() | frozenset():
+            return list(item)
+        case Mapping():
+            return [_Pair(*pair) for pair in item.items()]
+        case CodeType():
+            return [_Pair(item.co_code.hex(), _Pair(item.co_consts, item.co_names))]
+    with suppress(Exception):  # an object of the user's may answer anything with an error
+        return None if (stand_in := unpack(item)) is None else [stand_in]
+    return None
+
+
+def _leaf(item: object, ignore: str) -> Fingerprint:
+    if isinstance(item, str):
+        kind, text = "text", str(item).replace(ignore, "")
+    else:
+        kind, text = "object", _ADDRESS.sub("", repr(item)).replace(ignore, "")
+        if not isinstance(item, int | float | PurePath | None):
+            with suppress(Exception):  # `repr` shows only some rows of a table
+                kind = hashlib.sha256(pickle.dumps(item)).hexdigest()
+    return Fingerprint(short_hash(kind, text), short_hash(kind, *sorted(_WORD.findall(text))))
+
+
+def _combine(item: object, parts: list[Fingerprint]) -> Fingerprint:
+    ordered, unordered = [part.ordered for part in parts], [part.unordered for part in parts]
+    if isinstance(item, _Pair):
+        return Fingerprint(short_hash("pair", *ordered), short_hash("pair", *unordered))
+    if isinstance(item, set | frozenset):
+        ordered.sort()
+    return Fingerprint(short_hash("list", *ordered), short_hash("list", *sorted(unordered)))
 
 
 def definition(job: Any, resources: Resources | None) -> Definition:
     """A group's member has no `resources` here: they may wait for inputs that the group makes."""
     rule, workflow = job.rule, job.dag.workflow
-    if not (compat.ADOPTING.is_available(workflow) and compat.SOFTWARE.is_available(workflow)):
+    if not (ADOPTING.is_available(workflow) and SOFTWARE.is_available(workflow)):
         return Definition.parse(_unique(workflow))
     is_alone = resources is not None
     command = job.format_wildcards(rule.shellcmd, jobid=0) if is_alone and rule.shellcmd else ""
@@ -78,7 +178,7 @@ def _files(files: Any) -> dict[str, object]:
 def _software(job: Any) -> dict[str, object]:
     """How the job's software is deployed in this run."""
     workflow = job.dag.workflow
-    settings, methods = workflow.deployment_settings, compat.deployment_methods(workflow)
+    settings, methods = workflow.deployment_settings, deployment_methods(workflow)
     software: dict[str, object] = {"run": _surroundings(workflow)}
     if "CONDA" in methods and job.conda_env:
         blocks_paths = not settings.conda_not_block_search_path_envvars
@@ -98,7 +198,7 @@ def _surroundings(workflow: Any) -> str:
     """What every job of the run starts with."""
     declared = (f"{name}={os.environ.get(name)}" for name in sorted(workflow.envvars))
     precommand = workflow.remote_execution_settings.precommand or ""
-    return short_hash(precommand, *compat.shell_settings(), *declared)
+    return short_hash(precommand, *shell_settings(), *declared)
 
 
 @once
@@ -109,7 +209,7 @@ def _code(rule: Any) -> Fingerprint:
     else:  # a `run:` block may import a module that the Snakefile does not
         names = () if rule.shellcmd else names_in(rule.run_func.__code__)
         files = short_hash(*_named_sources(rule.workflow, folder, names))
-    return fingerprint([digests.code_parts(rule), files])
+    return fingerprint([code_parts(rule), files])
 
 
 @once
@@ -119,7 +219,7 @@ def _used_by_action(rule: Any) -> Fingerprint:
 
 @once
 def _used_by_params(rule: Any) -> Fingerprint:
-    return _fingerprint(rule.workflow, compat.param_functions(rule))
+    return _fingerprint(rule.workflow, param_functions(rule))
 
 
 def _fingerprint(workflow: Any, value: object) -> Fingerprint:
@@ -215,7 +315,7 @@ def _digest_causes(rule: Any, seen: dict[str, str]) -> str:
 
 def sources_digest(workflow: Any) -> str:
     """Of the Snakefiles, the config, and the files that they have read so far."""
-    if not compat.ADOPTING.is_available(workflow):
+    if not ADOPTING.is_available(workflow):
         return _unique(workflow)
     return short_hash(_snakefile(workflow), _config_and_data(workflow))
 
@@ -252,7 +352,7 @@ def _given_config(workflow: Any) -> str:
 def _snakefile(workflow: Any) -> str:
     """The text of all Snakefiles, without comments and blank lines."""
     kept: list[str] = []
-    for text in compat.snakefiles(workflow):
+    for text in snakefiles(workflow):
         lines = text.splitlines()
         with suppress(tokenize.TokenError, SyntaxError):
             for token in tokenize.generate_tokens(iter([f"{x}\n" for x in lines]).__next__):
@@ -261,3 +361,18 @@ def _snakefile(workflow: Any) -> str:
                     lines[row - 1] = lines[row - 1][:column]
         kept += filter(None, map(str.rstrip, lines))
     return "\n".join([*kept, ""])
+
+
+def shell_settings() -> list[str]:
+    """What `shell.executable`, `shell.prefix` and `shell.suffix` have set."""
+    shell = load("snakemake.shell:shell")
+    return [
+        str(each) for each in (shell.get_executable(), shell._process_prefix, shell._process_suffix)
+    ]
+
+
+def snakefiles(workflow: Any) -> Iterator[str]:
+    """The text of each Snakefile, as it was loaded."""
+    for source in workflow.included:
+        with workflow.sourcecache.open(source, "rb") as file:
+            yield file.read().decode(errors="replace")

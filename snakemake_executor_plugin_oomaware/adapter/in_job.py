@@ -7,6 +7,7 @@ their quotes. So this module starts Snakemake itself, and overrides those few th
 
 import atexit
 import gc
+import importlib
 import os
 import shutil
 import signal
@@ -14,29 +15,50 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from types import SimpleNamespace
+from typing import Any, NoReturn, Protocol
 
 from msgspec.structs import replace
 
 from ..errors import UsageError
-from ..jobstep import allocation, nfs
-from ..jobstep.leftovers import wait_for_writers
+from ..jobstep import job_variables, nfs
 from ..jobstep.outputs import note_markers
-from ..jobstep.relay import Relay
+from ..jobstep.relay import Relay, holding_container, wait_for_writers, with_holder
 from ..jobstep.spool import Ticket, add_note, read_ticket, say
-from . import compat, containers
-from .grants import scaled, with_grant
-from .launch import Launch, read_launch
+from .launch import Launch, read_launch, scaled, with_grant
+from .private import (
+    Feature,
+    before_dag,
+    do_nothing,
+    is_flagged,
+    load,
+    marker_files,
+    patch,
+    patched,
+    version,
+    with_values,
+    without_updates,
+)
 
 _MEMBER_OPTIONS = ("--mode=subprocess", "--force-use-threads", "--quiet", "progress", "rules")
+LEAN_START = Feature(
+    "starting a job without unused plugins",
+    {
+        "snakemake_interface_executor_plugins.registry:ExecutorPluginRegistry": "module_prefix",
+        "snakemake_interface_report_plugins.registry:ReportPluginRegistry": "collect_plugins",
+    },
+)
+
+_prefix: ContextVar[str] = ContextVar("prefix", default="")  # a group's rules run on threads
 
 
 def main(claim: str, notes: str, member: str | None = None) -> int:
     """With `member`, run only that target: a group gives `run:` and `shadow:` their own process."""
     gc.disable()  # imports leave next to no garbage, and looking for it is an eighth of the start
-    allocation.hide_step(os.environ)
+    job_variables.hide_step(os.environ)
     try:
         ticket = read_ticket(claim)
         if ticket is None:
@@ -58,7 +80,7 @@ class Work:
     def __init__(self, claim: str, notes: str, ticket: Ticket, launch: Launch) -> None:
         self._claim, self._notes, self._ticket, self._launch = claim, notes, ticket, launch
         self._numbers = {_key(t.rule, t.wildcards): n for n, t in enumerate(launch.targets)}
-        self._pulse = allocation.describe(os.environ, ticket)
+        self._pulse = job_variables.describe(os.environ, ticket)
         self._relay = Relay(claim, notes, ticket)
         self._is_member = False  # if so, the parent process runs the relay
         self._snakefile_threads: list[threading.Thread] | None = None  # known once it is loaded
@@ -111,13 +133,13 @@ class Work:
 
     def run(self, job: Any, call: Callable[[], None]) -> None:
         self._started.append(job)
-        note_markers(self._notes, compat.marker_files(job))
+        note_markers(self._notes, marker_files(job))
         add_note(self._notes, rule_started=time.time())
-        outputs = [path for path in job.output if not compat.is_flagged(path, "pipe", "service")]
+        outputs = [path for path in job.output if not is_flagged(path, "pipe", "service")]
         written, logs = _as_written_by(job, outputs), _as_written_by(job, job.log)
         threads = _other_threads()
         try:
-            with containers.held(job, written, logs):
+            with _containers_held(job, written, logs):
                 call()
         except Exception as error:
             self._relay.note_failure(_exit_code(error), logs)
@@ -148,10 +170,10 @@ class Work:
         return self._succeeded
 
     def _snakemake(self, launch: Launch) -> bool:
-        compat.skip_idle_plugins()
-        compat.install(self, cores=launch.cores, keep_updates=bool(launch.backups))
-        containers.install()
-        return compat.run_snakemake(launch)
+        skip_idle_plugins()
+        install_hooks(self, cores=launch.cores, keep_updates=bool(launch.backups))
+        _hold_containers()
+        return run_snakemake(launch)
 
     def _save_backups(self) -> None:
         for backup in self._launch.backups:
@@ -218,6 +240,171 @@ def _exit(code: int) -> NoReturn:
         with suppress(OSError, ValueError):
             stream.flush()
     os._exit(code)
+
+
+async def _do_nothing_async(*_: object) -> None:
+    pass
+
+
+class JobHooks(Protocol):
+    def resources(self, rule: str, wildcards: Any, values: dict[str, Any]) -> dict[str, Any]:
+        """The resources that a rule is to see, given those of the Snakefile."""
+
+    def starting(self) -> None:
+        """Snakemake is about to mark a rule's outputs as incomplete, and to remove old ones."""
+
+    def run(self, job: Any, call: Callable[[], None]) -> None:
+        """Run a rule in this process."""
+
+    def spawn(self, job: Any) -> bool:
+        """Run a rule in a process of its own; True if it succeeded."""
+
+    def concluded(self, job: Any, *, failed: bool) -> Sequence[Any]:
+        """A rule has ended. Return the jobs whose outputs are no longer to count as incomplete."""
+
+    def exit_if_stopped(self, *, failed: bool) -> None:
+        """Called before Snakemake checks and marks a rule's outputs, or removes them."""
+
+
+def skip_idle_plugins() -> None:
+    """A job neither submits nor reports, and the plugins for that bring numpy, PIL or pandas.
+
+    Snakemake's built-in executors stay. It looks for the others as soon as it is imported.
+    """
+    if missing := LEAN_START.missing():
+        say(missing)
+        return
+    executors = load("snakemake_interface_executor_plugins.registry:ExecutorPluginRegistry")
+    reports = load("snakemake_interface_report_plugins.registry:ReportPluginRegistry")
+    patch(executors, module_prefix="no such package")
+    patch(reports, collect_plugins=lambda registry: setattr(registry, "plugins", {}))
+
+
+def install_hooks(hooks: JobHooks, *, cores: int | None, keep_updates: bool) -> None:
+    """Make this process's Snakemake call the hooks, and never retry."""
+    load("snakemake.cli")  # its modules import each other in a circle, which only this unwinds
+    rules, jobs = load("snakemake.rules:Rule"), load("snakemake.jobs:Job")
+    executors = load("snakemake.executors.local:Executor")
+    expand, register, postprocess = rules.expand_resources, jobs.register, jobs.postprocess
+    prepare, cached_or_run = executors.job_args_and_prepare, executors.cached_or_run
+
+    to_upload: list[Any] = []  # jobs that stay incomplete until their outputs are in storage
+
+    def expand_resources(rule: Any, wildcards: Any, *args: Any, **options: Any) -> Any:
+        theirs = expand(rule, wildcards, *args, **options)
+        return with_values(theirs, hooks.resources(rule.name, wildcards, dict(theirs.items())))
+
+    def mark_and_prepare(executor: Any, job: Any) -> Any:
+        hooks.starting()
+        with suppress(OSError):
+            register(job)  # Snakemake itself does so only once the command is running
+        return prepare(executor, job)
+
+    def run(executor: Any, job: Any, function: Callable[..., None], *args: Any) -> None:
+        if function == executor.spawn_job:
+            cached_or_run(executor, job, function, *args)
+        else:
+            cached_or_run(executor, job, hooks.run, job, lambda: function(*args))
+
+    def spawn_job(_: Any, job: Any) -> None:
+        if not hooks.spawn(job):
+            raise load("snakemake.exceptions:SpawnedJobError")
+
+    async def conclude(job: Any, error: bool = False, **options: Any) -> None:
+        hooks.exit_if_stopped(failed=error)
+        with without_updates([job] if error and keep_updates else []):
+            await postprocess(job, error=error, **options)
+        for each in hooks.concluded(job, failed=error):
+            if not error and any(path.is_storage for path in each.output):
+                to_upload.append(each)
+            else:
+                await record(each, succeeded=not error)
+
+    async def record(job: Any, *, succeeded: bool) -> None:
+        workflow = job.dag.workflow
+        # Later releases leave the metadata to the submit host, unless it does not wait.
+        with patched(workflow.remote_execution_settings, immediate_submit=succeeded):
+            await type(workflow.persistence).finished(workflow.persistence, job)
+
+    def take_over_records(dag: Any) -> None:
+        async def upload_and_record() -> None:
+            await type(dag).store_storage_outputs(dag)
+            while to_upload:
+                await record(to_upload.pop(), succeeded=True)
+
+        persistence = dag.workflow.persistence
+        patch(dag, store_storage_outputs=upload_and_record)
+        patch(persistence, finished=_do_nothing_async)
+        if keep_updates:
+            patch(persistence, cleanup=do_nothing)
+            if any("backup" in name for name in dir(persistence)):  # early releases make none
+                patch(persistence, backup_output=do_nothing)
+
+    before_dag(take_over_records)
+    patch(rules, restart_times=property(lambda _: 0, do_nothing), expand_resources=expand_resources)
+    patch(jobs, register=do_nothing, postprocess=conclude)
+    patch(executors, job_args_and_prepare=mark_and_prepare, cached_or_run=run, spawn_job=spawn_job)
+    if cores:
+        patch(load("snakemake.workflow:Workflow"), cores=cores)
+
+
+def run_snakemake(launch: Launch) -> bool:
+    """Run exactly its targets."""
+    cli = load("snakemake.cli")
+    target_spec = load("snakemake_interface_executor_plugins.utils:TargetSpec")
+    # A Snakefile may read its command line. Only there are the targets given as text.
+    specs = (f"{t.rule}:" + ",".join(map("=".join, t.wildcards.items())) for t in launch.targets)
+    sys.argv = ["snakemake", "--target-jobs", *specs, *launch.argv]
+    try:
+        parser, args = cli.parse_args(launch.argv)
+        gc.freeze()
+        gc.enable()
+        patch(
+            args,
+            target_jobs=[target_spec(each.rule, each.wildcards) for each in launch.targets],
+            wait_for_files=set(launch.wait_for),
+            unneeded_temp_files=set(launch.unneeded_temp),
+            scheduler="greedy",  # there is next to nothing to choose, so start no solver
+            max_jobs_per_timespan=None,  # its timer would hold the job for another second
+        )
+        # Before 9.6.2 this hides a checkpoint, and a rule behind it gets its output for an input.
+        if not launch.asks_checkpoints or version() >= (9, 6, 2):
+            patch(args, allowed_rules={each.rule for each in launch.targets})
+        return bool(cli.args_to_api(args, parser))
+    except Exception as error:
+        load("snakemake.exceptions:print_exception")(error)
+        return False
+
+
+def _hold_containers() -> None:
+    """Change only what `shell()` starts. Snakemake also asks containers about their software."""
+    shell: Any = importlib.import_module("snakemake.shell")
+    singularity = shell.singularity
+
+    def shellcmd(image: Any, *args: Any, **options: Any) -> str:
+        plain: str = singularity.shellcmd(image, *args, **options)
+        _containers_held = with_holder(plain, str(image))
+        return (
+            _prefix.get() + _containers_held
+            if _prefix.get() and _containers_held != plain
+            else plain
+        )
+
+    shell.singularity = SimpleNamespace(**(vars(singularity) | {"shellcmd": shellcmd}))
+
+
+@contextmanager
+def _containers_held(job: Any, outputs: Sequence[str], logs: Sequence[str]) -> Iterator[None]:
+    """Until these files are written, keep alive the containers that this thread starts."""
+    if not job.container_img_url:
+        yield
+        return
+    with holding_container(outputs, logs) as prefix:
+        token = _prefix.set(prefix)
+        try:
+            yield
+        finally:
+            _prefix.reset(token)
 
 
 if __name__ == "__main__":

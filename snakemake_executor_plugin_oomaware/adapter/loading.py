@@ -1,21 +1,47 @@
-"""Load a workflow as a run would, for the commands that only look at it.
+"""Looking at a workflow or a profile as a run would, for the commands that run nothing.
 
 Snakemake's own command line does the work, so that profiles and every option mean what they
 mean in a run. It is stopped when the DAG is built.
 """
 
+import io
+import os
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from functools import cached_property
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from snakemake import cli
+from snakemake.cli import get_argument_parser
+from snakemake.io import apply_wildcards, glob_wildcards
+from snakemake_interface_executor_plugins.registry import ExecutorPluginRegistry
 
 from ..errors import UsageError
-from . import compat
+from ..model.attempts import Identity
+from ..model.job import JobSpec
+from ..slurm.sbatch import job_comment
+from .job_view import JobView, look_at
+from .private import RUNNING, Feature, load, patch, patched
+from .rules import known_resources, members_of
 
 _T = TypeVar("_T")
 _NOT_A_RUN = "After `--`, give the options of a run, and no other action such as --unlock."
+LOOKING = Feature(
+    "looking at a workflow without running it",
+    {
+        "Arguments": "dryrun executor nolock touch",
+        "DAG": "get_job_group postprocess sanitize_local_storage_copies",
+        "GroupJob": "finalize",
+        "Rule": "benchmark wildcard_names",
+        "Workflow": "execute executor_settings",
+        "snakemake.api:DAGApi": "execute_workflow",
+        "snakemake.cli": "OutputSettings get_argument_parser",
+        "snakemake.io": "apply_wildcards glob_wildcards",
+    },
+)
 
 
 class _Leave(BaseException):
@@ -27,8 +53,8 @@ def inspect_workflow(argv: Sequence[str], look: Callable[[Any], _T]) -> _T:
 
     Meanwhile all that is printed goes to stderr. Snakemake prints its own errors.
     """
-    compat.RUNNING.require()
-    compat.LOOKING.require()
+    RUNNING.require()
+    LOOKING.require()
     results: list[_T] = []
 
     def keep_result(workflow: Any) -> None:
@@ -38,7 +64,7 @@ def inspect_workflow(argv: Sequence[str], look: Callable[[Any], _T]) -> _T:
             raise _Leave(error) from None
 
     try:
-        with redirect_stdout(sys.stderr), compat.stopping_at_dag(keep_result, _refuse):
+        with redirect_stdout(sys.stderr), stopping_at_dag(keep_result, _refuse):
             no_error = cli.args_to_api(*_parse(argv))
     except _Leave as leave:
         raise leave.args[0] from None
@@ -57,12 +83,182 @@ def inspect_workflow(argv: Sequence[str], look: Callable[[Any], _T]) -> _T:
 def _parse(argv: Sequence[str]) -> tuple[Any, Any]:
     """As for a real run: a dry run would cap threads and ignore groups."""
     parser, args = cli.parse_args(list(argv))
-    compat.patch(args, executor="oomaware", jobs=args.jobs or sys.maxsize)
-    compat.patch(args, dryrun=False, touch=False, nolock=True)
+    patch(args, executor="oomaware", jobs=args.jobs or sys.maxsize)
+    patch(args, dryrun=False, touch=False, nolock=True)
     if hasattr(args, "logger"):  # plugins for that came with Snakemake 9
-        compat.patch(args, logger=[])
+        patch(args, logger=[])
     return args, parser
 
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
     raise _Leave(UsageError(_NOT_A_RUN))
+
+
+class _DagBuilt(BaseException):
+    """Ends `Workflow.execute` early."""
+
+
+@contextmanager
+def stopping_at_dag(look: Callable[[Any], None], refuse: Callable[..., None]) -> Iterator[None]:
+    """A run calls `look` with its workflow and ends, before it locks, deploys or starts anything.
+
+    Any action but a run calls `refuse`.
+    """
+    cli, api = load("snakemake.cli"), load("snakemake.api:DAGApi")
+    workflows, dags = load("snakemake.workflow:Workflow"), load("snakemake.dag:DAG")
+    execute, build, output_settings = workflows.execute, dags.init, cli.OutputSettings
+
+    async def build_and_stop(dag: Any, *args: Any, **options: Any) -> None:
+        await build(dag, *args, **options)
+        await dag.update_checkpoint_dependencies()
+        await dag.postprocess(update_needrun=False)
+        raise _DagBuilt
+
+    def look_instead(workflow: Any, *args: Any, **options: Any) -> None:
+        with suppress(_DagBuilt):
+            execute(workflow, *args, **options)
+        look(workflow)
+
+    async def keep_files(dag: Any) -> None:
+        """A run removes local copies of outputs in storage. Another run may be using them."""
+
+    def without_log_file(**settings: Any) -> Any:
+        return output_settings(**settings | {"dryrun": True})
+
+    actions = [name for name in vars(api) if name[0] != "_" and name != "execute_workflow"]
+    with (
+        patched(cli, OutputSettings=without_log_file),
+        patched(workflows, execute=look_instead),
+        patched(dags, init=build_and_stop, sanitize_local_storage_copies=keep_files),
+        patched(api, **dict.fromkeys(actions, refuse)),
+    ):
+        yield
+
+
+class JobLookup:
+    """The identities have no code digest: nothing says which code ran then."""
+
+    def __init__(self, workflow: Any) -> None:
+        self._rules = {rule.name: rule for rule in workflow.rules}
+        self._jobs = list(workflow.dag.jobs)
+
+    def benchmarks(self) -> Iterator[tuple[Path, Identity]]:
+        """Those of the DAG's jobs, then other files that fit the pattern of exactly one rule."""
+        jobs = {str(job.benchmark): job for job in self._jobs if job.benchmark}
+        for path, job in jobs.items():
+            if os.path.isfile(path):
+                yield Path(path), _identity(job)
+        others = defaultdict(list)
+        for rule in self._rules.values():
+            for path, wildcards in _files_like(rule.benchmark):
+                others[path].append(Identity(rule.name, wildcards))
+        for path, owners in sorted(others.items()):
+            if path not in jobs and len(owners) == 1 and os.path.isfile(path):
+                yield Path(path), owners[0]
+
+    def by_comment(self, comment: str, array_task: str = "") -> Identity | None:
+        """None if it names no rule. A job that can't be told apart gets wildcards of its own.
+
+        All tasks of an array have the first one's comment, so they go by their SLURM id.
+        """
+        rule, values = next(
+            (each for each in _readings(comment) if each[0] in self._rules), ("", "")
+        )
+        if not rule:
+            return None
+        if array_task:
+            return Identity(rule, {"array_task": array_task})
+        jobs = self._by_comment.get(comment, ())
+        if len(jobs) == 1:
+            return _identity(jobs[0])
+        names = list(self._rules[rule].wildcard_names)
+        name = names[0] if len(names) == 1 else "wildcards"
+        return Identity(rule, {name: values} if values else {})
+
+    def spec(self, rule: str) -> JobSpec | None:
+        """One of the rule's jobs. None if the DAG has none, or its params need a missing input."""
+        try:
+            job = next(job for job in self._jobs if job.rule.name == rule)
+            return JobView(job, lambda request: request, will_run=False).spec
+        except Exception:  # also from the Snakefile's own code
+            return None
+
+    @cached_property
+    def _by_comment(self) -> dict[str, list[Any]]:
+        jobs = defaultdict(list)
+        for job in self._jobs:
+            jobs[job_comment(Identity(job.rule.name, _wildcards(job)))].append(job)
+        return jobs
+
+
+def _readings(comment: str) -> Iterator[tuple[str, str]]:
+    """Each rule that a comment may name, the longest first, with the joined wildcard values."""
+    text = rule = comment.removeprefix("rule_") if comment.startswith("rule_") else ""
+    while rule:
+        yield rule, text.removeprefix(rule).removeprefix("_wildcards_")
+        rule = rule.rpartition("_wildcards_")[0]
+
+
+def _identity(job: Any) -> Identity:
+    return Identity(job.rule.name, _wildcards(job), input_mb=look_at(job.input)[1])
+
+
+def _wildcards(job: Any) -> dict[str, str]:
+    return {name: str(value) for name, value in job.wildcards.items()}
+
+
+def _files_like(pattern: Any) -> Iterator[tuple[str, dict[str, str]]]:
+    """A value with a slash would reach into the folders of other rules."""
+    if not isinstance(pattern, str) or not pattern or callable(pattern):
+        return
+    found = glob_wildcards(str(pattern))._asdict()
+    for values in zip(*found.values(), strict=True) if found else [()]:
+        if not any("/" in value for value in values):
+            wildcards = dict(zip(found, values, strict=True))
+            yield str(apply_wildcards(str(pattern), wildcards)), wildcards
+
+
+def read_profile(text: str) -> tuple[Any, list[str]]:
+    """Our settings in it, and the keys that Snakemake does not know. Or raise ValueError."""
+    said = io.StringIO()
+    try:
+        with redirect_stderr(said), redirect_stdout(said):
+            parser = get_argument_parser()
+            args, unknown = parser.parse_known_args([], config_file_contents=text, env_vars={})
+        settings = ExecutorPluginRegistry().get_plugin("oomaware").get_settings(args)
+    except SystemExit:
+        raise ValueError(said.getvalue().rpartition("error: ")[2].strip()) from None
+    except Exception as error:  # its parsers of single options raise many kinds
+        raise ValueError(str(error)) from error
+    keys = (word.partition("=")[0] for word in unknown if word.startswith("--"))
+    return settings, list(dict.fromkeys(key.removeprefix("--") for key in keys))
+
+
+class Upcoming:
+    def __init__(self, workflow: Any) -> None:
+        self._dag = workflow.dag
+        order = {rule.name: place for place, rule in enumerate(workflow.rules)}
+        jobs = (job for job in self._dag.needrun_jobs() if not job.rule.norun)
+        self._jobs = sorted(jobs, key=lambda job: (order[job.rule.name], job.jobid))
+        self.local_count = sum(job.is_local for job in self._jobs)
+        self.checkpoints = sorted({job.rule.name for job in self._jobs if job.is_checkpoint})
+
+    def remote(self) -> Iterator[Any]:
+        """Each job or group that would be submitted, in the Snakefile's order."""
+        jobs = (self._dag.get_job_group(job) or job for job in self._jobs if not job.is_local)
+        for job in dict.fromkeys(jobs):
+            if job.is_group():
+                job.finalize()
+            yield job
+
+    def lacks_input(self, job: Any) -> bool:
+        return not all(map(os.path.exists, job.input))
+
+    def unknown_resources(self, job: Any) -> set[str]:
+        """Those that wait for an input that does not exist yet, but for disk space."""
+        return {
+            name
+            for member in members_of(job)
+            for name in {*member.resources.keys()} - known_resources(member.resources).keys()
+            if not name.startswith(("disk", "tmpdir", "update_file_"))
+        }

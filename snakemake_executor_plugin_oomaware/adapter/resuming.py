@@ -10,18 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from ..jobstep import nfs
-from ..store.ledger import Ledger
-from . import compat
-from .outputs import backups, keys_of, protected_outputs
+from ..store.chains import Ledger
+from .job_files import as_file, backups, is_marked, keys_of, protected_outputs
+from .private import cached, deployment_methods, is_flagged, once, patch, run_async
+from .rules import has_checkpoints, may_ask_checkpoints
 
 
 def continue_submission(workflow: Any, ledger: Ledger) -> None:
     """Make the workflow one controller's part of an `oomaware submit`."""
-    compat.cached(workflow, Ledger, lambda: ledger)
+    cached(workflow, Ledger, lambda: ledger)
 
 
 def ledger_of(workflow: Any) -> Ledger | None:
-    return compat.cached(workflow, Ledger, lambda: None)
+    return cached(workflow, Ledger, lambda: None)
 
 
 def submission(workflow: Any) -> str:
@@ -33,13 +34,13 @@ def submission(workflow: Any) -> str:
 def is_forced(job: Any) -> bool:
     """By an option. Snakemake also forces incomplete files, and we those that are being written."""
     named = _named_as_forced(job.dag.workflow)
-    return compat.is_forced_rule(job) or any(
+    return is_forced_rule(job) or any(
         str(path).endswith(tuple(named)) if path.is_storage else os.path.relpath(path) in named
         for path in (job.output if named else ())
     )
 
 
-@compat.once
+@once
 def _named_as_forced(workflow: Any) -> set[str]:
     settings = workflow.dag_settings
     names = [*settings.forcerun, *(settings.targets if settings.forcetargets else ())]
@@ -63,7 +64,7 @@ class Resumption:
         """Whether it is marked as incomplete: a job was started for it, and none has finished."""
         own = self._jobs[output].output if output in self._jobs else ()
         path = next((each for each in own if each == output), None)
-        return compat.is_marked(self._workflow, path or compat.as_file(self._workflow, output))
+        return is_marked(self._workflow, path or as_file(self._workflow, output))
 
     def distrust(self, ran_out: Mapping[str, Mapping[str, int]]) -> None:
         """Mark as incomplete what a job took for a success, although it had run out of memory.
@@ -91,7 +92,7 @@ class Resumption:
                 forced.difference_update(job.output)
         free = {key for key in ended if key not in forced and not self._is_still_forced(key)}
         if forced or not self._jobs.keys().isdisjoint(ended):
-            compat.decide_again(self._workflow, force=forced, free=free, first=[*writing, *failed])
+            _decide_again(self._workflow, force=forced, free=free, first=[*writing, *failed])
         return self._without_a_maker(forced)
 
     def tidy_up(self, succeeded: Collection[str]) -> None:
@@ -102,7 +103,7 @@ class Resumption:
                 for backup in backups(job):
                     if backup.succeeded:
                         backup.drop()
-                compat.remove_temp_files(job)
+                remove_temp_files(job)
 
     def _may_exist(self, key: str) -> bool:
         own = self._jobs[key].output if key in self._jobs else ()
@@ -119,3 +120,63 @@ class Resumption:
         used = inputs | {folder for path in inputs for folder in path.parents}
         used |= {Path(os.path.abspath(path)) for job in jobs for path in job.output}
         return {name for name in names - submitted if Path(os.path.abspath(name)) in used}
+
+
+def is_forced_rule(job: Any) -> bool:
+    return job.rule in job.dag.forcerules
+
+
+def _decide_again(
+    workflow: Any, force: Collection[str], free: Collection[str], first: Collection[str]
+) -> None:
+    """Decide anew what is to run. `force` also holds for jobs that a checkpoint has yet to reveal.
+
+    The files in `free` are forced no longer. The jobs of those in `first` go before others.
+    """
+    dag = workflow.dag
+    dag.forcefiles.difference_update(free)
+    dag.forcefiles.update(force)
+    dag.priorityfiles.update(first)
+    dag._reason.clear()
+    workflow.persistence.deactivate_cache()
+    run_async(workflow, _rebuild(workflow))
+    if any(
+        usage.name == "SOFTWARE_DEPLOYMENT" for usage in workflow.storage_settings.shared_fs_usage
+    ):
+        if "APPTAINER" in deployment_methods(workflow):
+            dag.pull_container_imgs()
+        if "CONDA" in deployment_methods(workflow):
+            dag.create_conda_envs()
+
+
+def remove_temp_files(job: Any) -> None:
+    """As after the job's success. While a checkpoint is open, that has to wait."""
+    dag = job.dag
+    made = (path for other in (job, *dag._dependencies[job]) for path in other.output)
+    if not any(is_flagged(path, "temp") and os.path.lexists(path) for path in made):
+        return
+    if any(dag.checkpoint_jobs):
+        getattr(dag, "_deferred_temp_jobs", []).append(job)
+    else:
+        run_async(dag.workflow, dag.handle_temp(job))
+
+
+async def _rebuild(workflow: Any) -> None:
+    """Forget which checkpoints counted as done, and decide again what is to run."""
+    dag = workflow.dag
+    if has_checkpoints(workflow):
+        checkpoints = workflow.globals["checkpoints"]
+        if hasattr(checkpoints, "future_output"):  # Snakemake 8
+            patch(checkpoints, future_output=None)
+        else:
+            checkpoints.created_output.clear()
+        for job in list(filter(may_ask_checkpoints, dag.jobs)):
+            await dag.replace_job(job, await job.updated(), recursive=False)
+        dag.cleanup()
+        await dag.update_needrun()
+        seen: set[str] = set()
+        # What one checkpoint reveals may lie behind another.
+        while new := {path for job in dag.jobs if job.is_checkpoint for path in job.output} - seen:
+            seen |= new
+            await dag.update_checkpoint_dependencies()
+    await dag.postprocess_after_update()

@@ -1,10 +1,12 @@
-"""A Snakemake workflow, in our terms: its options, and how a job starts its own Snakemake."""
+"""A Snakemake workflow in our terms: its options, checks before the first job, and Tickets."""
 
 import re
 import shlex
+import shutil
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,15 +17,20 @@ from snakemake_interface_executor_plugins.settings import SharedFSUsage
 from snakemake_interface_executor_plugins.utils import format_cli_value
 
 from .. import jobstep
+from ..engine.config import ClusterCache, Config
+from ..errors import UsageError
 from ..jobstep.spool import Ticket
-from ..model.job import LaunchKind, Resources
-from ..model.request import Request
+from ..model.job import LaunchKind, Request, Resources
 from ..settings import common_settings
-from . import compat
-from .direct import DirectLauncher
-from .job import JobView
+from ..site.placer import Placer
+from ..site.resources import mistakes, read_declared
+from ..units import as_unquoted_clock
+from .direct_jobs import DIRECT, DirectLauncher
+from .job_files import keys_of, local_outputs
+from .job_view import JobView
 from .launch import VERSION, Launch, Target
-from .outputs import keys_of, local_outputs
+from .private import RUNNING, load, patched, version
+from .rules import known_resources, may_ask_checkpoints, resources_at
 
 _PACKAGE = jobstep.__name__.rpartition(".")[0]
 _SIZE = re.compile(r"(mem|disk)(_mb|_mib)?")
@@ -33,7 +40,7 @@ _PRECOMMAND = 'oomaware=("$@"); set --; {{ {}\n}} && exec "${{oomaware[@]}}"'
 
 class WorkflowView:
     def __init__(self, workflow: Any, *, direct: bool = False) -> None:
-        compat.RUNNING.require()
+        RUNNING.require()
         self._workflow = workflow
         self._factory = workflow.spawned_job_args_factory
         self._shared = workflow.storage_settings.shared_fs_usage
@@ -48,7 +55,7 @@ class WorkflowView:
         self.reruns_incomplete: bool = workflow.dag_settings.force_incomplete
         quiet = {level.name for level in workflow.output_settings.quiet or ()}
         self.quiet = bool(quiet & {"PROGRESS", "ALL"})
-        direct = direct and compat.DIRECT.is_available(workflow)
+        direct = direct and DIRECT.is_available(workflow)
         self.direct = DirectLauncher(workflow, self.environment()) if direct else None
 
     @cached_property
@@ -70,7 +77,7 @@ class WorkflowView:
 
     def progress(self) -> tuple[int, int]:
         """Jobs done and jobs in all, as Snakemake counts them."""
-        return compat.finished_jobs(self._workflow), len(self._workflow.dag)
+        return finished_jobs(self._workflow), len(self._workflow.dag)
 
     def sample_resources(self) -> Iterator[tuple[str, Resources]]:
         """One job's resources for each rule that will be submitted, as far as they are known."""
@@ -78,7 +85,7 @@ class WorkflowView:
         for rule, job in {job.rule.name: job for job in remote}.items():
             resources = None
             with suppress(Exception):  # a function may need an input that is yet to be made
-                resources = compat.known(compat.resources_at(job, job.attempt))
+                resources = known_resources(resources_at(job, job.attempt))
             if resources:
                 yield rule, resources
 
@@ -147,7 +154,7 @@ class WorkflowView:
             wait_for=list(self._absolute(inputs)),
             unneeded_temp=self._unneeded_temp(view),
             cores=self._workflow.resource_settings.cores,
-            asks_checkpoints=any(map(compat.may_ask_checkpoints, members)),
+            asks_checkpoints=any(map(may_ask_checkpoints, members)),
             backups=view.backups(),
         )
 
@@ -165,13 +172,13 @@ class WorkflowView:
         # A job that a checkpoint has yet to reveal may need them too.
         if not view.group or workflow.storage_settings.notemp or any(workflow.dag.checkpoint_jobs):
             return []
-        if not self.shares_outputs and not compat.excuses_missing_temp():
+        if not self.shares_outputs and not excuses_missing_temp():
             return []
         return [str(path) for path in workflow.dag.get_unneeded_temp_files(view.job)]
 
     @cached_property
     def _options(self) -> list[str]:
-        general = compat.job_options(self._workflow, common_settings, _quoted_argument)
+        general = job_options(self._workflow, common_settings, _quoted_argument)
         # --directory overrules a Snakefile's `workdir:`, and must do so in the job as well.
         directory = ["--directory", str(self.start_dir)] if self._workflow.overwrite_workdir else []
         snakefile = ["--snakefile", str(self._workflow.main_snakefile)]
@@ -209,3 +216,78 @@ def _quoted_argument(
 def _word(value: object, base64_encode: bool) -> str:
     text = str(value) if isinstance(value, Path) else value
     return str(format_cli_value(text, quote=False, base64_encode=base64_encode))
+
+
+def excuses_missing_temp() -> bool:
+    """Whether the submit host does without a group's spent `temp()` files in storage."""
+    return version() >= (9, 13, 4)
+
+
+def finished_jobs(workflow: Any) -> int:
+    return int(workflow.scheduler.finished_jobs) if workflow.scheduler else 0
+
+
+def job_options(workflow: Any, common_settings: Any, quote: Callable[..., str]) -> list[str]:
+    """The run's options, for a job's Snakemake. `quote` takes the place of Snakemake's `repr`."""
+    with patched(load("snakemake.spawn_jobs"), format_cli_arg=quote):
+        general = workflow.spawned_job_args_factory.general_args(common_settings)
+    options = shlex.split(general)
+    # These change a job's result, yet Snakemake does not pass them on. Old releases lack some.
+    storage, config = workflow.storage_settings, workflow.config_settings
+    switches = {
+        "--allow-ambiguity": workflow.execution_settings.ignore_ambiguity,
+        "--cache": workflow.workflow_settings.cache is not None,
+        "--not-retrieve-storage": not getattr(storage, "retrieve_storage", True),
+        "--notemp": storage.notemp,
+        "--replace-workflow-config": getattr(config, "replace_workflow_config", False),
+    }
+    options += [flag for flag, is_on in switches.items() if is_on and flag not in options]
+    if flags := getattr(storage, "omit_flags", None):
+        options += ["--omit-flags", *sorted(flags)]
+    return options
+
+
+def check_before_submitting(
+    workflow: WorkflowView, config: Config, clusters: ClusterCache, warn: Callable[[str], None]
+) -> None:
+    _check_surroundings(workflow)
+    for rule in sorted((config.array_rules or set()) - workflow.rule_names):
+        warn(f"--oomaware-array-jobs names {rule}, which is not a rule of this workflow.")
+    requests = {}
+    for rule, written in workflow.sample_resources():
+        resources = config.sbatch_options.apply(written, rule)
+        requests[rule] = clusters.complete(read_declared(resources, rule, resources).request)
+        for mistake in mistakes(resources, rule):
+            warn(mistake)
+    if all(request.clusters == config.default_clusters for request in requests.values()):
+        clusters.placer(clusters.complete(Request())).check_fallbacks()
+    for rule, request in requests.items():
+        placer = clusters.placer(request)
+        if unknown := placer.unknown_partition(request):
+            warn(f"Rule {rule} may be refused by SLURM: {unknown}.")
+        if mistake := _clock_as_runtime(request, placer):
+            warn(f"Rule {rule} may be refused by SLURM: {mistake}.")
+
+
+def _check_surroundings(workflow: WorkflowView) -> None:
+    if workflow.immediate_submit:
+        raise UsageError(
+            "The oomaware executor can't be used with --immediate-submit: Snakemake must keep "
+            "running to resubmit a job that ran out of memory. Run it in tmux or in a small job."
+        )
+    for program in ("sbatch", "squeue", "scancel"):
+        if not shutil.which(program):
+            raise UsageError(f"{program} was not found on PATH: run this on a SLURM login node.")
+
+
+def _clock_as_runtime(request: Request, placer: Placer) -> str:
+    """A runtime that fits the cluster only as seconds was most likely written as a clock."""
+    minutes = request.runtime or 0
+    clock = as_unquoted_clock(str(minutes))
+    meant = replace(request, runtime=minutes // 60)
+    if not (clock and placer.place(request).obstacle) or placer.place(meant).obstacle:
+        return ""
+    return (
+        f"{placer.place(request).obstacle}. If a profile says {clock}, YAML has turned that into "
+        f"seconds: write {meant.runtime}m"
+    )

@@ -1,1 +1,1 @@
-"""One run of a workflow: it connects Snakemake, policy, tracking and the stored files."""
+"""Each job from its hand-over to its end: attempts, packs, adoption and controllers."""

@@ -4,32 +4,51 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from ..config.options import Config
 from ..jobstep.spool import Ticket, Verdict
 from ..model.attempts import AttemptRecord, Cause, Diagnosis
-from ..model.job import Declared, JobSpec
-from ..model.request import Request
-from ..policy.sizing.learn import Learner
-from ..policy.sizing.planner import Allocated, Plan, Planner, Stop
-from ..policy.sizing.scouts import Scouts
+from ..model.job import Declared, JobSpec, Request
+from ..sizing.learning import Learner
+from ..sizing.planner import Planner
+from ..sizing.plans import Allocated, Plan, Stop
+from ..sizing.resizing import Scouts
 from ..slurm.client import Slurm
+from ..store.chains import Setback
 from ..store.history import History
 from ..store.journal import JournalEntry
-from ..store.ledger import Setback
-from ..tracking.adoption import Adoption, Way
-from ..tracking.attempt import Attempt, AttemptState, unstarted
-from ..tracking.background import Background
-from ..tracking.events import EndEvent, Identified, Notice, PackEnded, Polled, TrackerEvent
-from ..tracking.tracker import Tracker
-from . import wording
-from .clusters import ClusterCache
-from .earlier_runs import EarlierRuns, RunStart
-from .job import ActiveJob, Dropped, Failed, JobEvent, JobState, Submitted, Succeeded
-from .launcher import Launcher
-from .messages import Messages
-from .output_wait import OutputWait
-from .recorder import Recorder
+from .adoption import Action, Adoption, EarlierRuns, RunStart
+from .config import ClusterCache, Config
+from .ends import OutputWait, Recorder
+from .messages import (
+    Messages,
+    advice_after_refusal,
+    describe_failure,
+    describe_next_step,
+    ids_of,
+    name_attempts,
+    still_running,
+)
+from .packing import Launcher
+from .poller import Background
 from .run_files import RunFiles
+from .states import (
+    ActiveJob,
+    Attempt,
+    AttemptState,
+    Dropped,
+    EndEvent,
+    Failed,
+    Identified,
+    JobEvent,
+    JobState,
+    Notice,
+    PackEnded,
+    Polled,
+    Submitted,
+    Succeeded,
+    TrackerEvent,
+    unstarted,
+)
+from .tracker import Tracker
 
 _PAUSE_S = (0.1, 1.0)  # between steps: just after news, and a minute later
 _REVIEWED_PER_S = 500  # jobs; so that going over those that wait takes a bounded share of the time
@@ -148,14 +167,14 @@ class Engine:
         if left := self._tracker.stop(ours if cancel else ()):
             self._messages.warn(f"Could not cancel these SLURM jobs. Run: {'; '.join(left)}")
         elif out and cancel:
-            self._messages.info(f"Cancelled SLURM job {wording.name_attempts(out)}.")
+            self._messages.info(f"Cancelled SLURM job {name_attempts(out)}.")
             stopped = Diagnosis(Cause.CANCELLED, "the run was stopped")
             for attempt in (a for a in out if a.entry.slurm_id and not a.entry.cancelled):
                 end = EndEvent(attempt, pulse=attempt.allocation.spool.pulse(attempt.entry.token))
                 self._recorder.store(self._recorder.learn(end, attempt.entry, stopped))
         others = [old for old in self.earlier.maybe_alive() if old not in ours]
         if staying := others + ([] if cancel else out):
-            self._messages.warn(wording.still_running(wording.ids_of(staying)))
+            self._messages.warn(still_running(ids_of(staying)))
 
     # Giving each job an attempt.
 
@@ -166,13 +185,13 @@ class Engine:
                 self._move(job, JobState.READY)
         for job in list(self._jobs[JobState.READY]):
             way, earlier, done = self.earlier.decide(job.spec, self._owners)
-            if way is Way.WAIT:
+            if way is Action.WAIT:
                 self._move(job, JobState.BLOCKED)
-            elif way is Way.ADOPT:
+            elif way is Action.ADOPT:
                 yield self._adopt(job, earlier[0])
             elif job.plan:  # so this is not its first attempt, and nothing is done
                 yield from self._launch(job)
-            elif way is Way.ALREADY_DONE:
+            elif way is Action.ALREADY_DONE:
                 job.plan, job.attempt = self._plan_of(job, earlier[0].entry), earlier[0]
                 self._succeed(job)
             elif setback := self.earlier.setback(job.spec):
@@ -219,7 +238,7 @@ class Engine:
             self._recorder.gave_up(entry, record.evidence, step.reason)
             record = replace(record, next_step=step.reason)
         self._fail(job, Stop(record.next_step))
-        yield Failed(job, wording.failure(record), record.slurm_id, record.log)
+        yield Failed(job, describe_failure(record), record.slurm_id, record.log)
 
     def _drop_jobs(self) -> _Events:
         for state in (JobState.READY, JobState.BLOCKED, JobState.HELD):
@@ -349,7 +368,7 @@ class Engine:
             record = replace(record, next_step="SLURM runs it again; this uses no retry.")
             self._recorder.store(record)
             if job:
-                self._messages.warn(wording.failure(record))
+                self._messages.warn(describe_failure(record))
 
     def _ended(self, end: EndEvent) -> _Events:
         attempt, job = end.attempt, self._owners.pop(end.attempt, None)
@@ -406,23 +425,23 @@ class Engine:
             return
         doubt = "" if end.status else self._clusters.doubt(plan.request)
         record = self._learn(end, why)
-        stop = Stop(wording.after_refusal(job.spec, end.refusal, step.reason, doubt))
+        stop = Stop(advice_after_refusal(job.spec, end.refusal, step.reason, doubt))
         yield from self._after_failure(job, plan, record, stop)
 
     def _after_failure(
         self, job: ActiveJob, last: Plan, record: AttemptRecord, step: Plan | Stop
     ) -> _Events:
-        next_step = wording.next_step(last, step, record.outcome, job.spec.retries)
+        next_step = describe_next_step(last, step, record.outcome, job.spec.retries)
         record = replace(record, next_step=next_step, gave_up=isinstance(step, Stop))
         self._recorder.store(record)
         assert job.attempt is not None
         self._note_outcome(job.attempt.entry, record)
         if isinstance(step, Plan) and step.attempt == last.attempt:
-            self._messages.warn(wording.failure(record))
+            self._messages.warn(describe_failure(record))
             self._again(job, step)
         else:
             self._fail(job, step)
-            yield Failed(job, wording.failure(record), record.slurm_id, record.log)
+            yield Failed(job, describe_failure(record), record.slurm_id, record.log)
 
     def _again(self, job: ActiveJob, plan: Plan) -> None:
         """Another attempt that uses no retry, and of which Snakemake hears nothing."""

@@ -80,7 +80,7 @@ class RunFiles:
             runs.write_progress(self._state, self.run.run_id, progress)
 
     def write_efficiency_report(self) -> Path | None:
-        from ..reporting.efficiency import write_efficiency_report
+        from ..reports.export import write_efficiency_report
 
         run_id, threshold = self.run.run_id, self._settings.efficiency_threshold
         folder = self._base / (self._settings.efficiency_report_path or "")

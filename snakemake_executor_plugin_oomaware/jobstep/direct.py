@@ -13,12 +13,10 @@ import time
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from . import allocation, container, nfs
-from .decoding import decode
-from .leftovers import wait_for_writers
+from . import job_variables, nfs
 from .outputs import is_protected, note_markers, remove_outputs
-from .relay import Relay
-from .spool import Ticket, add_note, read_ticket, remove, say
+from .relay import Relay, has_holder, holding_container, wait_for_writers
+from .spool import Ticket, add_note, decode, read_ticket, remove, say
 
 VERSION = 1  # rises only if an older runner would do harm; a new field needs a default
 TMPDIR = "/oomaware-tmpdir-5f0c1e7a"  # stands for `resources.tmpdir` until the node is known
@@ -65,16 +63,16 @@ class DirectLaunch(NamedTuple):
         return {**self._asdict(), "outputs": outputs, "logs": logs}
 
 
-class Failure(Exception):
+class JobFailed(Exception):
     """The job has failed, for the reason in its text."""
 
 
 def main(claim: str, notes: str) -> int:
-    allocation.hide_step(os.environ)
+    job_variables.hide_step(os.environ)
     ticket = read_ticket(claim)
     try:
         if ticket is None:
-            raise Failure("this attempt has been withdrawn")
+            raise JobFailed("this attempt has been withdrawn")
         launch = read_launch(ticket.launch.get("direct"))
         os.chdir(launch.workdir)
         tmpdir = _tmpdir(launch)
@@ -82,10 +80,10 @@ def main(claim: str, notes: str) -> int:
             say(f"starting Snakemake after all, since {reason}")
             os.chdir(ticket.workdir)
             os.execvp(launch.fallback[0], [*launch.fallback, claim, notes])
-    except (Failure, OSError) as error:
+    except (JobFailed, OSError) as error:
         say(str(error))
         return 1
-    return 0 if Runner(launch, ticket, tmpdir, claim, notes).run() else 1
+    return 0 if DirectRunner(launch, ticket, tmpdir, claim, notes).run() else 1
 
 
 def read_launch(fields: Any) -> DirectLaunch:
@@ -97,12 +95,12 @@ def read_launch(fields: Any) -> DirectLaunch:
         if launch.version <= VERSION:
             return launch
         problem = "this job was submitted by a newer release than the one on its node"
-    raise Failure(f"{problem}. Use the same release of oomaware on the submit host and the nodes")
+    raise JobFailed(f"{problem}. Use the same release of oomaware on the submit host and the nodes")
 
 
 def _misfit(launch: DirectLaunch, ticket: Ticket, tmpdir: str) -> str:
     """Why the command that the submit host built is wrong on this node; "" if it is right."""
-    pulse = allocation.describe(os.environ, ticket)
+    pulse = job_variables.describe(os.environ, ticket)
     is_less = pulse.nodes == 1 and 0 < (pulse.mem_mb or 0) < (launch.mem_mb or 0)
     if launch.mem_mb and (is_less or pulse.request_mb != ticket.mem_mb):
         return "SLURM gave the job other memory than it asked for"
@@ -124,7 +122,7 @@ def _tmpdir(launch: DirectLaunch) -> str:
     return os.path.abspath(next(usable, "."))
 
 
-class Runner:
+class DirectRunner:
     def __init__(
         self, launch: DirectLaunch, ticket: Ticket, tmpdir: str, claim: str, notes: str
     ) -> None:
@@ -140,7 +138,7 @@ class Runner:
             self._execute()
             self._conclude()
             succeeded = True
-        except (Failure, OSError, ValueError) as error:
+        except (JobFailed, OSError, ValueError) as error:
             logs = ", ".join(log.path for log in self._launch.logs)
             say(f"error in rule {self._launch.rule}: {error}" + f". Its log: {logs}" * bool(logs))
             if self._began and not self._relay.is_stopped(failed=True):
@@ -156,7 +154,7 @@ class Runner:
         self._await(launch.inputs, "input")
         self._fail_if_stopped()
         if protected := [file.path for file in launch.outputs if is_protected(file.path)]:
-            raise Failure(f"these outputs are write-protected: {', '.join(protected)}")
+            raise JobFailed(f"these outputs are write-protected: {', '.join(protected)}")
         for marker in launch.markers:
             with suppress(OSError):  # Snakemake too goes on without them
                 _mark(marker)
@@ -174,14 +172,14 @@ class Runner:
         environ |= {name: self._localised(text) for name, text in launch.set_env.items()}
         add_note(self._notes, rule_started=time.time())
         command = self._localised(launch.command)
-        if container.has_holder(command):
-            with container.holding(self._ticket.written, self._ticket.logs) as prefix:
+        if has_holder(command):
+            with holding_container(self._ticket.written, self._ticket.logs) as prefix:
                 code = _call(launch.shell, prefix + command, environ)
         else:
             code = _call(launch.shell, command, environ)
         if code:
             self._relay.note_failure(code, self._ticket.logs)
-            raise Failure(f"its command exited with {code}")
+            raise JobFailed(f"its command exited with {code}")
         wait_for_writers(self._ticket.written, self._ticket.logs)
         nfs.renew(self._ticket.written)  # the rule may have written them from another node
 
@@ -220,7 +218,7 @@ class Runner:
         deadline = time.monotonic() + patience
         while paths := [path for path in paths if not os.path.exists(path)]:
             if time.monotonic() >= deadline:
-                raise Failure(
+                raise JobFailed(
                     f"missing {kind} files after {patience} seconds: {', '.join(paths)}. "
                     "If the file system is only slow, raise --latency-wait"
                 )
@@ -232,7 +230,7 @@ class Runner:
 
     def _fail_if_stopped(self) -> None:
         if self._relay.is_stopped():
-            raise Failure("this attempt was stopped, so its outputs stay marked as incomplete")
+            raise JobFailed("this attempt was stopped, so its outputs stay marked as incomplete")
 
 
 def _call(shell: str, command: str, environ: dict[str, str]) -> int:
@@ -279,7 +277,7 @@ def _remove_old(file: File) -> None:
     elif stat.S_IFMT(os.lstat(path).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK):
         os.unlink(path)
     else:  # it could pass for the result
-        raise Failure(f"the old {path} could not be removed")
+        raise JobFailed(f"the old {path} could not be removed")
 
 
 def _create(file: File) -> None:
@@ -292,18 +290,18 @@ def _create(file: File) -> None:
 def _check(file: File) -> None:
     path = file.path
     if file.directory and not os.path.isdir(path):
-        raise Failure(f"the output {path} is marked with directory(), but is not a folder")
+        raise JobFailed(f"the output {path} is marked with directory(), but is not a folder")
     if os.path.isdir(path) and not file.directory:
-        raise Failure(f"the output {path} is a folder, but is not marked with directory()")
+        raise JobFailed(f"the output {path} is a folder, but is not marked with directory()")
     if file.non_empty and not os.path.getsize(path):
-        raise Failure(f"the output {path} is empty, which its ensure() forbids")
+        raise JobFailed(f"the output {path} is empty, which its ensure() forbids")
     if file.checksum:
         import hashlib
 
         algorithm, _, expected = file.checksum.partition(":")
         with open(path if os.path.getsize(path) else os.devnull, "rb") as content:  # not a FIFO
             if hashlib.file_digest(content, algorithm).hexdigest() != expected:
-                raise Failure(f"the output {path} does not have the checksum in its ensure()")
+                raise JobFailed(f"the output {path} does not have the checksum in its ensure()")
 
 
 def _touch(file: File) -> None:

@@ -1,16 +1,19 @@
 """One attempt: start the work, watch it, end it at the first OOM, and write the Verdict."""
 
+import fcntl
 import os
 import re
+import select
 import signal
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 
-from . import allocation, arrays, nfs, processes
-from .leftovers import announce_end
-from .node import Node
+from . import job_variables, nfs, processes
+from .cgroup import JobCgroup
+from .job_variables import without_array
 from .outputs import remove_outputs, still_ours, undo_updates
-from .sentry import Sentries
+from .relay import announce_end
 from .spool import (
     EXIT_OOM,
     RUN_MARK,
@@ -25,8 +28,10 @@ from .spool import (
     say,
     without_blocking,
 )
-from .steps import SLURMD_SPOOL, StepCounter
-from .watch import NODE_OOM, TICK_S
+from .watch import NODE_OOM, TICK_S, Sentries, Watch
+
+SLURMD_SPOOL = "OOMAWARE_SLURMD_SPOOL"  # the variable in which the batch script names that folder
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch and extern steps have numbers above this
 
 _PULSE_S = (2.0, 30.0)  # a young job reports often, an old one seldom
 _SRUN_WAIT_S = 0.7
@@ -41,9 +46,84 @@ _STEP_RAN_OUT = (
 _NO_SRUN = "srun was not found on the node. Put it on the job's PATH, or pass --oomaware-no-srun"
 
 
+class Node:
+    def __init__(self, spool: Spool) -> None:
+        self.spool = spool
+        self.cgroup = JobCgroup.find()
+        self.watch = Watch(os.environ, self.cgroup)
+        self.terminated = False  # the job has been sent SIGTERM
+        processes.mark_offspring()
+        self._signals = processes.listen(signal.SIGCHLD)
+
+    def sleep(self, seconds: float) -> set[int]:
+        """Wake early for the end of a child, and for signals. Returns those meant for the rule."""
+        if not select.select([self._signals], [], [], seconds)[0]:
+            return set()
+        numbers = set(os.read(self._signals, 1024)) & set(processes.PASSED_ON)
+        self.terminated |= signal.SIGTERM in numbers
+        return numbers
+
+    def pids(self) -> set[int]:
+        return self.cgroup.pids() if self.cgroup else processes.offspring()
+
+    def cpu_seconds(self) -> float | None:
+        return self.cgroup.cpu_seconds() if self.cgroup else None
+
+    def write_pulse(self, token: str, pulse: Pulse) -> None:
+        if self._may_write():
+            with suppress(OSError):
+                self.spool.write_pulse(token, pulse)
+
+    def write_verdict(self, token: str, verdict: Verdict, log: int = 2) -> bool:
+        try:
+            if self._may_write():
+                self.spool.write_verdict(token, verdict)
+                return True
+        except OSError as error:
+            say(f"could not write the verdict ({error}); SLURM's record will be used", log)
+        return False
+
+    def _may_write(self) -> bool:
+        """A write makes a deleted spool again. Not once the job is cancelled or the run is gone."""
+        folder = self.spool.folder
+        return os.path.isdir(folder if self.terminated else os.path.dirname(folder))
+
+
+class StepCounter:
+    """Counts the steps that start on this node from now on."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._socket = re.compile(rf"_{environ['SLURM_JOB_ID']}\.(\d+)(?:\.\d+)?$", re.MULTILINE)
+        self._folder: int | None = None
+        with suppress(KeyError, OSError):
+            self._folder = os.open(environ[SLURMD_SPOOL], os.O_RDONLY | os.O_DIRECTORY)
+            # A step may last less than a tick, so each new file wakes us as a child's end does.
+            fcntl.fcntl(self._folder, fcntl.F_SETSIG, signal.SIGCHLD)
+            fcntl.fcntl(self._folder, fcntl.F_NOTIFY, fcntl.DN_CREATE | fcntl.DN_MULTISHOT)
+        self._earlier = self._running()
+        self._seen = set(self._earlier)
+
+    def look(self) -> None:
+        self._seen |= self._running()
+
+    def finish(self) -> int | None:
+        """Stop, and return the count. None if the folder did not show even the batch step."""
+        if self._folder is not None:
+            os.close(self._folder)
+            self._folder = None
+        new = self._seen - self._earlier
+        return sum(step < _FIRST_SPECIAL_STEP for step in new) if self._earlier else None
+
+    def _running(self) -> set[int]:
+        with suppress(OSError):
+            names = [] if self._folder is None else os.listdir(self._folder)
+            return set(map(int, self._socket.findall("\n".join(names))))
+        return set()
+
+
 def claim(spool: Spool, token: str) -> Ticket | None:
     """Take the Ticket for this job. If it can't be read, the attempt fails."""
-    slurm_id, problems = allocation.slurm_id(os.environ), list[str]()
+    slurm_id, problems = job_variables.slurm_id(os.environ), list[str]()
     ticket = Spool(spool.folder, problems.append).claim(token, slurm_id)
     if problems:
         say(problems[0])
@@ -56,7 +136,7 @@ def claim(spool: Spool, token: str) -> Ticket | None:
 
 def first_pulse(ticket: Ticket) -> Pulse:
     now = time.time()
-    return allocation.describe(os.environ, ticket)._replace(started=now, heard=now)
+    return job_variables.describe(os.environ, ticket)._replace(started=now, heard=now)
 
 
 def pulse_interval(age_s: float) -> float:
@@ -70,7 +150,7 @@ class Supervisor:
     def __init__(self, token: str, ticket: Ticket, node: Node, log: int = 2) -> None:
         self._spool, self._token, self._ticket = node.spool, token, ticket
         self._node, self._watch, self._log = node, node.watch, log
-        self._pulse, self._environ = first_pulse(ticket), arrays.hidden(os.environ)
+        self._pulse, self._environ = first_pulse(ticket), without_array(os.environ)
         self._steps = StepCounter(self._environ)
         self._environ.pop(SLURMD_SPOOL, None)
         self._claim = node.spool.claim_path(token, self._pulse.slurm_id)
@@ -116,9 +196,9 @@ class Supervisor:
     def _start_work(self) -> int:
         argv = [*self._ticket.command, self._claim, self._notes]
         if self._ticket.use_srun:
-            argv, environ = allocation.as_step(argv, self._environ, self._pulse.node)
+            argv, environ = job_variables.as_step(argv, self._environ, self._pulse.node)
         else:
-            environ = allocation.for_own_steps(self._environ)
+            environ = job_variables.for_own_steps(self._environ)
         files: list[tuple[object, ...]] = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
         if self._log != 2:
             files += [(os.POSIX_SPAWN_DUP2, self._log, stream) for stream in (1, 2)]
@@ -174,7 +254,7 @@ class Supervisor:
 
     def _got_no_step(self) -> bool:
         """srun gave up before the work began, as it does if slurmctld is down or too busy."""
-        gave_up = self._ticket.use_srun and self._exit_code == allocation.EXIT_NO_STEP
+        gave_up = self._ticket.use_srun and self._exit_code == job_variables.EXIT_NO_STEP
         return gave_up and not (self._watch.evidence or read_notes(self._notes).pid)
 
     def _log_has(self, pattern: str) -> bool:

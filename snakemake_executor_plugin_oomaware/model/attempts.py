@@ -1,9 +1,12 @@
-"""What is known of an attempt: whose it is, what SLURM says of it, and how it ended."""
+"""What is known of an attempt (whose it is, what SLURM says, how it ended), and sorting records."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Self
+
+_MB_SECONDS_PER_GB_HOUR = 1000 * 3600
 
 
 class Cause(StrEnum):
@@ -155,3 +158,63 @@ class LiveJob:
     heard: float | None = None  # when its companion last reported
     runtime: int | None = None
     reason: str = ""  # why it is pending
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """The attempts at one job, in order, up to its success if it had one."""
+
+    attempts: tuple[AttemptRecord, ...]
+
+    @property
+    def identity(self) -> Identity:
+        return self.attempts[-1].job
+
+    @property
+    def success(self) -> AttemptRecord | None:
+        last = self.attempts[-1]
+        return last if last.outcome is Cause.SUCCESS else None
+
+    @property
+    def setbacks(self) -> tuple[AttemptRecord, ...]:
+        return self.attempts[:-1] if self.success else self.attempts
+
+
+def was_refused(record: AttemptRecord) -> bool:
+    """Whether SLURM never accepted the job, in which case its sizes are only a request."""
+    return not record.slurm_id and record.wall_s is None
+
+
+def in_order(records: Iterable[AttemptRecord]) -> list[AttemptRecord]:
+    """Sort by submission. History has records in the order in which they ended."""
+    return sorted(records, key=lambda record: record.submitted)
+
+
+def by_rule(records: Iterable[AttemptRecord]) -> dict[str, list[AttemptRecord]]:
+    rules = defaultdict(list)
+    for record in records:
+        rules[record.job.rule].append(record)
+    return dict(rules)
+
+
+def job_key(record: AttemptRecord) -> object:
+    return record.job.rule, frozenset(record.job.wildcards.items())
+
+
+def jobs_of(records: Iterable[AttemptRecord]) -> list[Job]:
+    """Group attempts into jobs by rule and wildcards. After a success, a new job begins."""
+    jobs: list[list[AttemptRecord]] = []
+    unfinished: dict[object, list[AttemptRecord]] = {}
+    for record in in_order(records):
+        key = job_key(record)
+        if key not in unfinished:
+            jobs.append(unfinished.setdefault(key, []))
+        unfinished[key].append(record)
+        if record.outcome is Cause.SUCCESS:
+            del unfinished[key]
+    return [Job(tuple(attempts)) for attempts in jobs]
+
+
+def gb_hours(record: AttemptRecord, mem_mb: float | None) -> float:
+    """What holding `mem_mb` on each of an attempt's nodes costs, for as long as it ran."""
+    return (mem_mb or 0) * record.nodes * (record.wall_s or 0) / _MB_SECONDS_PER_GB_HOUR

@@ -7,10 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from . import values
-from .client import on
-from .commands import Commands
-from .values import State
+from . import answers
+from .answers import State
+from .client import Commands, on
 
 _TIMEOUT_S = 600
 _SEPARATOR = "\x1f"  # a comment or a path may hold a `|`
@@ -84,10 +83,10 @@ def _past_job(row: _Row, steps: Sequence[_Row]) -> PastJob | None:
         return None
     if all(option in row["SubmitLine"] for option in _OUR_OPTIONS):
         return None
-    allocated = values.tres(row["AllocTRES"])
+    allocated = answers.tres(row["AllocTRES"])
     nodes = int(allocated.get("node") or 1)
     step_oom = any(step["State"] == State.OUT_OF_MEMORY for step in steps)
-    cpu_s = values.seconds(row["TotalCPU"].partition(".")[0])
+    cpu_s = answers.seconds(row["TotalCPU"].partition(".")[0])
     # Few sites store comments, but the command line is kept.
     option = _COMMENT_OPTION.search(row["SubmitLine"])
     return PastJob(
@@ -100,10 +99,10 @@ def _past_job(row: _Row, steps: Sequence[_Row]) -> PastJob | None:
         nodes=nodes,
         cpus=math.ceil(allocated.get("cpu", 1) / nodes),
         mem_mb=round(allocated.get("mem", 0) / nodes) or None,
-        runtime=values.minutes(row["Timelimit"]),
+        runtime=answers.minutes(row["Timelimit"]),
         peak_mb=max(map(_peak_mb, steps), default=0) or None,
         cpu_s=cpu_s / nodes if cpu_s else None,
-        wall_s=values.seconds(row["Elapsed"]) or 0,
+        wall_s=answers.seconds(row["Elapsed"]) or 0,
         submitted=submitted,
         started=started,
         ended=ended,
@@ -113,6 +112,6 @@ def _past_job(row: _Row, steps: Sequence[_Row]) -> PastJob | None:
 def _peak_mb(step: _Row) -> float:
     """MaxRSS is that of the largest task, and without a unit it is in bytes."""
     rss = step["MaxRSS"]
-    task_mb = int(rss) / (1 << 20) if rss.isdecimal() else values.megabytes(rss) or 0
-    tasks, nodes = (values.number(step[name]) or 1 for name in ("NTasks", "NNodes"))
+    task_mb = int(rss) / (1 << 20) if rss.isdecimal() else answers.megabytes(rss) or 0
+    tasks, nodes = (answers.number(step[name]) or 1 for name in ("NTasks", "NNodes"))
     return task_mb * math.ceil(tasks / nodes)

@@ -1,12 +1,77 @@
-"""What we say to sbatch, and what its answers mean."""
+"""What we say to sbatch (options, job names and the batch script), and what its replies mean."""
 
 import re
-from collections.abc import Sequence
+import shlex
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from typing import Self
 
-from ..model.request import Request
-from .extra import take
+from ..jobstep.job_variables import for_env
+from ..jobstep.supervisor import SLURMD_SPOOL
+from ..model.attempts import Identity
+from ..model.job import Request
+
+_LONGEST_REPLY = 1000  # characters
+_OWN_LINE = re.compile(r"sbatch: (error|fatal):|(sbatch: )?allocation failure:")
+_LAST_WORD = re.compile(r"submission failed|allocation failure")  # the latter with --test-only
+
+# Where /bin/sh is dash, it drops the functions that bash exports, such as `module`. They are still
+# in its /proc entry. This prints each as a quoted word, to be given to `env`.
+_FUNCTIONS = (
+    r"""LC_ALL=C sed -zn "/^BASH_FUNC_/{s/'/'\\\\''/g;s/.*/'&' /p}" /proc/$$/environ"""
+    r" 2>/dev/null | tr -d '\000'"
+)
+# The shell stays, to pass signals on and to start a second companion if the first is killed.
+_SCRIPT = """\
+#!/bin/sh
+set -- {tokens}
+{pick_token}set -- {companion} companion {spool} "$1" {staged_log}
+export {slurmd_spool}="${{0%/*/*}}"
+functions=$({functions})
+[ -z "$functions" ] || eval "set -- /usr/bin/env $functions"' "$@"'
+"$@" &
+companion=$!
+for signal in TERM INT HUP USR1 USR2; do
+    trap "again=yes; kill -$signal $companion 2>/dev/null" $signal
+done
+while again=; wait $companion; status=$?; [ "$again" ]; do :; done
+[ $status -le 128 ] || exec "$@" resume
+exit $status
+"""
+# The spare task does nothing. Nor does a real one that has got the array's id in the spare's place.
+_IN_ARRAY = """\
+shift $SLURM_ARRAY_TASK_ID
+[ $# -gt 0 ] && [ "$SLURM_JOB_ID" != "$SLURM_ARRAY_JOB_ID" ] || {{ rm -f -- {log}; exit 0; }}
+"""
+
+OWNED = {
+    "--job-name": "jobs are found by name; use --oomaware-jobname",
+    "--output": "use --oomaware-logdir",
+    "--error": "use --oomaware-logdir",
+    "--open-mode": "a requeued job must keep its log",
+    "--mem": "use the resource mem_mb, which can grow",
+    "--mem-per-cpu": "use the resource mem_mb_per_cpu, which can grow",
+    "--time": "use the resource runtime, which can grow",
+    "--partition": "use the resource slurm_partition, whose limits are checked",
+    "--array": "use --oomaware-array-jobs",
+    "--export": "the job needs Snakemake's environment",
+    "--wrap": "the job must run our script",
+    "--wait": "sbatch must return at once",
+    "--quiet": "sbatch must name the job",
+    "--test-only": "sbatch must submit the job",
+}
+_SHORT = (
+    "a:array A:account b:begin B:extra-node-info c:cpus-per-task C:constraint d:dependency D:chdir "
+    "e:error F:nodefile G:gpus H:hold i:input J:job-name k:no-kill L:licenses m:distribution "
+    "M:clusters n:ntasks N:nodes o:output O:overcommit p:partition q:qos Q:quiet s:oversubscribe "
+    "S:core-spec t:time v:verbose w:nodelist W:wait x:exclude"
+)
+_LONG = {f"-{each[0]}": f"--{each[2:]}" for each in _SHORT.split()} | {"--cluster": "--clusters"}
+_VALUE_IS_OPTIONAL = {"--nice", "--exclusive", "--propagate", "--no-kill", "--oom-kill-step"}
+
+_FIELD = re.compile(r"\{(rule|name|wildcards(?:\.\w+)?)\}")
+_LONGEST = 150  # accounting keeps 255 bytes of a name, and a staged log is named after it
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,9 +114,6 @@ class Refusal:
         return self.trouble in (Trouble.PERMANENT, Trouble.UNKNOWN)
 
 
-_LONGEST_REPLY = 1000  # characters
-_OWN_LINE = re.compile(r"sbatch: (error|fatal):|(sbatch: )?allocation failure:")
-_LAST_WORD = re.compile(r"submission failed|allocation failure")  # the latter with --test-only
 _TROUBLES = {
     Trouble.UNCERTAIN: r"Socket timed out|Zero Bytes were|\((receive|send|shutdown) failure\)"
     r"|Message (receive|send) failure|Connection (reset|timed out)|Unexpected message received",
@@ -156,3 +218,113 @@ def _output(submission: Submission) -> str:
     if not submission.staged:
         return f"{literal}/%j.log"
     return f"{literal}.%a" if len(submission.tokens) > 1 else f"{literal}.0"
+
+
+def script(submission: Submission, companion: Sequence[str], spool: str) -> str:
+    array = len(submission.tokens) > 1
+    task = "$SLURM_ARRAY_TASK_ID" if array else "0"
+    staged_log = f"{shlex.quote(submission.log)}.{task}" if submission.staged else "''"
+    return _SCRIPT.format(
+        tokens=" ".join(submission.tokens),
+        pick_token=_IN_ARRAY.format(log=staged_log) if array else "",
+        companion=shlex.join(for_env(companion)),
+        slurmd_spool=SLURMD_SPOOL,
+        functions=_FUNCTIONS,
+        spool=shlex.quote(spool),
+        staged_log=staged_log,
+    )
+
+
+def split_extra(text: str) -> tuple[str, ...]:
+    """Return sbatch arguments, or raise ValueError."""
+    words = _split(text)
+    if len(words) == 1 and text.strip()[0] in "'\"":  # a layer that a profile left over
+        words = _split(words[0])
+    for flag, value, spelled in parse_options(words):
+        if flag in _VALUE_IS_OPTIONAL and len(spelled) > 1:
+            raise ValueError(f"sbatch would take {value!r} for a script; write '{flag}={value}'")
+        owned = which_of(OWNED, flag)
+        if owned and (owned, value) != ("--open-mode", "append"):
+            raise ValueError(f"it can't set {owned}: {OWNED[owned]}")
+    return tuple(words)
+
+
+def take(words: Sequence[str], wanted: str) -> tuple[str | None, tuple[str, ...]]:
+    """The value of a long option, however it is spelled, and the words without it."""
+    options = list(parse_options(words))
+    values = [value for flag, value, _ in options if flag == wanted]
+    rest = tuple(word for flag, _, spelled in options if flag != wanted for word in spelled)
+    return (values[-1] if values else None), rest
+
+
+def signal_batch_step(words: Sequence[str]) -> tuple[str, ...]:
+    """Aim `--signal` at the batch step, for a job that has no other step to receive it."""
+    value, rest = take(words, "--signal")
+    if not value:
+        return tuple(words)
+    where, _, what = value.rpartition(":")
+    return (*rest, f"--signal={'R' if 'R' in where.upper() else ''}B:{what}")
+
+
+def _split(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        example = "--nice=5 --comment='two words'"
+        raise ValueError(f"{str(error).lower()}; write for example {example}") from error
+
+
+def parse_options(words: Sequence[str]) -> Iterator[tuple[str, str, list[str]]]:
+    """Each option's long name, its value and the words that spell it."""
+    waiting = list(words)
+    while waiting:
+        spelled = [waiting.pop(0)]
+        match = re.fullmatch(r"(--\w[\w-]*|-[A-Za-z])=?(.*)", spelled[0], re.DOTALL)
+        if not match:
+            raise ValueError(f"{spelled[0]!r} is not an option; write for example '--nice=5'")
+        flag, value = match.groups()
+        if spelled[0] == flag and waiting and not re.match(r"--?[A-Za-z]", waiting[0]):
+            value = waiting.pop(0)
+            spelled.append(value)
+        yield _LONG.get(flag, flag), value, spelled
+
+
+def which_of(options: Collection[str], flag: str) -> str | None:
+    """The one that the flag means. sbatch accepts any unambiguous start of a long option."""
+    return next((each for each in sorted(options) if len(flag) > 3 and each.startswith(flag)), None)
+
+
+@dataclass(frozen=True, slots=True)
+class JobName:
+    """The start of a job's name. The submitter adds what makes it unique."""
+
+    template: str = "{rule}"
+    prefix: str = ""
+
+    @classmethod
+    def parse(cls, template: str) -> Self:
+        """Raises ValueError."""
+        if re.search("[{}]", _FIELD.sub("", template)):
+            raise ValueError(
+                "write text with {rule}, {wildcards} and {wildcards.NAME}, such as "
+                "{rule}-{wildcards.sample}"
+            )
+        return cls(template)
+
+    def of(self, job: Identity) -> str:
+        """A wildcard that the rule does not have is left out."""
+
+        def value(field: re.Match[str]) -> str:
+            if field[1] == "wildcards":
+                return ",".join(f"{name}={value}" for name, value in job.wildcards.items())
+            kind, _, name = field[1].partition(".")
+            return job.wildcards.get(name, "") if kind == "wildcards" else job.rule
+
+        name = re.sub(r"[^\w+=,.:@-]", "_", _FIELD.sub(value, self.template)) or job.rule
+        return (self.prefix + name).encode()[:_LONGEST].decode(errors="ignore")
+
+
+def job_comment(job: Identity) -> str:
+    """As the `slurm` executor writes it, which admins' scripts may expect."""
+    values = "_".join(job.wildcards.values()).replace("/", "_")
+    return f"rule_{job.rule}_wildcards_{values}" if values else f"rule_{job.rule}"

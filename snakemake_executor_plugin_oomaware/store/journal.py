@@ -18,7 +18,7 @@ import msgspec
 
 from ..jobstep.spool import Spool, Warn, owner_only
 from ..model.attempts import Identity, Sizing
-from ..model.request import Request
+from ..model.job import Request
 
 UNKNOWN_JOB = Identity("(unknown)")
 LONGEST_TEXT = 16 << 20  # bytes, of one file or one line of a journal

@@ -15,10 +15,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from snakemake_executor_plugin_oomaware.model.attempts import AttemptRecord, Cause, Identity, Sizing
-from snakemake_executor_plugin_oomaware.policy.sizing.evidence import MEMORY
-from snakemake_executor_plugin_oomaware.policy.sizing.learn import Learner
-from snakemake_executor_plugin_oomaware.store.history import History
-from snakemake_executor_plugin_oomaware.store.history.lines import encode
+from snakemake_executor_plugin_oomaware.sizing.evidence import MEMORY
+from snakemake_executor_plugin_oomaware.sizing.learning import Learner
+from snakemake_executor_plugin_oomaware.store.history import History, encode
 
 RULES = 50
 SIZINGS = 10_000

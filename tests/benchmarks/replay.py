@@ -28,17 +28,12 @@ from statistics import fmean, geometric_mean
 
 from snakemake_executor_plugin_oomaware.model.attempts import AttemptRecord, Cause, Identity
 from snakemake_executor_plugin_oomaware.model.cluster import Cluster
-from snakemake_executor_plugin_oomaware.model.job import Declared, JobSpec, LaunchKind
-from snakemake_executor_plugin_oomaware.model.request import Request
-from snakemake_executor_plugin_oomaware.policy.placement.placer import Placer
-from snakemake_executor_plugin_oomaware.policy.sizing.learn import Learner
-from snakemake_executor_plugin_oomaware.policy.sizing.planner import (
-    Allocated,
-    Plan,
-    Planner,
-    SizingOptions,
-)
-from snakemake_executor_plugin_oomaware.policy.sizing.scouts import Scouts
+from snakemake_executor_plugin_oomaware.model.job import Declared, JobSpec, LaunchKind, Request
+from snakemake_executor_plugin_oomaware.site.placer import Placer
+from snakemake_executor_plugin_oomaware.sizing.learning import Learner
+from snakemake_executor_plugin_oomaware.sizing.planner import Planner
+from snakemake_executor_plugin_oomaware.sizing.plans import Allocated, Plan, SizingOptions
+from snakemake_executor_plugin_oomaware.sizing.resizing import Scouts
 
 COLD_MB = 1024
 LEAST_REQUEST_MB = 128

@@ -9,7 +9,7 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
-from snakemake_executor_plugin_oomaware.cli import main
+from snakemake_executor_plugin_oomaware.commands import main
 from snakemake_executor_plugin_oomaware.model.attempts import Cause
 from tests.unit.made_up_history import RULES, attempt, night_of, store
 

@@ -4,7 +4,7 @@ import pytest
 
 from snakemake_executor_plugin_oomaware.jobstep.spool import EXIT_OOM
 from snakemake_executor_plugin_oomaware.model.attempts import Cause
-from snakemake_executor_plugin_oomaware.model.request import Request
+from snakemake_executor_plugin_oomaware.model.job import Request
 from tests.cluster import workloads
 from tests.cluster.workloads import lines
 from tests.lab import wait_until

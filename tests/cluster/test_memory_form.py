@@ -2,8 +2,8 @@
 
 import pytest
 
-from snakemake_executor_plugin_oomaware.model.request import Request
-from snakemake_executor_plugin_oomaware.policy.placement.placer import Placer
+from snakemake_executor_plugin_oomaware.model.job import Request
+from snakemake_executor_plugin_oomaware.site.placer import Placer
 from snakemake_executor_plugin_oomaware.slurm.sbatch import Submission, arguments
 from snakemake_executor_plugin_oomaware.slurm.survey import survey
 from tests.lab import Partition, Site

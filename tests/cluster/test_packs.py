@@ -2,7 +2,7 @@
 
 import pytest
 
-from snakemake_executor_plugin_oomaware.model.request import Request
+from snakemake_executor_plugin_oomaware.model.job import Request
 from tests.cluster import workloads
 from tests.cluster.gates import QUICK, WHOLE, await_runs, gated, open_gate, outs
 from tests.cluster.workloads import attempts, lines

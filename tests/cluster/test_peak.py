@@ -4,7 +4,7 @@ import sysconfig
 
 import pytest
 
-from snakemake_executor_plugin_oomaware.model.request import MEMORY_FLOOR_MB
+from snakemake_executor_plugin_oomaware.model.job import MEMORY_FLOOR_MB
 from tests.cluster import workloads
 from tests.lab import venvs
 from tests.lab.host import CHECKOUT

@@ -6,15 +6,15 @@ from unittest import mock
 
 import pytest
 
-from snakemake_executor_plugin_oomaware.config import partition_file
 from snakemake_executor_plugin_oomaware.model.attempts import SlurmStatus
 from snakemake_executor_plugin_oomaware.model.cluster import Cluster
-from snakemake_executor_plugin_oomaware.model.request import Request
-from snakemake_executor_plugin_oomaware.policy.placement.pending import objection
-from snakemake_executor_plugin_oomaware.policy.placement.placer import Placer
-from snakemake_executor_plugin_oomaware.slurm.commands import CommandError
+from snakemake_executor_plugin_oomaware.model.job import Request
+from snakemake_executor_plugin_oomaware.site import partition_file
+from snakemake_executor_plugin_oomaware.site.limits import pending_objection
+from snakemake_executor_plugin_oomaware.site.placer import Placer
+from snakemake_executor_plugin_oomaware.slurm.answers import SQUEUE_FORMAT, parse_squeue
+from snakemake_executor_plugin_oomaware.slurm.client import CommandError
 from snakemake_executor_plugin_oomaware.slurm.sbatch import Refusal, Trouble, classify
-from snakemake_executor_plugin_oomaware.slurm.status import SQUEUE_FORMAT, parse_squeue
 from snakemake_executor_plugin_oomaware.slurm.survey import survey
 from tests import lab
 
@@ -150,7 +150,7 @@ def assert_ends_with_a_reason(slurm: Slurm, site: Cluster, request: Request) -> 
     if isinstance(fate, Refusal):
         assert fate.trouble is Trouble.PERMANENT, fate
     else:
-        assert objection(site, request, fate), fate
+        assert pending_objection(site, request, fate), fate
 
 
 def assert_is_the_edge(slurm: Slurm, site: Cluster, most: Request, more: Request) -> None:

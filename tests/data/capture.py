@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-from snakemake_executor_plugin_oomaware.slurm.status import SACCT_FORMAT, SQUEUE_FORMAT
+from snakemake_executor_plugin_oomaware.slurm.answers import SACCT_FORMAT, SQUEUE_FORMAT
 from snakemake_executor_plugin_oomaware.slurm.survey import survey
 from tests.lab import Cluster, Partition, Project, Site, wait_until
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from snakemake_executor_plugin_oomaware import jobstep
+from snakemake_executor_plugin_oomaware.engine.causes import Evidence, diagnose
 from snakemake_executor_plugin_oomaware.jobstep.spool import Spool, Ticket, Verdict
 from snakemake_executor_plugin_oomaware.model.attempts import Diagnosis, SlurmStatus
-from snakemake_executor_plugin_oomaware.model.request import Request
-from snakemake_executor_plugin_oomaware.policy.diagnosis import Evidence, diagnose
+from snakemake_executor_plugin_oomaware.model.job import Request
 from snakemake_executor_plugin_oomaware.slurm import sbatch
-from snakemake_executor_plugin_oomaware.slurm.messages import parse_messages
-from snakemake_executor_plugin_oomaware.slurm.script import script
+from snakemake_executor_plugin_oomaware.slurm.answers import parse_messages
+from snakemake_executor_plugin_oomaware.slurm.sbatch import script
 from tests.lab.cluster import Environment
 from tests.lab.debian import UID
 from tests.lab.host import wait_until

@@ -9,8 +9,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from snakemake_executor_plugin_oomaware import ExecutorSettings
-from snakemake_executor_plugin_oomaware.engine import job
-from snakemake_executor_plugin_oomaware.tracking import attempt
+from snakemake_executor_plugin_oomaware.engine import states
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -97,6 +96,8 @@ def test_the_profile_shown_is_the_one_that_is_tested(page):
 def test_the_state_diagrams_are_the_transition_tables():
     diagrams = re.findall(r"```mermaid(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S)
 
-    for diagram, table in zip(diagrams, (job.TRANSITIONS, attempt.TRANSITIONS), strict=True):
+    for diagram, table in zip(
+        diagrams, (states.JOB_TRANSITIONS, states.ATTEMPT_TRANSITIONS), strict=True
+    ):
         written = {(old.name, new.name) for old in table for new in table[old]}
         assert set(re.findall(r"(\w+) --> (\w+)", diagram)) == written

@@ -8,10 +8,10 @@ from typing import get_args
 from snakemake_interface_executor_plugins.registry import ExecutorPluginRegistry
 
 import snakemake_executor_plugin_oomaware as package
-from snakemake_executor_plugin_oomaware.cli import COMMANDS
-from snakemake_executor_plugin_oomaware.policy import resources
-from snakemake_executor_plugin_oomaware.policy.mistakes import MISTAKEN
-from snakemake_executor_plugin_oomaware.slurm.extra import OWNED
+from snakemake_executor_plugin_oomaware.commands import COMMANDS
+from snakemake_executor_plugin_oomaware.site import resources
+from snakemake_executor_plugin_oomaware.site.resources import MISTAKEN
+from snakemake_executor_plugin_oomaware.slurm.sbatch import OWNED
 
 SOURCE = Path(package.__file__).parent
 PAGE = (Path(__file__).parents[2] / "docs/reference.md").read_text()

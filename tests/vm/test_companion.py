@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from snakemake_executor_plugin_oomaware import cli
+from snakemake_executor_plugin_oomaware import commands
 from snakemake_executor_plugin_oomaware.model.attempts import Cause
-from snakemake_executor_plugin_oomaware.model.request import Request
+from snakemake_executor_plugin_oomaware.model.job import Request
 from tests.cluster.workloads import lines
 from tests.lab.bare import BareJob, BarePack
 
@@ -38,7 +38,7 @@ def test_a_whole_workflow_comes_back_larger(project, capsys):
 
     result = project.snakemake("--scheduler=greedy")
 
-    cli.main(["report", "--json", "-d", str(project.path)])  # out here, where it is quick
+    commands.main(["report", "--json", "-d", str(project.path)])  # out here, where it is quick
     attempts = json.loads(capsys.readouterr().out)["attempts"]
     assert [each["outcome"] for each in attempts] == ["oom", "success"], (attempts, result.output)
     killed, passed = attempts

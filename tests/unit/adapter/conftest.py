@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from snakemake import cli
 
-from snakemake_executor_plugin_oomaware.engine import session
+from snakemake_executor_plugin_oomaware.adapter import session
 from tests.unit.adapter.stand_in import Run, fail
 
 

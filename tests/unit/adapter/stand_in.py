@@ -4,7 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from snakemake_executor_plugin_oomaware.adapter.job import JobView
+from snakemake_executor_plugin_oomaware.adapter.job_view import JobView
 from snakemake_executor_plugin_oomaware.adapter.resuming import Resumption
 from snakemake_executor_plugin_oomaware.adapter.workflow import WorkflowView
 from snakemake_executor_plugin_oomaware.jobstep.spool import Spool

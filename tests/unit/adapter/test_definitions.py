@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from snakemake_executor_plugin_oomaware.adapter.fingerprints import fingerprint
-from snakemake_executor_plugin_oomaware.model.request import Request
+from snakemake_executor_plugin_oomaware.adapter.definitions import fingerprint
+from snakemake_executor_plugin_oomaware.engine.adoption import is_same_job
+from snakemake_executor_plugin_oomaware.model.job import Request
 from snakemake_executor_plugin_oomaware.store.journal import JournalEntry
-from snakemake_executor_plugin_oomaware.tracking.adoption import is_same_job
 from tests.unit.adapter.stand_in import SAMPLES, touch
 
 

@@ -3,21 +3,15 @@
 from types import SimpleNamespace
 
 from snakemake_executor_plugin_oomaware import ExecutorSettings
-from snakemake_executor_plugin_oomaware.config import options
-from snakemake_executor_plugin_oomaware.engine.clusters import ClusterCache
-from snakemake_executor_plugin_oomaware.engine.earlier_runs import RunStart
+from snakemake_executor_plugin_oomaware.engine.adoption import RunStart
+from snakemake_executor_plugin_oomaware.engine.config import ClusterCache, read_config
 from snakemake_executor_plugin_oomaware.engine.engine import Engine
-from snakemake_executor_plugin_oomaware.engine.job import (
-    Failed,
-    JobState,
-    Succeeded,
-)
 from snakemake_executor_plugin_oomaware.engine.messages import Messages
 from snakemake_executor_plugin_oomaware.engine.run_files import RunFiles
+from snakemake_executor_plugin_oomaware.engine.states import Failed, JobState, Succeeded
 from snakemake_executor_plugin_oomaware.jobstep.spool import Ticket
 from snakemake_executor_plugin_oomaware.model.attempts import Cause, Identity
-from snakemake_executor_plugin_oomaware.model.job import Declared, JobSpec
-from snakemake_executor_plugin_oomaware.model.request import Request
+from snakemake_executor_plugin_oomaware.model.job import Declared, JobSpec, Request
 from snakemake_executor_plugin_oomaware.store.history import read_records
 
 _RETRIES = 2
@@ -47,7 +41,7 @@ class Controller:
         self._world, self._folder, self._wanted = world, folder, wanted
         world.note("run")
         settings = ExecutorSettings(**world.settings)
-        config = options.load(settings, {}, folder)
+        config = read_config(settings, {}, folder)
         self._said = []
         logger = SimpleNamespace(info=self._hear, warning=self._hear)
         messages = Messages(logger, quiet=True)

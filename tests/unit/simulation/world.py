@@ -8,7 +8,7 @@ from pathlib import Path
 
 from snakemake_executor_plugin_oomaware.jobstep.spool import EXIT_OOM, Pulse, Spool, Verdict
 from snakemake_executor_plugin_oomaware.model.attempts import SlurmStatus
-from snakemake_executor_plugin_oomaware.slurm.commands import CommandError
+from snakemake_executor_plugin_oomaware.slurm.client import CommandError
 from snakemake_executor_plugin_oomaware.slurm.sbatch import Accepted, Refusal, Trouble
 
 FAULTS_END_S = 400

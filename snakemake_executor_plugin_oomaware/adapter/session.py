@@ -1,0 +1,345 @@
+"""Between Snakemake and the engine: jobs go one way and events the other, on Snakemake's thread."""
+
+import queue
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from ..engine.adoption import RunStart
+from ..engine.config import ClusterCache, read_config
+from ..engine.engine import Engine
+from ..engine.messages import Messages, name_attempts
+from ..engine.poller import Threads
+from ..engine.run_files import RunFiles
+from ..engine.states import ActiveJob, Dropped, Failed, JobEvent, JobState, Submitted, Succeeded
+from ..errors import UsageError
+from ..jobstep import nfs
+from ..jobstep.spool import Ticket
+from ..reports.failures import closing_summary
+from ..settings import ExecutorSettings
+from ..sizing.plans import Plan
+from ..slurm.client import Commands, Slurm
+from ..store import runs
+from .job_view import JobView
+from .private import patch
+from .resuming import Resumption, ledger_of
+from .workflow import WorkflowView, check_before_submitting
+
+_SBATCH_GRACE_S = 20.0
+_SETTLE_S = 6.0
+_KILL_WAIT_S = 40.0
+_UNFINISHED = (JobState.READY, JobState.ATTEMPTING)
+
+
+class Host(Protocol):
+    """The executor, as the session sees it."""
+
+    workflow: Any
+    logger: Any
+
+    def printjob(self, job: Any) -> None: ...
+    def job_submitted(self, job: Any, slurm_id: str) -> None: ...
+    def job_succeeded(self, job: Any) -> None: ...
+    def job_failed(self, job: Any, message: str, slurm_id: str, log: str) -> None: ...
+    def crashed(self, error: Exception) -> None: ...
+
+
+@dataclass(frozen=True)
+class _Run:
+    """What exists only from the first job on, so that a run with nothing to do leaves no trace."""
+
+    files: RunFiles
+    engine: Engine
+
+
+class Session:
+    def __init__(self, host: Host, settings: ExecutorSettings, began: float, cwd: str) -> None:
+        self._host, self._began, self._cwd = host, began, cwd
+        self._workflow = workflow = WorkflowView(host.workflow, direct=settings.direct)
+        self._config = read_config(settings, workflow.limits, workflow.start_dir)
+        self._messages = Messages(host.logger, quiet=workflow.quiet)
+        self._commands = Commands(workflow.calls_per_second or 10.0)
+        self._clusters = ClusterCache(self._config, self._commands, self._messages.warn_once)
+        self._jobs: dict[Any, ActiveJob] = {}  # by Snakemake's job
+        self._views: dict[ActiveJob, JobView] = {}
+        self._unprinted: set[ActiveJob] = set()
+        self._run: _Run | None = None
+        self._idle_work: IdleWork | None = None
+        self._crashed = False
+        try:
+            self._resume()
+        except BaseException as error:
+            self.close(interrupted=isinstance(error, KeyboardInterrupt))
+            raise
+
+    def start(self, jobs: Sequence[Any]) -> None:
+        engine = (self._run or self._begin()).engine
+        if self._idle_work is None:
+            self._idle_work = IdleWork(self._host.workflow, self._step)
+            handle_sigterm_aside(self._host.workflow)
+        for theirs in jobs:
+            if job := self._jobs.get(theirs):
+                engine.retry(job)
+            else:
+                options, direct = self._config.sbatch_options, self._workflow.direct
+                view = JobView(theirs, self._clusters.complete, options, direct)
+                job = self._jobs[theirs] = engine.add(view.spec)
+                self._views[job] = view
+            self._unprinted.add(job)
+
+    def accepted(self, theirs: Any) -> None:
+        """Snakemake has found the job's outputs in order."""
+        if self._run and (job := self._jobs.pop(theirs, None)):
+            self._run.engine.accepted(job)
+            del self._views[job]
+
+    def rejected(self, theirs: Any) -> None:
+        """Snakemake is about to decide, by the job's `attempt`, whether to retry it."""
+        job = self._jobs.get(theirs)
+        if job is None or self._run is None:
+            return
+        if job.state is JobState.CHECKING:
+            self._run.engine.rejected(job)
+        if job.state is JobState.RETRYING and job.plan:
+            self._views[job].continue_at(job.plan.attempt - 1)
+        else:
+            self._views.pop(self._jobs.pop(theirs)).forbid_retry()
+
+    def close(self, *, interrupted: bool) -> None:
+        """Only Ctrl-C cancels jobs. After an error they go on, for the next run to adopt."""
+        run, self._run = self._run, None
+        if run is None:
+            return
+        # A second Ctrl-C must not leave half of the jobs running. Every wait in here is bounded.
+        with _on_ctrl_c(lambda: self._messages.warn_once("Still cancelling the jobs.")):
+            try:
+                busy = any(job.state is not JobState.RETRYING for job in self._jobs.values())
+                deadline = time.monotonic() + (0 if interrupted or busy else _SETTLE_S)
+                while run.engine.settle() and time.monotonic() < deadline:
+                    time.sleep(run.engine.pause)
+                    self._handle(run.engine.step())
+                self._commands.abort_queries(_SBATCH_GRACE_S)
+                self._handle(run.engine.stop(cancel=interrupted))
+                if interrupted:
+                    self._restore_updates()
+            finally:
+                self._note_progress(run, final=True)
+                run.files.close()
+        self._messages.summarise(self._config.settings)
+        if self._config.settings.efficiency_report and (
+            path := run.files.write_efficiency_report()
+        ):
+            self._messages.info(f"Efficiency report: {path}")
+        if summary := closing_summary(self._messages.failures, self._workflow.workdir):
+            self._host.logger.error(summary)
+
+    def _begin(self) -> _Run:
+        workflow, config, messages = self._workflow, self._config, self._messages
+        files = RunFiles(
+            runs.new_run_id(),
+            workflow.workdir,
+            workflow.start_dir,
+            config.settings,
+            messages.warn_once,
+            self._cwd,
+        )
+        messages.info(f"SLURM run ID: {files.run.run_id}")
+        slurm = Slurm(
+            self._commands,
+            str(workflow.start_dir),
+            workflow.companion(),
+            workflow.environment(),
+            config.sbatch_arguments,
+            "" if config.default_clusters else self._clusters.home.name,
+        )
+        threads = Threads(lambda: self._idle_work.wake() if self._idle_work else None)
+        engine = Engine(
+            *(config, files, self._clusters, slurm, threads, messages, time.time, self._ticket),
+            start=RunStart(self._began, workflow.reruns_incomplete, ledger_of(self._host.workflow)),
+            latency_wait=workflow.latency_wait,
+        )
+        self._run = _Run(files, engine)
+        return self._run
+
+    def _resume(self) -> None:
+        """Find out what earlier runs' jobs have done or are doing, and then what is left to do."""
+        workflow, state = self._workflow, runs.state_dir(self._workflow.workdir)
+        resumption, unmakeable = Resumption(self._host.workflow), set[str]()
+        if copies := runs.journals(state, copied=True):
+            entries = (entry for journal in copies for entry in journal.open_entries())
+            resumption.decide_again((), {path for entry in entries for path in entry.outputs})
+        journals = runs.journals(state)
+        keys = {key for each in journals for e in each.open_entries() for key in e.definitions}
+        matters = journals and (workflow.has_work() or not keys.isdisjoint(resumption.keys))
+        earlier = self._begin().engine.earlier if matters else None
+        if earlier:
+            while earlier.unsettled(resumption.keys):
+                self._wait_a_step()
+            resumption.distrust(earlier.ran_out)
+            unmakeable = resumption.decide_again(*earlier.sort_outputs(resumption.is_marked))
+        resumption.tidy_up(earlier.made if earlier else ())
+        if not workflow.has_jobs():
+            self.close(interrupted=False)  # Snakemake won't
+            return
+        if workflow.has_work():
+            check_before_submitting(
+                workflow, self._config, self._clusters, self._messages.warn_once
+            )
+        if earlier and (left := earlier.want(workflow.wanted_outputs())):
+            self._messages.info(f"An earlier run left SLURM job {name_attempts(left)} behind.")
+        while earlier and (writers := earlier.want(unmakeable)):
+            self._messages.warn_once(
+                f"Waiting for SLURM job {name_attempts(writers)} of an earlier run, which is "
+                "writing a file that this run needs."
+            )
+            self._wait_a_step()
+
+    def _wait_a_step(self) -> None:
+        assert self._run is not None
+        if self._run.files.is_cancelled:
+            raise UsageError("The run was ended by `oomaware cancel`.")
+        self._handle(self._run.engine.step())
+        time.sleep(self._run.engine.pause)
+
+    def _step(self) -> float:
+        """Ctrl-C takes effect between steps, when the engine knows of every job that is out."""
+        if self._run is None or self._crashed:
+            return 1.0
+        engine, presses = self._run.engine, []
+        try:
+            with _on_ctrl_c(lambda: presses.append(True)):
+                self._heed_stop(self._run)
+                self._handle(engine.step())
+                self._note_progress(self._run)
+        except Exception as error:
+            self._crashed = True
+            self._host.crashed(error)
+        if presses:
+            signal.raise_signal(signal.SIGINT)
+        return engine.pause
+
+    def _heed_stop(self, run: _Run) -> None:
+        """After `oomaware cancel` or SIGTERM, nothing more is submitted."""
+        workflow, cancelled = self._host.workflow, run.files.is_cancelled
+        if cancelled and not is_stopping(workflow):
+            stop_scheduling(workflow)
+        if is_stopping(workflow):
+            run.engine.drain(cancel=cancelled)
+
+    def _note_progress(self, run: _Run, *, final: bool = False) -> None:
+        done, total = self._workflow.progress()
+        failed, reasons = len(self._messages.failures), dict(self._messages.pending_reasons)
+        progress = runs.Progress(done, total, failed, reasons, time.time())
+        run.files.note_progress(progress, final=final)
+
+    def _restore_updates(self) -> None:
+        """After Ctrl-C, Snakemake does not. A job that is still dying is left to its companion."""
+        deadline = time.monotonic() + _KILL_WAIT_S
+        for job, view in self._views.items():
+            if job.spec.updates_in_place and job.attempt and job.state in _UNFINISHED:
+                while not (gone := job.attempt.is_gone()) and time.monotonic() < deadline:
+                    self._messages.warn_once("Waiting for jobs to end, to restore update() files.")
+                    time.sleep(0.2)
+                if gone:
+                    view.restore_updates()
+
+    def _ticket(self, job: ActiveJob, plan: Plan) -> Ticket:
+        ticket = self._workflow.ticket(self._views[job], plan.values_of, plan.request, job.done)
+        self._print(job)
+        return ticket
+
+    def _print(self, job: ActiveJob) -> None:
+        """Once for each hand-over, and late enough to show the size that the job gets."""
+        if job in self._unprinted:
+            self._unprinted.remove(job)
+            self._host.printjob(self._views[job].job)
+
+    def _handle(self, events: Iterable[JobEvent]) -> None:
+        for event in events:
+            view = self._views[event.job]
+            if isinstance(event, Dropped):
+                del self._jobs[view.job], self._views[event.job]
+                take_back(self._host.workflow, view.job)
+                continue
+            self._print(event.job)
+            match event:
+                case Submitted(_, slurm_id):
+                    self._host.job_submitted(view.job, slurm_id)
+                case Succeeded():
+                    view.renew_records()
+                    self._host.job_succeeded(view.job)
+                case Failed(job, message, slurm_id, log):
+                    view.renew_records()
+                    nfs.renew([*job.spec.outputs, *job.spec.logs])  # Snakemake removes what it sees
+                    if job.attempt is None:  # so any backup is an earlier run's
+                        view.recover_updates()
+                    self._host.job_failed(view.job, message, slurm_id, log)
+
+
+@contextmanager
+def _on_ctrl_c(react: Callable[[], None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGINT, lambda *_: react())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+class IdleWork:
+    """Stands in for the semaphore on which Snakemake's scheduler sleeps, and works meanwhile.
+
+    `step` returns the seconds until it is due again. So the engine needs no thread of its own.
+    """
+
+    def __init__(self, workflow: Any, step: Callable[[], float]) -> None:
+        self._step = step
+        self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()  # True: for the scheduler
+        patch(workflow.scheduler, _open_jobs=self)
+        self.release()  # in place of any that the semaphore still held
+
+    def acquire(self) -> None:
+        while True:
+            pause = self._step()
+            with suppress(queue.Empty):
+                if self._wakeups.get(timeout=pause):
+                    return
+
+    def release(self) -> None:
+        self._wakeups.put(True)
+
+    def wake(self) -> None:
+        """From any thread: take the next step now."""
+        self._wakeups.put(False)
+
+
+def handle_sigterm_aside(workflow: Any) -> None:
+    """Snakemake's handler takes the scheduler's lock, so on the scheduler's thread it can hang."""
+    handler = signal.getsignal(signal.SIGTERM)
+    if callable(handler) and getattr(handler, "__self__", None) is workflow.scheduler:
+        signal.signal(
+            signal.SIGTERM, lambda *args: threading.Thread(target=handler, args=args).start()
+        )
+
+
+def is_stopping(workflow: Any) -> bool:
+    """Whether Snakemake has been told to start no more jobs, as by SIGTERM."""
+    return bool(workflow.scheduler._user_kill)
+
+
+def stop_scheduling(workflow: Any) -> None:
+    workflow.scheduler.exit_gracefully()
+
+
+def take_back(workflow: Any, job: Any) -> None:
+    """Have a stopping Snakemake forget a job that never ran. A failure would remove its outputs."""
+    scheduler = workflow.scheduler
+    with scheduler._lock:
+        scheduler.running.discard(job)
+    scheduler._open_jobs.release()

@@ -1,7 +1,0 @@
-"""Lets `python -m snakemake_executor_plugin_oomaware.cli` stand in for `oomaware`."""
-
-import sys
-
-from . import main
-
-sys.exit(main())

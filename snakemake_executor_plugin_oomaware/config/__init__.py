@@ -1,1 +1,0 @@
-"""What the user wrote: settings, partition files and profiles, read and checked."""

@@ -1,0 +1,157 @@
+"""Which allocation an attempt goes into: a new one, or a pack that has room."""
+
+import os
+import re
+from dataclasses import replace
+from itertools import islice
+
+from ..jobstep.job_variables import can_hide_array
+from ..jobstep.spool import Ticket
+from ..model.job import JobSpec, OomOptions, Request
+from ..sizing.plans import Plan
+from ..slurm.sbatch import signal_batch_step, take
+from ..store.journal import JournalEntry
+from .config import ClusterCache, Config
+from .run_files import RunFiles
+from .states import ActiveJob, Allocation, Attempt, Pack
+from .tracker import Tracker
+
+_PACKS_TRIED = 8  # for each job, so that the cost does not grow with their number
+_OWN_JOB_ID = re.compile(r"\b(scancel|scontrol +(?!show)).*SLURM_JOB_?ID")
+
+_LEAST_S = 0.5
+# These are about the SLURM job as a whole, and would not reach each job in a pack.
+_PER_ALLOCATION = ("--mail", "--signal", "--time-min", "--deadline")
+
+
+class Launcher:
+    def __init__(
+        self, config: Config, files: RunFiles, clusters: ClusterCache, tracker: Tracker
+    ) -> None:
+        self._config, self._files, self._clusters = config, files, clusters
+        self._tracker = tracker
+        # By rule and request, the packs that may have room. They take turns.
+        self._packs: dict[tuple[str, Request], dict[Allocation, None]] = {}
+
+    def entry(self, job: JobSpec, plan: Plan) -> JournalEntry:
+        request = plan.request
+        if not (self._uses_srun(plan) or request.mpi):
+            request = replace(request, extra=signal_batch_step(request.extra))
+        if job.updates_in_place:
+            request = replace(request, extra=(*request.extra, "--no-requeue"))
+        return JournalEntry(
+            token="",
+            job=job.identity,
+            attempt=plan.attempt,
+            request=request,
+            asked_mb=plan.declared.request.node_mem_mb,
+            reason=plan.reason,
+            sizing=plan.sizing,
+            launch=job.launch,
+            launch_reason=job.launch_reason,
+            definitions=job.definitions,
+            newest_input=max(job.inputs.values(), default=0.0),
+            outputs=job.outputs,
+            rule_logs=job.logs,
+            ignore_oom=plan.declared.oom.ignore,
+            log_dir=self._files.logs.folder(job.identity, job.group),
+        )
+
+    def launch(self, job: ActiveJob, plan: Plan, ticket: Ticket, usual_s: float | None) -> Attempt:
+        """`usual_s` is how long history says that it will run."""
+        entry = self.entry(job.spec, plan)
+        ticket = ticket._replace(
+            use_srun=self._uses_srun(plan),
+            ignore_oom=entry.ignore_oom,
+            log_dir=entry.log_dir,
+            runtime=plan.request.runtime,
+            acts_on_own_job=_acts_on_own_job(job.spec),
+        )
+        arrayable = self._may_be_in_array(job.spec, entry.request)
+        if packing := self._packing(job, plan, usual_s, entry.request):
+            request, seconds = packing
+            ticket = ticket._replace(expected_s=seconds)
+            if attempt := self._join_a_pack(job, request, entry, ticket):
+                return attempt
+            allocation = Allocation(self._files.journal, request, arrayable=arrayable, pack=Pack())
+            self._packs.setdefault((entry.job.rule, request), {})[allocation] = None
+        else:
+            allocation = Allocation(self._files.journal, entry.request, arrayable=arrayable)
+        proven = job.proven or plan.declared.request
+        if _size(proven) != _size(allocation.request):
+            allocation.proven = proven
+        attempt = allocation.add(entry, ticket)
+        self._tracker.submit(allocation)
+        return attempt
+
+    def left(self, attempt: Attempt) -> None:
+        """Its pack, if it had one, has room again."""
+        allocation = attempt.allocation
+        if allocation.pack and allocation.pack.open:
+            self._packs[attempt.entry.job.rule, allocation.request][allocation] = None
+
+    def _may_be_in_array(self, job: JobSpec, request: Request) -> bool:
+        """Not a job that asks for mail: SLURM would send one for the array, or for its spare."""
+        mail, _ = take(request.extra, "--mail-type")
+        if job.group or (mail or "NONE").upper() != "NONE":
+            return False
+        return self._config.allows_array(job.identity.rule) and can_hide_array(os.environ)
+
+    def _packing(
+        self, job: ActiveJob, plan: Plan, usual_s: float | None, request: Request
+    ) -> tuple[Request, float] | None:
+        """The request of a pack for the job, and the seconds to book in it."""
+        minutes = self._config.pack_minutes
+        if not minutes or job.alone or _acts_on_own_job(job.spec):
+            return None
+        longest = self._clusters.placer(request).place(replace(request, runtime=minutes), request)
+        if longest.request.partition == request.partition:
+            minutes = min(minutes, longest.request.runtime or minutes)
+        else:  # a pack is no reason to go to another partition
+            minutes = min(minutes, request.runtime or 0)
+        seconds = time_in_pack(job.spec, plan.declared.oom, request, usual_s, minutes)
+        if seconds is None:
+            return None
+        return replace(request, runtime=minutes, extra=(*request.extra, "--no-requeue")), seconds
+
+    def _join_a_pack(
+        self, job: ActiveJob, request: Request, entry: JournalEntry, ticket: Ticket
+    ) -> Attempt | None:
+        packs = self._packs.get((entry.job.rule, request), {})
+        for allocation in list(islice(packs, _PACKS_TRIED)):
+            if allocation in job.ran_in:
+                continue
+            del packs[allocation]
+            if attempt := self._tracker.join(allocation, entry, ticket):
+                packs[allocation] = None
+                return attempt
+        return None
+
+    def _uses_srun(self, plan: Plan) -> bool:
+        """srun fails a step in which the kernel killed anything, even if the rule does not mind."""
+        return not (self._config.settings.no_srun or plan.request.mpi or plan.declared.oom.ignore)
+
+
+def _acts_on_own_job(job: JobSpec) -> bool:
+    return any(map(_OWN_JOB_ID.search, job.commands))
+
+
+def _size(request: Request) -> tuple[int | None, int | None]:
+    return request.node_mem_mb, request.runtime
+
+
+def time_in_pack(
+    job: JobSpec, oom: OomOptions, request: Request, usual_s: float | None, pack_minutes: int
+) -> float | None:
+    """The seconds to book for the job in a pack of this length; None if it is to run alone.
+
+    A job is short by its history, `usual_s`, or else by its time limit. Two must fit.
+    """
+    has_siblings = bool(job.identity.wildcards) and not job.group
+    plain = not (request.mpi or request.may_span_nodes or job.updates_in_place)
+    if not (oom.pack and has_siblings and plain):
+        return None
+    if any(word.startswith(_PER_ALLOCATION) for word in request.extra):
+        return None
+    seconds = 60.0 * (request.runtime or pack_minutes) if usual_s is None else usual_s
+    return max(seconds, _LEAST_S) if 2 * seconds <= 60 * pack_minutes else None

@@ -1,0 +1,340 @@
+"""The queue in front of sbatch: alike jobs go as one array, and refusals are waited out.
+
+SLURM gives the id of a whole array to the task that starts last. A rule in that task would hit
+all the others with `scancel $SLURM_JOB_ID`. So each array ends in a spare task that does nothing.
+"""
+
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
+
+from ..jobstep.spool import Ticket
+from ..model.attempts import Identity
+from ..model.job import Request
+from ..slurm.client import Slurm
+from ..slurm.sbatch import Accepted, JobName, Refusal, Submission, Trouble, job_comment
+from ..store.journal import Journal
+from .poller import Background, Backoff
+from .states import Allocation, Attempt, ClusterLimits, Notice, SlurmJob
+
+_IDLE_TRIES = 4  # after a refusal that we don't understand, while SLURM has no job of ours
+_SMALLEST_ARRAY = 3  # an array costs two calls: sbatch, and scancel for its spare task
+
+_LOOK_EVERY_S = 1.0
+
+
+class Answered(NamedTuple):
+    """The submitter is done with an allocation: SLURM has it or may have it, unless refused."""
+
+    allocation: Allocation
+    refusal: str = ""
+
+
+class _Kind(NamedTuple):
+    """What the tasks of an array have in common."""
+
+    rule: str
+    name: str
+    request: Request
+    arrayable: bool
+
+
+@dataclass(slots=True)
+class _Queue:
+    """Allocations that could share an array."""
+
+    waiting: dict[Allocation, None] = field(default_factory=dict)
+    portion: int | None = None  # how many to offer at once, after a refusal
+    array_refused: bool = False  # and nothing was accepted since
+    limited: bool = False  # even a single job was refused, so arrays as such are not the trouble
+    idle_tries: Backoff = field(default_factory=lambda: Backoff(first_s=1, longest_s=30))
+
+
+@dataclass(slots=True)
+class _ArrayCap:
+    """The largest array that the site takes, where that is less than it says.
+
+    One refusal may be chance, and sets no cap. Each further one sets it for twice as long.
+    """
+
+    jobs: int = 0
+    refusals: Backoff = field(default_factory=lambda: Backoff(first_s=60, longest_s=3600))
+
+    def at(self, now: float) -> int | None:
+        return self.jobs if self.refusals.failures > 1 and now < self.refusals.until else None
+
+    def refused_above(self, jobs: int, now: float) -> None:
+        self.jobs = jobs
+        self.refusals.failed(now)
+
+    def accepted(self, jobs: int) -> None:
+        if jobs > max(self.jobs, 1):
+            self.refusals.reset()
+
+
+class Submitter:
+    def __init__(
+        self,
+        slurm: Slurm,
+        background: Background,
+        journal: Journal,
+        limits: ClusterLimits,
+        job_name: JobName,
+    ) -> None:
+        self._slurm, self._background, self._journal = slurm, background, journal
+        self._limits, self._job_name = limits, job_name
+        self._queues: dict[_Kind, _Queue] = {}
+        self._call: tuple[Future[Accepted | Refusal], _Kind, list[Allocation]] | None = None
+        self._serial = itertools.count(1)
+        self._backoff = Backoff(first_s=1, longest_s=30)
+        self._busy = False  # the last refusal had nothing to do with the jobs
+        self._array_cap = _ArrayCap()
+
+    def add(self, allocation: Allocation) -> None:
+        self._queues.setdefault(self._kind(allocation), _Queue()).waiting[allocation] = None
+
+    def is_waiting(self, allocation: Allocation) -> bool:
+        """False once its sbatch is under way."""
+        queue = self._queues.get(self._kind(allocation)) if allocation.attempts else None
+        return queue is not None and allocation in queue.waiting
+
+    def remove(self, allocation: Allocation) -> None:
+        del self._queues[self._kind(allocation)].waiting[allocation]
+
+    def issue_in_pack(self, attempt: Attempt, now: float) -> None:
+        """Add an attempt to a pack that SLURM has already. Raises OSError."""
+        allocation = attempt.allocation
+        self._label(attempt, now)
+        self._journal.opened([attempt.entry])  # first, as the pack may claim it at once
+        self._write_ticket(attempt)
+        allocation.spool.add_to_pack(allocation.token, [attempt.entry.token])
+
+    def job_ended(self, now: float) -> None:
+        """A submit limit may now let another job in."""
+        if not self._busy:
+            self._backoff.until = min(self._backoff.until, now + 1)
+
+    def step(self, now: float, *, idle: bool) -> Iterator[Answered | Notice]:
+        """`idle`: SLURM has no job of ours, whose end could lift a limit."""
+        if self._call and self._call[0].done():
+            yield from self.collect(now, idle=idle)
+        while self._call is None and (kind := self._next_kind(now)):
+            if (queue := self._queues[kind]).waiting:
+                yield from self._offer(kind, queue, now)
+            else:
+                del self._queues[kind]
+
+    def collect(self, now: float, *, idle: bool) -> Iterator[Answered | Notice]:
+        """Take sbatch's answer, and wait for it if need be."""
+        if self._call is None:
+            return
+        (call, kind, batch), self._call = self._call, None
+        reply, queue = call.result(), self._queues[kind]
+        if isinstance(reply, Accepted):
+            self._accepted(queue, batch, reply, now)
+            yield from map(Answered, batch)
+        elif reply.trouble is Trouble.UNCERTAIN:
+            for allocation in batch if reply.exited_with_0 else ():
+                allocation.said_instead_of_id = reply.words
+            yield from map(Answered, batch)
+            yield Notice(
+                f"sbatch gave no clear answer ({reply.words}). "
+                "Such jobs are looked for in the queue before they are submitted again."
+            )
+        else:
+            withdrawn = dict.fromkeys(filter(self._withdraw, batch))
+            yield from (Answered(running) for running in batch if running not in withdrawn)
+            queue.waiting = withdrawn | queue.waiting
+            yield from self._refused(kind, len(batch), reply, now, idle)
+
+    def _next_kind(self, now: float) -> _Kind | None:
+        """One kind's refusals don't hold up another that has yet to be tried."""
+        paused = now < self._backoff.until
+        due = (
+            kind
+            for kind, queue in self._queues.items()
+            if not (paused and queue.limited) and now >= queue.idle_tries.until
+        )
+        return None if paused and self._busy else next(due, None)
+
+    def _offer(self, kind: _Kind, queue: _Queue, now: float) -> Iterator[Answered]:
+        beside_spare = self._limits.array_limit(kind.request) - 1
+        limits = (len(queue.waiting), beside_spare, self._array_cap.at(now), queue.portion)
+        size = min(each for each in limits if each is not None)
+        array = kind.arrayable and size >= _SMALLEST_ARRAY
+        batch = list(itertools.islice(queue.waiting, size if array else 1))
+        submission, failed = self._prepare(batch, now), []
+        self._journal.keep_whole()
+        for allocation in batch:
+            try:
+                self._write_tickets(allocation)
+            except OSError as error:
+                failed.append(Answered(allocation, f"its files can't be written: {error}"))
+                del queue.waiting[allocation]
+        if failed:  # the others stay queued, for an array without gaps
+            for allocation in batch:
+                self._withdraw(allocation)
+            yield from failed
+            return
+        for allocation in batch:
+            del queue.waiting[allocation]
+        self._journal.opened([a.entry for allocation in batch for a in allocation.attempts])
+        submit = partial(
+            _submit, self._slurm, submission, self._journal.spool.folder, batch[0].proven
+        )
+        self._call = (self._background.start(submit), kind, batch)
+
+    def _accepted(
+        self, queue: _Queue, batch: list[Allocation], reply: Accepted, now: float
+    ) -> None:
+        for allocation in batch:
+            task = "" if allocation.job.task is None else f"_{allocation.job.task}"
+            allocation.identify(reply.slurm_id + task, reply.cluster)
+        self._journal.identified([a.entry for allocation in batch for a in allocation.attempts])
+        if queue.limited or self._busy:
+            self._backoff.reset()
+        self._busy = False
+        queue.idle_tries.reset()
+        self._array_cap.accepted(len(batch))
+        if queue.limited:
+            queue.portion = max(queue.portion or 0, 2 * len(batch), _SMALLEST_ARRAY)
+        elif queue.array_refused:  # the jobs are fine, so it was the larger array that was not
+            self._array_cap.refused_above(len(batch), now)
+            queue.portion = None
+        queue.array_refused = False
+
+    def _refused(
+        self, kind: _Kind, size: int, refusal: Refusal, now: float, idle: bool
+    ) -> Iterator[Answered | Notice]:
+        queue, trouble = self._queues[kind], refusal.trouble
+        self._busy = trouble is Trouble.TRANSIENT
+        queue.limited |= trouble is Trouble.TOO_MANY or (size == 1 and not self._busy)
+        if size > 1 and not self._busy:
+            queue.portion = 1 if trouble is Trouble.PERMANENT else size // 2
+            queue.array_refused = True
+            return
+        del self._queues[kind]
+        counts = idle and trouble is Trouble.UNKNOWN
+        out_of_tries = counts and queue.idle_tries.failures >= _IDLE_TRIES
+        if out_of_tries or trouble in (Trouble.PERMANENT, Trouble.BAD_ARRAY):
+            yield from (Answered(allocation, refusal.words) for allocation in queue.waiting)
+            return
+        self._queues[kind] = queue  # at the back, as a limit may be one partition's alone
+        (queue.idle_tries if counts else self._backoff).failed(now)
+        yield Notice(f"Waiting to submit more jobs, as sbatch says: {refusal.words}")
+
+    def _write_tickets(self, allocation: Allocation) -> None:
+        spool = self._journal.spool
+        for attempt in allocation.attempts:
+            self._write_ticket(attempt)
+        if allocation.pack and (first := allocation.attempts[0].ticket):
+            spool.add_to_pack(allocation.token, [a.entry.token for a in allocation.attempts])
+            own = Ticket([], first.workdir, {}, first.mem_mb, first.mem_per, first.use_srun)
+            log_dir, minutes = os.path.dirname(first.log_dir), allocation.request.runtime
+            spool.issue(allocation.token, own._replace(pack=True, log_dir=log_dir, runtime=minutes))
+
+    def _write_ticket(self, attempt: Attempt) -> None:
+        assert attempt.ticket is not None
+        os.makedirs(attempt.entry.log_dir, exist_ok=True)
+        self._journal.spool.issue(attempt.entry.token, attempt.ticket)
+
+    def _withdraw(self, allocation: Allocation) -> bool:
+        """False if it runs in spite of a refusal."""
+        spool, tokens = self._journal.spool, [a.entry.token for a in allocation.attempts]
+        if not spool.withdraw(allocation.token):
+            return False
+        for token in tokens:
+            self._journal.closed(token)
+        for token in {allocation.token, *tokens}:
+            spool.discard(token, "", 0)
+        return True
+
+    def _prepare(self, batch: list[Allocation], now: float) -> Submission:
+        """Tokens and name are new at each try, so no leftover of an earlier one can be taken."""
+        request, first = batch[0].request, batch[0].attempts[0].entry
+        array, tokens = len(batch) > 1, [str(next(self._serial)) for _ in batch]
+        last = next(self._serial) if array else tokens[0]  # see `Allocation.spare`
+        name = f"{self._kind(batch[0]).name}.{self._journal.run_id[-6:]}.{last}"
+        shared = array or batch[0].pack is not None
+        log = os.path.dirname(first.log_dir) if shared and first.job.wildcards else first.log_dir
+        if staged := array or "\\" in log:  # one backslash turns off sbatch's %j and %a
+            log = f"{log}/.{name}"
+        for index, (allocation, token) in enumerate(zip(batch, tokens, strict=True)):
+            job = SlurmJob(name, index if array else None, cluster=request.clusters, submitted=now)
+            allocation.token, allocation.job = token, job
+            allocation.staged_log = f"{log}.{index}" if staged else ""
+            for attempt in allocation.attempts:
+                self._label(attempt, now)
+        about = job_comment(Identity(first.job.rule) if shared else first.job)
+        about = re.sub(r"[^\w.,+=@ -]", "_", about)[:200]
+        return Submission(name, request, tokens, log, staged, about, self._limits.exclude(request))
+
+    def _label(self, attempt: Attempt, now: float) -> None:
+        """Put into its entry how a later run can find it."""
+        allocation, job = attempt.allocation, attempt.allocation.job
+        attempt.entry = replace(
+            attempt.entry,
+            token=str(next(self._serial)) if allocation.pack else allocation.token,
+            pack=allocation.token if allocation.pack else "",
+            name=job.name,
+            task=job.task,
+            slurm_id=job.slurm_id,
+            cluster=job.cluster,
+            submitted=now,
+            staged_log=allocation.staged_log,
+        )
+
+    def _kind(self, allocation: Allocation) -> _Kind:
+        entry = allocation.attempts[0].entry
+        arrayable = allocation.arrayable and "\\" not in entry.log_dir
+        name = self._job_name.of(Identity(entry.job.rule) if allocation.pack else entry.job)
+        return _Kind(entry.job.rule, name, allocation.request, arrayable)
+
+
+def _submit(
+    slurm: Slurm, submission: Submission, spool: str, proven: Request | None
+) -> Accepted | Refusal:
+    """A refusal in unknown words is about the request, if the site would take another now."""
+    reply = slurm.submit(submission, spool)
+    unclear = isinstance(reply, Refusal) and reply.trouble is Trouble.UNKNOWN
+    if unclear and proven and len(submission.tokens) == 1 and not slurm.test_only(proven):
+        again = slurm.test_only(submission.request)
+        if again and again.trouble in (Trouble.UNKNOWN, Trouble.PERMANENT):
+            return replace(again, trouble=Trouble.PERMANENT)
+    return reply
+
+
+class Spares:
+    def __init__(self) -> None:
+        self._arrays: dict[tuple[Journal, str], list[Allocation]] = {}  # by run and job name
+        self._next_look = 0.0
+
+    def watch(self, task: Allocation) -> None:
+        if task.job.task is not None:
+            self._arrays.setdefault((task.journal, task.job.name), []).append(task)
+
+    def hasten(self) -> None:
+        """Look at the next chance, so that a spare can share the scancel of its array's tasks."""
+        self._next_look = 0.0
+
+    def unneeded(self, now: float) -> Iterator[SlurmJob]:
+        """Yield each spare once, when no task of its array waits any more."""
+        if now < self._next_look:
+            return
+        self._next_look = now + _LOOK_EVERY_S
+        journals = {journal for journal, _ in self._arrays}
+        waiting = {journal: journal.spool.unclaimed() for journal in journals}
+        for (journal, name), tasks in list(self._arrays.items()):
+            if any(task.token in waiting[journal] for task in tasks):
+                continue
+            # An earlier run's id may be another job's by now, unless SLURM has confirmed it.
+            known = (task for task in tasks if task.was_alive or not task.job.inherited)
+            if spare := next(filter(None, map(Allocation.spare, known)), None):
+                yield spare
+            if spare or not any(task.attempts for task in tasks):
+                del self._arrays[journal, name]

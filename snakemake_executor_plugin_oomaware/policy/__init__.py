@@ -1,1 +1,0 @@
-"""Pure decisions: evidence to cause, cause to next request, history to first request."""

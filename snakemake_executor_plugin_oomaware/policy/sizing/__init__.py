@@ -1,1 +1,0 @@
-"""How much memory and time each attempt asks for."""

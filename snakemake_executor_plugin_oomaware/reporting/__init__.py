@@ -1,1 +1,0 @@
-"""Turn recorded attempts into summaries, files and advice."""

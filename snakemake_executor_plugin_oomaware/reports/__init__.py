@@ -1,0 +1,1 @@
+"""Summaries, files and pages that are made of recorded attempts."""

@@ -1,0 +1,183 @@
+"""What a set of attempts ran into and what it cost, and which setting would have saved time."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ..model.attempts import AttemptRecord, Cause, by_rule, gb_hours, jobs_of, was_refused
+from ..model.text import MISSING, duration, figure, percent, span
+
+_LARGE_SHARE = 1 / 3
+_FEWEST_JOBS = 5
+_SHORT_S = 600.0
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """Totals over a set of attempts, named as in `report --json` and docs/formats.md."""
+
+    jobs: int
+    succeeded: int
+    attempts: int
+    kills: int
+    timeouts: int
+    other_failures: int
+    min_mem_mb: int | None
+    max_mem_mb: int | None
+    median_peak_mb: float | None
+    max_peak_mb: float | None
+    gb_hours_granted: float
+    gb_hours_used: float
+    gb_hours_lost: float
+    cpu_efficiency: float | None
+    tool_errors: int
+    max_threads: int | None
+    max_cpus: int | None
+    mean_cpus_used: float | None
+    cpu_hours_granted: float
+    cpu_hours_used: float
+    max_wall_s: float | None
+    min_runtime_min: int | None
+    max_runtime_min: int | None
+    max_time_fraction: float | None
+    median_queue_s: float | None
+    max_queue_s: float | None
+
+
+def cpu_efficiency(records: Iterable[AttemptRecord]) -> float | None:
+    """CPU time used, as a fraction of the CPU time held, over the attempts that measured both."""
+    used = held = 0.0
+    for record in records:
+        if record.cpu_s is not None and record.wall_s:
+            used += record.cpu_s
+            held += record.wall_s * record.cpus
+    return used / held if held else None
+
+
+def summarize(records: Sequence[AttemptRecord]) -> Summary:
+    ends = Counter(record.outcome for record in records)
+    successes = [record for record in records if record.outcome is Cause.SUCCESS]
+    accepted = [record for record in records if not was_refused(record)]
+    grants = [record.mem_mb for record in accepted if record.mem_mb]
+    limits = [record.runtime for record in accepted if record.runtime]
+    waits = [record.queue_s for record in accepted if record.queue_s is not None]
+    timed = [record for record in successes if record.wall_s]
+    busy = [record for record in timed if record.cpu_s is not None]
+    # A benchmark file has no allocation behind it.
+    allocated = [record for record in accepted if record.imported != "benchmarks"]
+    peaks = [record.peak_mb for record in successes if record.peak_mb is not None]
+    return Summary(
+        jobs=len(jobs_of(records)),
+        succeeded=len(successes),
+        attempts=len(records),
+        kills=ends[Cause.OOM],
+        timeouts=ends[Cause.TIMEOUT],
+        other_failures=len(records) - len(successes) - ends[Cause.OOM] - ends[Cause.TIMEOUT],
+        min_mem_mb=min(grants, default=None),
+        max_mem_mb=max(grants, default=None),
+        median_peak_mb=statistics.median(peaks) if peaks else None,
+        max_peak_mb=max(peaks, default=None),
+        gb_hours_granted=sum(gb_hours(r, r.mem_mb) for r in records),
+        gb_hours_used=sum(gb_hours(r, r.peak_mb) for r in successes),
+        gb_hours_lost=sum(gb_hours(r, r.mem_mb) for r in records if r.outcome is Cause.OOM),
+        cpu_efficiency=cpu_efficiency(successes),
+        tool_errors=sum(r.by_tool for r in records if r.outcome is Cause.OOM),
+        max_threads=max((r.threads for r in accepted if r.threads), default=None),
+        max_cpus=max((r.cpus for r in allocated), default=None),
+        mean_cpus_used=(
+            sum(r.cpu_s or 0 for r in busy) / sum(r.wall_s or 0 for r in busy) if busy else None
+        ),
+        cpu_hours_granted=sum(r.cpus * r.nodes * (r.wall_s or 0) for r in allocated) / 3600,
+        cpu_hours_used=sum(r.nodes * (r.cpu_s or 0) for r in allocated) / 3600,
+        max_wall_s=max((r.wall_s or 0 for r in timed), default=None),
+        min_runtime_min=min(limits, default=None),
+        max_runtime_min=max(limits, default=None),
+        max_time_fraction=max(
+            ((r.wall_s or 0) / 60 / r.runtime for r in timed if r.runtime), default=None
+        ),
+        median_queue_s=statistics.median(waits) if waits else None,
+        max_queue_s=max(waits, default=None),
+    )
+
+
+def summarize_rules(records: Iterable[AttemptRecord]) -> dict[str, Summary]:
+    """A summary for each rule, the costliest first."""
+    summaries = {rule: summarize(its) for rule, its in by_rule(records).items()}
+    return dict(sorted(summaries.items(), key=lambda item: (-item[1].gb_hours_granted, item[0])))
+
+
+def memory_row(summary: Summary) -> dict[str, str]:
+    """The memory columns of the report's table, by their two-line headings."""
+    return {
+        "\njobs": str(summary.jobs),
+        "\ndone": str(summary.succeeded),
+        "out of\nmemory": str(summary.kills),
+        "out of\ntime": str(summary.timeouts),
+        "other\nfails": str(summary.other_failures),
+        "granted\nMB": span(summary.min_mem_mb, summary.max_mem_mb),
+        "max peak\nMB": span(summary.max_peak_mb, summary.max_peak_mb),
+        "GB-h\ngranted": figure(summary.gb_hours_granted),
+        "GB-h\nused": figure(summary.gb_hours_used),
+        "GB-h\nlost": figure(summary.gb_hours_lost),
+    }
+
+
+def time_row(summary: Summary) -> dict[str, str]:
+    """The CPU and time columns of the report's table, by their two-line headings."""
+    return {
+        "\nthreads": str(summary.max_threads or MISSING),
+        "CPUs\ngranted": str(summary.max_cpus or MISSING),
+        "CPUs\nused": figure(summary.mean_cpus_used),
+        "CPU\neff.": percent(summary.cpu_efficiency),
+        "CPU-h\ngranted": figure(summary.cpu_hours_granted),
+        "CPU-h\nused": figure(summary.cpu_hours_used),
+        "max\ntime": duration(summary.max_wall_s),
+        "limit,\nminutes": span(summary.min_runtime_min, summary.max_runtime_min),
+        "max of\nlimit": percent(summary.max_time_fraction),
+        "median\nwait": duration(summary.median_queue_s),
+        "max\nwait": duration(summary.max_queue_s),
+    }
+
+
+TABLES = {"Memory": memory_row, "CPUs, time and queue wait": time_row}
+
+
+@dataclass(slots=True)
+class Overhead:
+    """The time that successful jobs spent starting and queueing, where a setting could cut it."""
+
+    wall_s: float = 0.0
+    queue_s: float = 0.0
+    shell_jobs: int = 0
+    shell_startup_s: float = 0.0
+    short_jobs: Counter[str] = field(default_factory=Counter)  # by rule
+    short_queue_s: Counter[str] = field(default_factory=Counter)
+
+    def add(self, record: AttemptRecord, *, could_be_direct: bool) -> None:
+        wall_s, queue_s, rule = record.wall_s or 0.0, record.queue_s or 0.0, record.job.rule
+        self.wall_s += wall_s
+        self.queue_s += queue_s
+        if "+" in rule:  # a group
+            return
+        if could_be_direct:
+            self.shell_jobs += 1
+            self.shell_startup_s += record.startup_s or 0.0
+        if wall_s < _SHORT_S:
+            self.short_jobs[rule] += 1
+            self.short_queue_s[rule] += round(queue_s)
+
+    def advice(self, *, direct: bool, packed: bool) -> Iterator[str]:
+        starting = self.shell_startup_s / (self.wall_s or 1)
+        if not direct and self.shell_jobs >= _FEWEST_JOBS and starting >= _LARGE_SHARE:
+            yield (
+                f"Starting Snakemake took {percent(starting)} of the jobs' time. "
+                "--oomaware-direct runs shell: jobs without it."
+            )
+        many = (rule for rule, jobs in self.short_jobs.items() if jobs >= _FEWEST_JOBS)
+        waiting = sum(self.short_queue_s[rule] for rule in many) / (self.queue_s + self.wall_s or 1)
+        if not packed and waiting >= _LARGE_SHARE:
+            yield (
+                f"Short jobs' waits in the queue took {percent(waiting)} of the jobs' time. "
+                "--oomaware-pack 30m lets them share SLURM jobs."
+            )

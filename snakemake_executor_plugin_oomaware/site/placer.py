@@ -1,0 +1,495 @@
+"""Fitting a request to the cluster: its partition, its form of memory, and nodes to avoid."""
+
+import functools
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from ..errors import UsageError
+from ..model.cluster import Cluster, NodeKind, Partition
+from ..model.job import MemoryForm, Request
+from ..slurm.sbatch import take
+from .limits import (
+    PartitionLimits,
+    Source,
+    asks_for,
+    capable_nodes,
+    cpu_step,
+    limits_in,
+    mb_per_cpu,
+    node_memory,
+    whole_nodes,
+)
+from .partition_file import PartitionFile, PartitionSpec
+
+_MOST_SUGGESTED = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    request: Request
+    note: str = ""  # for the log: why the request moved or was held to a limit
+    obstacle: str = ""  # why we expect that it can't run; SLURM has the last word
+
+
+class _Origin(Enum):
+    """Why a partition is open to a job, in order of preference."""
+
+    FILE = auto()
+    HOME = auto()  # the job's own choice, or the site's default
+    FALLBACK = auto()
+    SITE_PLUGIN = auto()  # the site may pick the partition or QOS of a job that names none
+
+
+@dataclass(frozen=True, slots=True)
+class _Option:
+    name: str
+    origin: _Origin
+    limits: PartitionLimits
+
+
+class Placer:
+    """Our reading of one cluster's limits. It gives way to what SLURM accepts and refuses."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        fallbacks: Sequence[str] = (),
+        file: PartitionFile | None = None,
+        *,
+        memory_as: MemoryForm | None = None,
+        ignore_limits: bool = False,
+    ) -> None:
+        self._cluster, self._fallbacks, self._file = cluster, tuple(fallbacks), file
+        self._memory_as, self._ignore_limits = memory_as, ignore_limits
+        self._plugin_may_help = cluster.may_reroute
+        self._disproved: dict[str, set[Source]] = {}  # by partition
+        self._cached_place = functools.lru_cache(maxsize=4096)(self._place_in_form)
+
+    @property
+    def may_reroute(self) -> bool:
+        return self._cluster.may_reroute
+
+    def shaped(self, request: Request) -> Request:
+        """A request as written, with its memory in the site's form."""
+        request = replace(request, mem_as=self._memory_as)
+        return in_form(request, self._partitions(request))
+
+    def expected_mb(self, request: Request) -> int | None:
+        """The memory per node that a placed request gets, also if it asks for none."""
+        return request.node_mem_mb or default_mb(request, self._partitions(request))
+
+    def place(self, request: Request, previous: Request | None = None) -> Placement:
+        """With `previous`, a request that fits nowhere is lowered, but never below that."""
+        return self._cached_place(request, previous)
+
+    def accepted(self, request: Request) -> None:
+        """Note that a job with this request has started, and ignore the limits that it breaks."""
+        limits = {name: self._limits(name, request) for name in self._home(request)}
+        if not any(each.holds(request) for each in limits.values()):
+            for name, each in limits.items():
+                sources = {limit.source for some in each.broken(request) for limit in some}
+                self._disproved.setdefault(name, set()).update(sources)
+            self._cached_place.cache_clear()
+
+    def refused(self, request: Request) -> bool:
+        """SLURM refused the request. True if the limits explain that; growth then keeps to them."""
+        limits = [self._limits(name, request) for name in self._home(request)]
+        explained = bool(limits) and not any(each.holds(request) for each in limits)
+        if explained:
+            self._plugin_may_help = False
+            self._cached_place.cache_clear()
+        return explained
+
+    def doubt(self, request: Request) -> str:
+        """Why we would expect SLURM to refuse this request, or "" if we see no reason."""
+        if unknown := self.unknown_partition(request):
+            return unknown
+        options = list(self._options(request, growing=False))
+        home = [option for option in options if option.origin is _Origin.HOME]
+        fits = any(option.limits.holds(request) for option in home)
+        return "" if fits else self._blocked(request, options).obstacle
+
+    def unknown_partition(self, request: Request) -> str:
+        """A warning if the request names a partition that SLURM does not list, or no text."""
+        return (
+            ""
+            if self._file_chooses(request)
+            else self._unlisted_note(_split_names(request.partition))
+        )
+
+    def check_fallbacks(self) -> None:
+        """Raise UsageError for an unknown fallback partition, unless a site plugin may know it."""
+        if not self._cluster.may_reroute and (text := self._unlisted_note(self._fallbacks)):
+            raise UsageError(f"--oomaware-fallback-partitions: {text}.")
+
+    def avoidable(self, request: Request, nodes: Collection[str]) -> tuple[str, ...]:
+        """Those of `nodes` that the placed request can do without; earlier ones go first."""
+        return dispensable(self._cluster, self._home(request), request, nodes)
+
+    # Placing a request.
+
+    def _place_in_form(self, request: Request, previous: Request | None) -> Placement:
+        """Choose the partition first, since the way to write the memory depends on it."""
+        if request.mem_as in ("cpus", "none"):
+            return self._place_without_memory_flag(request, previous)
+        placement = self._place(request, previous)
+        return replace(placement, request=self._recount_cpus(request, placement.request, previous))
+
+    def _place_without_memory_flag(self, request: Request, previous: Request | None) -> Placement:
+        """For a site where memory is asked for as a number of CPUs, or not at all."""
+        total = request.with_node_mem(request.node_mem_mb if request.mem_as == "cpus" else None)
+        placement = self._place(total, previous)
+        placed = in_form(placement.request, self._partitions(placement.request))
+        if request.mem_mb and not placed.mem_mb:
+            note = f"with --oomaware-memory-as {request.mem_as}, the site chooses its memory"
+            placement = replace(placement, note=note)
+        return replace(placement, request=placed)
+
+    def _recount_cpus(self, request: Request, placed: Request, previous: Request | None) -> Request:
+        """Another partition may round up to other CPUs, which changes a memory per CPU's total."""
+        if placed.mem_per != "cpu" or placed.partition == request.partition:
+            return placed
+        before, after = (
+            granted_cpus(replace(each, granted_cpus=None), self._partitions(each))
+            for each in (request, placed)
+        )
+        if request.granted_cpus != before:  # a count that SLURM was seen to grant beats our own
+            return placed
+        moved = replace(placed, granted_cpus=after)
+        if previous or request.mem_as:  # the amount per CPU was worked out from a total: keep that
+            return moved.with_node_mem(placed.node_mem_mb, at_most=bool(previous))
+        return moved
+
+    def _place(self, request: Request, previous: Request | None) -> Placement:
+        """The first partition that fits. If none does, only a grown request is made smaller."""
+        options = list(self._options(request, growing=previous is not None))
+        if previous is None:
+            return self._first_fit(request, options, None) or self._blocked(request, options)
+        if not self._plugin_may_help:
+            options = [option for option in options if option.origin is not _Origin.SITE_PLUGIN]
+        fit = self._first_fit(request, options, previous)
+        return fit or self._largest_fit(request, options, previous)
+
+    def _largest_fit(
+        self, request: Request, options: list[_Option], previous: Request
+    ) -> Placement:
+        """As much of the request as any partition allows, but no less than `previous`."""
+        floor = _lowered(request, previous.node_mem_mb, previous.runtime, at_most=False)
+        held = [
+            (smaller, option)
+            for option in options
+            for smaller in [_lowered(request, option.limits.max_mem_mb, option.limits.max_runtime)]
+            if option.limits.holds(smaller) and _reaches(smaller, floor, previous)
+        ]
+        if not held:
+            return replace(self._place(floor, None), note=self._explain(request, options))
+        smaller, best = max(held, key=lambda pair: _gain(pair[0], previous))
+        placement = self._first_fit(smaller, options, previous) or Placement(smaller)
+        return replace(placement, note=self._explain(request, [best]))
+
+    def _first_fit(
+        self, request: Request, options: list[_Option], previous: Request | None
+    ) -> Placement | None:
+        chosen = next((option for option in options if option.limits.holds(request)), None)
+        if chosen is None:
+            return None
+        home = [option for option in options if option.origin is _Origin.HOME]
+        partition: str | None = chosen.name
+        note = ""
+        if chosen.origin is _Origin.FILE:
+            if previous and previous.partition not in (None, partition):
+                note = f"the partition file moves it from {previous.partition} to {partition}"
+        elif chosen.origin is _Origin.FALLBACK:
+            note = f"{_objections(request, home)}, so it goes to partition {partition}"
+        elif chosen.origin is _Origin.HOME and (misfits := self._must_drop(request, home)):
+            partition = ",".join(option.name for option in home if option not in misfits)
+            note = f"{_objections(request, misfits)}, so it goes to partition {partition}"
+        else:
+            partition = request.partition
+            if self._file and self._file_chooses(request):
+                where = f"partition {partition}" if partition else "the default partition"
+                note = f"no partition in {self._file.path} fits, so it goes to {where}"
+        notes = filter(None, (self._outdated_file_note(request), note))
+        return Placement(replace(request, partition=partition), "; ".join(notes))
+
+    def _must_drop(self, request: Request, home: list[_Option]) -> list[_Option]:
+        """Under EnforcePartLimits=ALL, SLURM refuses a list with a partition that does not fit."""
+        if "all" not in self._cluster.options("EnforcePartLimits"):
+            return []
+        return [option for option in home if not option.limits.holds(request)]
+
+    # The partitions that are open to a request.
+
+    def _options(self, request: Request, *, growing: bool) -> Iterator[_Option]:
+        """In order of preference."""
+        entries = self._file.ranked(request) if self._file and self._file_chooses(request) else []
+        yield from self._file_options(entries, request)
+        yield from self._home_options(entries if growing else [], request)
+        yield from self._fallback_options(request)
+        if self._cluster.may_reroute and not entries:
+            yield from self._plugin_options(request)
+
+    def _home_options(self, entries: list[PartitionSpec], request: Request) -> Iterator[_Option]:
+        """The job's own partitions. The file's `entries` may add limits that the site hides."""
+        for name in self._home(request) or [""]:
+            limits = self._limits(name, request)
+            for entry in entries:
+                if self._file and entry.name == name:
+                    stated = PartitionSpec(
+                        name, max_mem_mb=entry.max_mem_mb, max_runtime=entry.max_runtime
+                    )
+                    limits &= replace(self._file.limits(stated, request), barriers=())
+            yield _Option(name, _Origin.HOME, limits)
+
+    def _fallback_options(self, request: Request) -> Iterator[_Option]:
+        """Those of --oomaware-fallback-partitions that the cluster may have."""
+        cluster = self._cluster
+        for name in self._fallbacks:
+            if name in cluster.partitions or not cluster.partitions or cluster.may_reroute:
+                yield _Option(name, _Origin.FALLBACK, self._limits(name, request))
+
+    def _plugin_options(self, request: Request) -> Iterator[_Option]:
+        """Where a submit plugin may send the job: any partition or QOS that it leaves open."""
+        for name in self._home(request) if request.partition else self._cluster.partitions:
+            limits = self._limits(name, request)
+            yield _Option(
+                name, _Origin.SITE_PLUGIN, limits if request.qos else limits.without("quota")
+            )
+
+    def _limits(self, name: str, request: Request) -> PartitionLimits:
+        if self._ignore_limits:
+            return PartitionLimits()
+        return limits_in(self._cluster, name, request).without(*self._disproved.get(name, ()))
+
+    def _file_options(self, entries: list[PartitionSpec], request: Request) -> Iterator[_Option]:
+        """The entries as written; then again those where SLURM would add CPUs for the memory."""
+        if not self._file:
+            return
+        known = self._cluster.partitions
+        named = [replace(entry, name=self._real_name(entry)) for entry in entries]
+        present = [entry for entry in named if entry.name in known or not known]
+        stretched = [
+            replace(entry, max_mem_mb_per_cpu=None)
+            for entry in present
+            if known and entry.max_mem_mb_per_cpu
+            if entry.max_mem_mb_per_cpu == known[entry.name].max_mem_per_cpu
+        ]
+        for entry in present + stretched:
+            limits = self._limits(entry.name, request) & self._file.limits(entry, request)
+            yield _Option(entry.name, _Origin.FILE, limits)
+
+    def _real_name(self, entry: PartitionSpec) -> str:
+        """A name that several clusters use is written `<cluster>_<name>` in the file."""
+        bare = entry.name.removeprefix(f"{entry.cluster}_")
+        known = self._cluster.partitions
+        return bare if entry.name not in known and bare in known else entry.name
+
+    # Telling the user why.
+
+    def _outdated_file_note(self, request: Request) -> str:
+        """A note if the partition file's best entry names a partition that the cluster lacks."""
+        if not (self._file and self._file_chooses(request) and self._cluster.partitions):
+            return ""
+        file = self._file
+        best = next(
+            (e for e in file.ranked(request) if file.limits(e, request).holds(request)), None
+        )
+        if best is None or self._real_name(best) in self._cluster.partitions:
+            return ""
+        return f"{file.path} lists partition {best.name}, which the cluster does not have"
+
+    def _blocked(self, request: Request, options: list[_Option]) -> Placement:
+        why = self._explain(request, options)
+        return Placement(request, obstacle=f"{asks_for(request)}, but {why}")
+
+    def _explain(self, request: Request, options: list[_Option]) -> str:
+        """What these options have against the request, and where else it would fit."""
+        named = [option for option in options if option.origin is not _Origin.SITE_PLUGIN]
+        # A file may list dozens of partitions; its roomiest says enough.
+        of_file = [o for o in named if o.origin is _Origin.FILE and not o.limits.barriers]
+        roomiest = sorted(of_file, key=lambda option: option.limits.max_mem_mb or float("inf"))[-1:]
+        shown = [option for option in named if option.origin is not _Origin.FILE] + roomiest
+        text = _objections(request, shown or options[:1])
+        tried = {option.name for option in named or options}
+        fitting = [
+            name
+            for name, partition in self._cluster.partitions.items()
+            if partition.public and partition.nodes and name not in tried
+            if limits_in(self._cluster, name, request).holds(request)
+        ]
+        fitting.sort(key=lambda name: bool(self._cluster.partitions[name].restrictions))
+        if fitting:
+            text += f"; partition {' or '.join(fitting[:_MOST_SUGGESTED])} would fit"
+            text += " (see slurm_partition and --oomaware-fallback-partitions)"
+        return text
+
+    # Looking up partitions.
+
+    def _file_chooses(self, request: Request) -> bool:
+        """Whether the partition file picks this request's partition."""
+        return bool(self._file and (not request.partition or self._file.puts_elsewhere(request)))
+
+    def _home(self, request: Request) -> list[str]:
+        """The partitions that the request names, or else the site's default."""
+        return _split_names(request.partition or self._cluster.default_partition)
+
+    def _partitions(self, request: Request) -> list[Partition]:
+        """The partitions that it may run in: all of them, if SLURM lists none of its own."""
+        known = self._cluster.partitions
+        return [known[name] for name in self._home(request) if name in known] or [*known.values()]
+
+    def _unlisted_note(self, names: Sequence[str]) -> str:
+        known = self._cluster.partitions
+        unknown = [name for name in names if name not in known]
+        if self._ignore_limits or not (known and unknown):
+            return ""
+        offered = [name for name in known if known[name].public] or list(known)
+        return f"the cluster lists no partition {unknown[0]!r}, only {', '.join(offered)}"
+
+
+def _split_names(partitions: str | None) -> list[str]:
+    return [name.strip() for name in (partitions or "").split(",") if name.strip()]
+
+
+def _objections(request: Request, options: list[_Option]) -> str:
+    texts = (text for option in options for text in option.limits.objections(request))
+    return "; ".join(dict.fromkeys(texts))
+
+
+def _lowered(
+    request: Request, mem_mb: int | None, runtime: int | None, *, at_most: bool = True
+) -> Request:
+    if mem_mb and mem_mb < (request.node_mem_mb or 0):
+        request = request.with_node_mem(mem_mb, at_most=at_most)
+    if runtime and runtime < (request.runtime or 0):
+        request = replace(request, runtime=runtime)
+    return request
+
+
+def _reaches(request: Request, floor: Request, previous: Request) -> bool:
+    """Whether it has at least the `floor`'s size of each resource that `previous` named."""
+    memory = not previous.mem_mb or (request.mem_mb or 0) >= (floor.mem_mb or 0)
+    return memory and (not previous.runtime or (request.runtime or 0) >= (floor.runtime or 0))
+
+
+def _gain(request: Request, previous: Request) -> tuple[int, int, int]:
+    """A sort key: growth in both memory and time first, then more memory, then more time."""
+    memory, runtime = request.node_mem_mb or 0, request.runtime or 0
+    grown = (memory > (previous.node_mem_mb or 0)) + (runtime > (previous.runtime or 0))
+    return grown, memory, runtime
+
+
+def dispensable(
+    cluster: Cluster, partitions: Sequence[str], request: Request, nodes: Collection[str]
+) -> tuple[str, ...]:
+    """Those of `nodes` that can be excluded, earlier ones first; none in unknown partitions."""
+    known = [cluster.partitions[name] for name in partitions if name in cluster.partitions]
+    # SLURM may refuse a list of partitions for the sake of one member, so each keeps enough.
+    pools = [
+        pool for partition in known if nodes and (pool := _usable(cluster, partition, request))
+    ]
+    spare = [len(pool) - _needed(request, pool) for pool in pools]
+    avoided = []
+    for node in dict.fromkeys(nodes):
+        within = [index for index, pool in enumerate(pools) if node in pool]
+        if pools and _exists(cluster, node) and all(spare[index] > 0 for index in within):
+            avoided.append(node)
+            for index in within:
+                spare[index] -= 1
+    return tuple(avoided)
+
+
+def _exists(cluster: Cluster, node: str) -> bool:
+    """sbatch refuses to exclude a node that it does not know."""
+    return any(node in kind.names for p in cluster.partitions.values() for kind in p.nodes)
+
+
+def _usable(cluster: Cluster, partition: Partition, request: Request) -> dict[str, int]:
+    """The CPUs of each working node of the partition that could run the request."""
+    return {
+        node: kind.cpus
+        for kind in capable_nodes(partition, request)
+        if node_memory(partition, kind.cpus, kind.mem_mb, request) >= (request.node_mem_mb or 0)
+        for node in kind.names - cluster.down_nodes
+    }
+
+
+def _needed(request: Request, cpus_by_node: dict[str, int]) -> int:
+    """How many nodes the job needs. Errs high: a bad node is better than pending for ever."""
+    if request.nodes or not request.may_span_nodes:
+        return request.nodes or 1
+    shares = math.ceil(request.job_cpus / request.node_cpus)
+    if request.tasks_per_node or request.gpus or request.mem_per != "node":
+        return max(shares, request.gpus)
+    return math.ceil(shares / (min(cpus_by_node.values()) // request.node_cpus))
+
+
+def in_form(request: Request, partitions: Sequence[Partition]) -> Request:
+    """A request as written, in the form of its `mem_as`, for a job in these partitions."""
+    form = request.mem_as
+    if form == "none":
+        return replace(request, mem_mb=None, mem_per="node")
+    if form == "cpus":
+        return as_cpus(request, partitions)
+    if request.mem_per == "cpu" and form != "node":
+        return replace(request, granted_cpus=granted_cpus(request, partitions))
+    if form is None and not request.mem_mb:
+        form = "per-cpu" if any(each.default_mem_per_cpu for each in partitions) else "node"
+    packed = replace(request, granted_cpus=_packed_cpus(request, partitions))
+    if form == "node":
+        return replace(request, mem_mb=packed.node_mem_mb, mem_per="node")
+    if form == "per-cpu":
+        per_cpu = replace(packed, mem_per="cpu", granted_cpus=granted_cpus(packed, partitions))
+        return per_cpu.with_node_mem(request.node_mem_mb)
+    return request
+
+
+def as_cpus(request: Request, partitions: Sequence[Partition]) -> Request:
+    """Enough CPUs for its memory in any of the partitions; no memory if we can't tell how many."""
+    per_cpu = min(filter(None, map(mb_per_cpu, partitions)), default=None)
+    if not (per_cpu and request.node_mem_mb):
+        return replace(request, mem_mb=None, mem_per="node", granted_cpus=None)
+    step = cpu_step(request)
+    cpus = math.ceil(request.node_mem_mb / per_cpu / step) * step
+    cpus = max(cpus, granted_cpus(replace(request, granted_cpus=cpus), partitions) or 0)
+    more = cpus if cpus > request.node_cpus else None
+    return replace(request, mem_mb=per_cpu, mem_per="cpu", granted_cpus=more)
+
+
+def granted_cpus(request: Request, partitions: Sequence[Partition]) -> int | None:
+    """The CPUs that SLURM is sure to give on a node, if more than the job asks for."""
+    rounded = (
+        _rounded_up(request, partition, kind)
+        for partition in partitions
+        for kind in capable_nodes(partition, request)
+    )
+    cpus = min(rounded, default=request.mem_cpus)
+    return cpus if cpus > request.node_cpus else None
+
+
+def default_mb(request: Request, partitions: Sequence[Partition]) -> int | None:
+    """What a job that asks for no memory gets on its node, at the least."""
+    cpus = max(request.mem_cpus, granted_cpus(request, partitions) or 0)
+    defaults = [p.default_mem_per_node or cpus * (p.default_mem_per_cpu or 0) for p in partitions]
+    return min(defaults, default=0) or None
+
+
+def _rounded_up(request: Request, partition: Partition, kind: NodeKind) -> int:
+    if whole_nodes(partition, request):
+        return kind.cpus
+    # With one thread per core, SLURM counts no memory for the others.
+    options = (take(request.extra, flag)[0] for flag in ("--threads-per-core", "--hint"))
+    if any(value in ("1", "nomultithread", "compute_bound") for value in options):
+        return request.mem_cpus
+    unit = {"core": kind.core_cpus, "socket": kind.socket_cpus}.get(partition.allocates, 1)
+    return math.ceil(request.mem_cpus / unit) * unit
+
+
+def _packed_cpus(request: Request, partitions: Sequence[Partition]) -> int | None:
+    """The CPUs on one node if SLURM packs the tasks tightly; None if the job fixes its layout."""
+    if request.nodes or request.tasks_per_node:
+        return None
+    sizes = [kind.cpus for partition in partitions for kind in capable_nodes(partition, request)]
+    return min([request.job_cpus, *sizes])

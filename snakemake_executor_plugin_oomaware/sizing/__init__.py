@@ -1,0 +1,1 @@
+"""How much memory and time each attempt asks for, and what to write into the profile."""

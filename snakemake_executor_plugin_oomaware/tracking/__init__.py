@@ -1,1 +1,0 @@
-"""Following each attempt from its submission to its one outcome."""

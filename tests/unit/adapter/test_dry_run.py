@@ -1,0 +1,27 @@
+"""The figures of `oomaware plan`."""
+
+import pytest
+
+from snakemake_executor_plugin_oomaware.adapter.dry_run import PlannedJob, forecast_rule
+from snakemake_executor_plugin_oomaware.model.job import Request
+
+
+@pytest.mark.parametrize(
+    ("asked", "cpu_hours", "gb_hours"),
+    [
+        (Request(4000, cpus_per_task=2), 2, 4),
+        (Request(4000, nodes=2, tasks=8), 8, 8),
+        (Request(500, "cpu", tasks=8), 8, 4),
+        (Request(500, "cpu", mem_as="cpus", granted_cpus=6), 6, 3),
+        (Request(), 1, None),
+    ],
+)
+def test_the_cost_of_an_hour(asked, cpu_hours, gb_hours):
+    rule = forecast_rule("a", [PlannedJob("a", asked, expected_s=3600)])
+    assert (rule.cpu_hours, rule.gb_hours) == (cpu_hours, gb_hours)
+
+
+def test_one_job_without_evidence_makes_the_hours_unknown():
+    jobs = [PlannedJob("a", Request(100), expected_s=60), PlannedJob("a", problem="too large")]
+    rule = forecast_rule("a", jobs)
+    assert (rule.cpu_hours, rule.problems) == (None, ["at least 1 of 2 jobs: too large"])
