@@ -81,15 +81,15 @@ class _Continuation:
         chain, dag, ledger = self._chain, self._dag, self._ledger
         chain.work_in(Path.cwd())
         resuming.continue_submission(dag.workflow, ledger)
-        mark_locks(dag, chain.lock_mark)
-        on_finish(dag, partial(self._note_end, succeeded=True))
-        force_unless_made(dag, self, ledger.made, ledger.failures)
+        _mark_locks(dag, chain.lock_mark)
+        _on_finish(dag, partial(self._note_end, succeeded=True))
+        _force_unless_made(dag, self, ledger.made, ledger.failures)
         if chain.is_unedited(sources_digest(dag.workflow)):  # so a new value is a date or the like
-            ignore_new_params(dag, self)
-        count_as_changed(dag, ledger.made)
-        watch_scheduler(self._may_start, partial(self._note_end, succeeded=False))
+            _ignore_new_params(dag, self)
+        _count_as_changed(dag, ledger.made)
+        _watch_scheduler(self._may_start, partial(self._note_end, succeeded=False))
         done = ["onstart"] if chain.handler_ran("onstart") else []
-        after_handlers(dag.workflow, done, chain.note_handler)
+        _after_handlers(dag.workflow, done, chain.note_handler)
         wanted = threading.Event()
         signal.signal(signal.SIGUSR1, lambda *_: wanted.set())
         threading.Thread(target=self._hand_over_when, args=[wanted], daemon=True).start()
@@ -99,7 +99,7 @@ class _Continuation:
         return all(key in self._ledger.made for key in keys_of(job))
 
     def _may_start(self, job: Any) -> bool:
-        """Snakemake would repeat a job without outputs, and count a local rule's attempts anew."""
+        """False if an earlier controller has concluded the job. Then it is reported as it ended."""
         if not self._counted:
             self._chain.note_jobs_left(sum(1 for _ in self._dag.needrun_jobs()))
             self._counted = True
@@ -107,17 +107,17 @@ class _Continuation:
         if not job.output and job in self:
             when = min(made[key] for key in keys_of(job))
             if all(made.get(path, 0) < when for path in job.input):
-                conclude_without_running(job, succeeded=True)
+                _conclude_without_running(job, succeeded=True)
                 return False
         return not job.is_local or self._prepare_local(job)
 
     def _prepare_local(self, job: Any) -> bool:
-        """False if it has failed for good. The engine does all this for submitted jobs."""
+        """Restore a local rule's attempts and `update()` files. False if it has failed for good."""
         setback = self._ledger.failures.get(keys_of(job)[0])
         if setback and setback.attempt > job.restart_times:
             job.attempt = setback.attempt
             warn(f"Rule {rule_of(job)} has failed under an earlier controller.")
-            conclude_without_running(job, succeeded=False)
+            _conclude_without_running(job, succeeded=False)
             return False
         if setback and job.attempt <= setback.attempt:
             job.attempt = setback.attempt + 1
@@ -138,7 +138,7 @@ class _Continuation:
         """Die when asked to, as soon as no local rule is running."""
         wanted.wait()
         while True:
-            with running_jobs(self._dag) as running:
+            with _running_jobs(self._dag) as running:
                 # With nothing running, Snakemake is between two jobs or about to end by itself.
                 if running and not any(job.is_local for job in running):
                     os.kill(os.getpid(), signal.SIGKILL)
@@ -146,9 +146,9 @@ class _Continuation:
 
 
 def _conclude(chain: Chain, workflow: Any) -> None:
-    """If the last job ended between two controllers, this Snakemake found nothing to do."""
+    """Run `onsuccess` if Snakemake has not, as when the last job ended between controllers."""
     if chain.handler_ran("onstart") and not chain.handler_ran("onsuccess"):
-        run_onsuccess(workflow)
+        _run_onsuccess(workflow)
 
 
 def _fix_order_of_sets(chain: Chain) -> None:
@@ -170,14 +170,17 @@ def main(folder: str, number: str) -> int:
     from snakemake import cli
 
     before_dag(lambda dag: _Continuation(chain, dag).install())
-    after_execution(partial(_conclude, chain))
+    _after_execution(partial(_conclude, chain))
     resume = ["--rerun-incomplete"] if int(number) > 1 else []
     sys.argv = ["snakemake", "--executor=oomaware", *resume, *chain.order.snakemake]
     cli.main()
     return 0
 
 
-def mark_locks(dag: Any, mark: str) -> None:
+# Hooks into Snakemake.
+
+
+def _mark_locks(dag: Any, mark: str) -> None:
     """Make `mark` the first line of the run's lock files."""
     persistence = dag.workflow.persistence
     inputs, outputs = persistence.all_inputfiles, persistence.all_outputfiles
@@ -185,7 +188,7 @@ def mark_locks(dag: Any, mark: str) -> None:
     patch(persistence, all_outputfiles=lambda: [mark, *outputs()])
 
 
-def on_finish(dag: Any, note: Callable[[Any], None]) -> None:
+def _on_finish(dag: Any, note: Callable[[Any], None]) -> None:
     """Call `note` with each job that has succeeded, local ones included."""
     finish = dag.finish
 
@@ -196,7 +199,7 @@ def on_finish(dag: Any, note: Callable[[Any], None]) -> None:
     patch(dag, finish=note_and_finish)
 
 
-def force_unless_made(
+def _force_unless_made(
     dag: Any, made: Container[Any], files: Container[str], failed: Iterable[str]
 ) -> None:
     """No option forces the jobs that are `made`, or their `files`. What has `failed` is due."""
@@ -205,20 +208,21 @@ def force_unless_made(
     dag.forcefiles.update(failed)
 
 
-def ignore_new_params(dag: Any, jobs: Container[Any]) -> None:
+def _ignore_new_params(dag: Any, jobs: Container[Any]) -> None:
+    """Don't run these jobs again for a change of their params."""
     persistence = dag.workflow.persistence
     changed = persistence.params_changed
     patch(persistence, params_changed=lambda job, **how: () if job in jobs else changed(job, **how))
 
 
-def count_as_changed(dag: Any, files: Container[str]) -> None:
+def _count_as_changed(dag: Any, files: Container[str]) -> None:
     """A job that reads one of these is redone if it is older, even if the checksum is the same."""
     persistence = dag.workflow.persistence
     recorded = persistence.input_checksums
     patch(persistence, input_checksums=lambda job, f: set() if f in files else recorded(job, f))
 
 
-def after_handlers(workflow: Any, skip: Collection[str], note: Callable[[str], None]) -> None:
+def _after_handlers(workflow: Any, skip: Collection[str], note: Callable[[str], None]) -> None:
     """Call `note` when `onstart`, `onsuccess` or `onerror` has run, or skip it."""
 
     def run(name: str, handler: Callable[[Any], None], log: Any) -> None:
@@ -232,7 +236,7 @@ def after_handlers(workflow: Any, skip: Collection[str], note: Callable[[str], N
         patch(workflow, **{f"_{name}": partial(run, name, getattr(workflow, f"_{name}"))})
 
 
-def after_execution(conclude: Callable[[Any], None]) -> None:
+def _after_execution(conclude: Callable[[Any], None]) -> None:
     """Call `conclude` with the workflow when it has ended without an error."""
     workflows = load("snakemake.workflow:Workflow")
     execute = workflows.execute
@@ -244,7 +248,7 @@ def after_execution(conclude: Callable[[Any], None]) -> None:
     patch(workflows, execute=execute_and_conclude)
 
 
-def run_onsuccess(workflow: Any) -> None:
+def _run_onsuccess(workflow: Any) -> None:
     if not workflow.execution_settings.no_hooks:
         logs = getattr(workflow, "logger_manager", None) or _logging_of_old_releases()
         workflow._onsuccess(logs.get_logfile())
@@ -255,7 +259,7 @@ def _logging_of_old_releases() -> Any:
     return getattr(module, "logger_manager", module.logger)
 
 
-def watch_scheduler(start: Callable[[Any], bool], failed: Callable[[Any], None]) -> None:
+def _watch_scheduler(start: Callable[[Any], bool], failed: Callable[[Any], None]) -> None:
     """Ask `start` about each job before it is run, and tell `failed` of each failed attempt."""
     schedulers = load("snakemake.workflow:JobScheduler")
     run, handle_error = schedulers.run, schedulers._handle_error
@@ -270,8 +274,8 @@ def watch_scheduler(start: Callable[[Any], bool], failed: Callable[[Any], None])
     patch(schedulers, run=run_some, _handle_error=note_and_handle)
 
 
-def conclude_without_running(job: Any, *, succeeded: bool) -> None:
-    """Such a failure removes no file: the attempt that really failed has seen to that."""
+def _conclude_without_running(job: Any, *, succeeded: bool) -> None:
+    """Report the job's end. A failure removes no file: the attempt that failed has done that."""
     scheduler = job.dag.workflow.scheduler
     if succeeded:
         scheduler.finish_callback(job)
@@ -282,8 +286,8 @@ def conclude_without_running(job: Any, *, succeeded: bool) -> None:
 
 
 @contextmanager
-def running_jobs(dag: Any) -> Iterator[Collection[Any]]:
-    """From another thread. Meanwhile Snakemake neither starts nor concludes a job."""
+def _running_jobs(dag: Any) -> Iterator[Collection[Any]]:
+    """The running jobs, for another thread. Meanwhile Snakemake starts and concludes none."""
     if (scheduler := dag.workflow.scheduler) is None:
         yield ()
         return

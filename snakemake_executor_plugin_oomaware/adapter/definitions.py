@@ -54,78 +54,6 @@ class _Pair(NamedTuple):
     value: object
 
 
-def fingerprint(
-    value: object, ignore: str = "", unpack: Callable[[Any], object] = lambda _: None
-) -> Fingerprint:
-    """`ignore` is cut out of texts. `unpack` may give a value that stands for an object.
-
-    Each object is read once and nothing recurses, so YAML's aliases and deep nesting are cheap.
-    """
-    seen: dict[int, Fingerprint] = {}
-    kept = []  # an object's id is its own only while it lives
-    stack: list[tuple[object, list[Any] | None]] = [(value, None)]
-    while stack:
-        item, parts = stack.pop()
-        if parts is not None:
-            seen[id(item)] = _combine(item, [seen[id(part)] for part in parts])
-        elif id(item) not in seen:
-            kept.append(item)
-            parts = _parts(item, unpack)
-            seen[id(item)] = _leaf(item, ignore) if parts is None else Fingerprint("cycle", "cycle")
-            if parts is not None:
-                stack += [(item, parts), *((part, None) for part in parts)]
-    return seen[id(value)]
-
-
-def names_in(code: CodeType) -> Iterator[str]:
-    """The names that the code may look up, also through a text that `shell()` formats."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from names_in(constant)
-        elif isinstance(constant, str):
-            yield from _FORMAT_FIELD.findall(constant)
-
-
-def short_hash(*words: str) -> str:
-    return hashlib.sha256("\0".join(words).encode(errors="backslashreplace")).hexdigest()[:16]
-
-
-def _parts(item: object, unpack: Callable[[Any], object]) -> list[Any] | None:
-    match item:
-        case str() | int() | float() | None:
-            return None
-        case list() | tuple() | set() | frozenset():
-            return list(item)
-        case Mapping():
-            return [_Pair(*pair) for pair in item.items()]
-        case CodeType():
-            return [_Pair(item.co_code.hex(), _Pair(item.co_consts, item.co_names))]
-    with suppress(Exception):  # an object of the user's may answer anything with an error
-        return None if (stand_in := unpack(item)) is None else [stand_in]
-    return None
-
-
-def _leaf(item: object, ignore: str) -> Fingerprint:
-    if isinstance(item, str):
-        kind, text = "text", str(item).replace(ignore, "")
-    else:
-        kind, text = "object", _ADDRESS.sub("", repr(item)).replace(ignore, "")
-        if not isinstance(item, int | float | PurePath | None):
-            with suppress(Exception):  # `repr` shows only some rows of a table
-                kind = hashlib.sha256(pickle.dumps(item)).hexdigest()
-    return Fingerprint(short_hash(kind, text), short_hash(kind, *sorted(_WORD.findall(text))))
-
-
-def _combine(item: object, parts: list[Fingerprint]) -> Fingerprint:
-    ordered, unordered = [part.ordered for part in parts], [part.unordered for part in parts]
-    if isinstance(item, _Pair):
-        return Fingerprint(short_hash("pair", *ordered), short_hash("pair", *unordered))
-    if isinstance(item, set | frozenset):
-        ordered.sort()
-    return Fingerprint(short_hash("list", *ordered), short_hash("list", *sorted(unordered)))
-
-
 def definition(job: Any, resources: Resources | None) -> Definition:
     """A group's member has no `resources` here: they may wait for inputs that the group makes."""
     rule, workflow = job.rule, job.dag.workflow
@@ -143,12 +71,16 @@ def definition(job: Any, resources: Resources | None) -> Definition:
         "software": _software(job),
     }
     params = enumerate(job.params if is_alone else job.non_derived_params)
-    prints = [_fingerprint(workflow, parts), _code(rule), *(_param(rule, *each) for each in params)]
+    prints = [
+        _fingerprint_in(workflow, parts),
+        _code(rule),
+        *(_param(rule, *each) for each in params),
+    ]
     if not command:  # a formatted command shows all that it uses
         prints.append(_used_by_action(rule))
     if not is_alone:
         prints.append(_used_by_params(rule))
-    ordered, unordered = (short_hash(*each) for each in zip(*prints, strict=True))
+    ordered, unordered = (_short_hash(*each) for each in zip(*prints, strict=True))
     forced_by = (resuming.submission(workflow) or _unique(workflow)) * resuming.is_forced(job)
     return Definition(unordered, ordered, _causes_of_order(rule), forced_by)
 
@@ -167,7 +99,7 @@ def _param(rule: Any, number: int, value: object) -> Fingerprint:
         texts = type(value) is list and all(type(each) is str for each in value)
         if value is before or (texts and type(before) is list and value == before):
             return known
-    latest[number] = value, _fingerprint(rule.workflow, value)
+    latest[number] = value, _fingerprint_in(rule.workflow, value)
     return latest[number][1]
 
 
@@ -185,9 +117,9 @@ def _software(job: Any) -> dict[str, object]:
         software["conda"] = {"where": str(job.conda_env.address), "blocks": blocks_paths}
     if "APPTAINER" in methods and (image := job.container_img_url):
         version = cached(workflow, image, partial(reads.content, image))
-        software["container"] = [image, version, short_hash(settings.apptainer_args)]
+        software["container"] = [image, version, _short_hash(settings.apptainer_args)]
     if "ENV_MODULES" in methods and job.env_modules:
-        software["modules"] = short_hash(*job.env_modules.names)
+        software["modules"] = _short_hash(*job.env_modules.names)
     if job.is_wrapper:
         software["wrappers"] = str(workflow.workflow_settings.wrapper_prefix)
     return software
@@ -198,7 +130,7 @@ def _surroundings(workflow: Any) -> str:
     """What every job of the run starts with."""
     declared = (f"{name}={os.environ.get(name)}" for name in sorted(workflow.envvars))
     precommand = workflow.remote_execution_settings.precommand or ""
-    return short_hash(precommand, *shell_settings(), *declared)
+    return _short_hash(precommand, *_shell_settings(), *declared)
 
 
 @once
@@ -207,22 +139,22 @@ def _code(rule: Any) -> Fingerprint:
     if script:
         files = _sources(rule.workflow, os.path.join(folder, str(script)))
     else:  # a `run:` block may import a module that the Snakefile does not
-        names = () if rule.shellcmd else names_in(rule.run_func.__code__)
-        files = short_hash(*_named_sources(rule.workflow, folder, names))
+        names = () if rule.shellcmd else _names_in(rule.run_func.__code__)
+        files = _short_hash(*_named_sources(rule.workflow, folder, names))
     return fingerprint([code_parts(rule), files])
 
 
 @once
 def _used_by_action(rule: Any) -> Fingerprint:
-    return _fingerprint(rule.workflow, rule.run_func)
+    return _fingerprint_in(rule.workflow, rule.run_func)
 
 
 @once
 def _used_by_params(rule: Any) -> Fingerprint:
-    return _fingerprint(rule.workflow, param_functions(rule))
+    return _fingerprint_in(rule.workflow, param_functions(rule))
 
 
-def _fingerprint(workflow: Any, value: object) -> Fingerprint:
+def _fingerprint_in(workflow: Any, value: object) -> Fingerprint:
     temporary = str(workflow.sourcecache.runtime_cache_path)
     return fingerprint(value, temporary, partial(_unpack, workflow))
 
@@ -234,7 +166,7 @@ def _unpack(workflow: Any, item: Any) -> object:
     if item is workflow.globals.get("rules") or item is workflow.globals.get("checkpoints"):
         return _snakefile(workflow)
     if inspect.isfunction(item) and not reads.is_installed(item.__code__.co_filename):
-        space, names = item.__globals__, sorted(set(names_in(item.__code__)))
+        space, names = item.__globals__, sorted(set(_names_in(item.__code__)))
         return {
             "code": item.__code__,
             "defaults": [item.__defaults__, item.__kwdefaults__],
@@ -272,7 +204,7 @@ def _sources(workflow: Any, path: str) -> str:
                 with suppress(OSError):
                     words = re.findall(r"\w+", Path(file).read_text(errors="replace"))
                     waiting += _named_files(workflow, os.path.dirname(file), words)
-        return short_hash(*sorted(map(reads.content, found)))
+        return _short_hash(*sorted(map(reads.content, found)))
 
     return cached(workflow, (_sources, path), digest) if os.path.isfile(path) else ""
 
@@ -310,14 +242,14 @@ def _digest_causes(rule: Any, seen: dict[str, str]) -> str:
     if libraries or reads.UNSEEN in seen:
         return _unique(workflow)
     variables = (os.environ.get(word, "") for word in re.findall(r"[\"'](\w+)[\"']", text))
-    return short_hash(text, _config_and_data(workflow), *variables)
+    return _short_hash(text, _config_and_data(workflow), *variables)
 
 
 def sources_digest(workflow: Any) -> str:
     """Of the Snakefiles, the config, and the files that they have read so far."""
     if not ADOPTING.is_available(workflow):
         return _unique(workflow)
-    return short_hash(_snakefile(workflow), _config_and_data(workflow))
+    return _short_hash(_snakefile(workflow), _config_and_data(workflow))
 
 
 def _without_other_rules(snakefile: str, name: str) -> str:
@@ -340,7 +272,7 @@ def _config_and_data(workflow: Any) -> str:
         for path, content in reads.of(workflow).items()
         if path not in workflow.linemaps and not path.startswith(caches)
     )
-    return short_hash(_given_config(workflow), *sorted(files))
+    return _short_hash(_given_config(workflow), *sorted(files))
 
 
 @once
@@ -352,7 +284,7 @@ def _given_config(workflow: Any) -> str:
 def _snakefile(workflow: Any) -> str:
     """The text of all Snakefiles, without comments and blank lines."""
     kept: list[str] = []
-    for text in snakefiles(workflow):
+    for text in _snakefiles(workflow):
         lines = text.splitlines()
         with suppress(tokenize.TokenError, SyntaxError):
             for token in tokenize.generate_tokens(iter([f"{x}\n" for x in lines]).__next__):
@@ -363,7 +295,7 @@ def _snakefile(workflow: Any) -> str:
     return "\n".join([*kept, ""])
 
 
-def shell_settings() -> list[str]:
+def _shell_settings() -> list[str]:
     """What `shell.executable`, `shell.prefix` and `shell.suffix` have set."""
     shell = load("snakemake.shell:shell")
     return [
@@ -371,8 +303,83 @@ def shell_settings() -> list[str]:
     ]
 
 
-def snakefiles(workflow: Any) -> Iterator[str]:
+def _snakefiles(workflow: Any) -> Iterator[str]:
     """The text of each Snakefile, as it was loaded."""
     for source in workflow.included:
         with workflow.sourcecache.open(source, "rb") as file:
             yield file.read().decode(errors="replace")
+
+
+# Digests of Python values that are the same in every process.
+
+
+def fingerprint(
+    value: object, ignore: str = "", unpack: Callable[[Any], object] = lambda _: None
+) -> Fingerprint:
+    """`ignore` is cut out of texts. `unpack` may give a value that stands for an object.
+
+    Each object is read once and nothing recurses, so YAML's aliases and deep nesting are cheap.
+    """
+    seen: dict[int, Fingerprint] = {}
+    kept = []  # an object's id is its own only while it lives
+    stack: list[tuple[object, list[Any] | None]] = [(value, None)]
+    while stack:
+        item, parts = stack.pop()
+        if parts is not None:
+            seen[id(item)] = _combine(item, [seen[id(part)] for part in parts])
+        elif id(item) not in seen:
+            kept.append(item)
+            parts = _parts(item, unpack)
+            seen[id(item)] = _leaf(item, ignore) if parts is None else Fingerprint("cycle", "cycle")
+            if parts is not None:
+                stack += [(item, parts), *((part, None) for part in parts)]
+    return seen[id(value)]
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    """The names that the code may look up, also through a text that `shell()` formats."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+        elif isinstance(constant, str):
+            yield from _FORMAT_FIELD.findall(constant)
+
+
+def _short_hash(*words: str) -> str:
+    return hashlib.sha256("\0".join(words).encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+def _parts(item: object, unpack: Callable[[Any], object]) -> list[Any] | None:
+    match item:
+        case str() | int() | float() | None:
+            return None
+        case list() | tuple() | set() | frozenset():
+            return list(item)
+        case Mapping():
+            return [_Pair(*pair) for pair in item.items()]
+        case CodeType():
+            return [_Pair(item.co_code.hex(), _Pair(item.co_consts, item.co_names))]
+    with suppress(Exception):  # an object of the user's may answer anything with an error
+        return None if (stand_in := unpack(item)) is None else [stand_in]
+    return None
+
+
+def _leaf(item: object, ignore: str) -> Fingerprint:
+    if isinstance(item, str):
+        kind, text = "text", str(item).replace(ignore, "")
+    else:
+        kind, text = "object", _ADDRESS.sub("", repr(item)).replace(ignore, "")
+        if not isinstance(item, int | float | PurePath | None):
+            with suppress(Exception):  # `repr` shows only some rows of a table
+                kind = hashlib.sha256(pickle.dumps(item)).hexdigest()
+    return Fingerprint(_short_hash(kind, text), _short_hash(kind, *sorted(_WORD.findall(text))))
+
+
+def _combine(item: object, parts: list[Fingerprint]) -> Fingerprint:
+    ordered, unordered = [part.ordered for part in parts], [part.unordered for part in parts]
+    if isinstance(item, _Pair):
+        return Fingerprint(_short_hash("pair", *ordered), _short_hash("pair", *unordered))
+    if isinstance(item, set | frozenset):
+        ordered.sort()
+    return Fingerprint(_short_hash("list", *ordered), _short_hash("list", *sorted(unordered)))

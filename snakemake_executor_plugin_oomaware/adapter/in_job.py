@@ -7,7 +7,6 @@ their quotes. So this module starts Snakemake itself, and overrides those few th
 
 import atexit
 import gc
-import importlib
 import os
 import shutil
 import signal
@@ -19,7 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from types import SimpleNamespace
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
@@ -30,8 +29,10 @@ from ..jobstep.relay import Relay, holding_container, wait_for_writers, with_hol
 from ..jobstep.spool import Ticket, add_note, read_ticket, say
 from .launch import Launch, read_launch, scaled, with_grant
 from .private import (
+    CONTAINERS,
     Feature,
     before_dag,
+    deployment_methods,
     do_nothing,
     is_flagged,
     load,
@@ -52,7 +53,8 @@ LEAN_START = Feature(
     },
 )
 
-_prefix: ContextVar[str] = ContextVar("prefix", default="")  # a group's rules run on threads
+# Starts the command of a container that is to be held. A group's rules run on threads.
+_holder_prefix: ContextVar[str] = ContextVar("prefix", default="")
 
 
 def main(claim: str, notes: str, member: str | None = None) -> int:
@@ -75,7 +77,7 @@ def main(claim: str, notes: str, member: str | None = None) -> int:
 
 
 class Work:
-    """One process's part of an attempt. Snakemake calls it as `compat.JobHooks`."""
+    """One process's part of an attempt. `_install_hooks` has Snakemake call it."""
 
     def __init__(self, claim: str, notes: str, ticket: Ticket, launch: Launch) -> None:
         self._claim, self._notes, self._ticket, self._launch = claim, notes, ticket, launch
@@ -113,6 +115,7 @@ class Work:
         return any(thread.is_alive() for thread in threads)
 
     def resources(self, rule: str, wildcards: Any, values: dict[str, Any]) -> dict[str, Any]:
+        """The resources that a rule is to see, given those of the Snakefile."""
         number = self._numbers.get(_key(rule, wildcards))
         if number is None:
             return values
@@ -126,12 +129,14 @@ class Work:
         return with_grant(values, grant)
 
     def starting(self) -> None:
+        """Snakemake is about to mark a rule's outputs as incomplete, and to remove old ones."""
         self.exit_if_stopped()
         if self._snakefile_threads is None:
             self._snakefile_threads = _other_threads()
             add_note(self._notes, loading=False)
 
     def run(self, job: Any, call: Callable[[], None]) -> None:
+        """Run a rule in this process, and wait until its outputs are whole."""
         self._started.append(job)
         note_markers(self._notes, marker_files(job))
         add_note(self._notes, rule_started=time.time())
@@ -151,13 +156,17 @@ class Work:
         self.exit_if_stopped()  # before a cut-off output can go into `--cache`
 
     def spawn(self, job: Any) -> bool:
+        """Run a rule in a process of its own; True if it succeeded."""
         self.starting()
         number = self._numbers[_key(job.rule.name, job.wildcards_dict)]
         command = [sys.executable, "-m", __spec__.name, self._claim, self._notes, str(number)]
         return subprocess.call(command, cwd=self._ticket.workdir) == 0
 
     def concluded(self, job: Any, *, failed: bool) -> list[Any]:
-        """A job with `update()` outputs is undone as a whole, so it is recorded as a whole."""
+        """A rule has ended. Return the jobs whose outputs are no longer to count as incomplete.
+
+        A group with `update()` outputs is undone as a whole, so it is recorded as a whole.
+        """
         if self._is_member:
             return []
         if not self._launch.backups:
@@ -170,10 +179,11 @@ class Work:
         return self._succeeded
 
     def _snakemake(self, launch: Launch) -> bool:
-        skip_idle_plugins()
-        install_hooks(self, cores=launch.cores, keep_updates=bool(launch.backups))
-        _hold_containers()
-        return run_snakemake(launch)
+        _skip_idle_plugins()
+        _install_hooks(self, cores=launch.cores, keep_updates=bool(launch.backups))
+        if not CONTAINERS.missing():  # else the submit host has refused a run that uses them
+            _hold_containers()
+        return _run_snakemake(launch)
 
     def _save_backups(self) -> None:
         for backup in self._launch.backups:
@@ -185,6 +195,7 @@ class Work:
                 raise UsageError(f"could not back up {backup.path}: {error}") from None
 
     def exit_if_stopped(self, *, failed: bool = False) -> None:
+        """A stopped attempt must neither mark nor remove outputs: they may be a later run's."""
         if not self._relay.is_stopped(failed=failed):
             return
         with self._stopping:
@@ -246,27 +257,7 @@ async def _do_nothing_async(*_: object) -> None:
     pass
 
 
-class JobHooks(Protocol):
-    def resources(self, rule: str, wildcards: Any, values: dict[str, Any]) -> dict[str, Any]:
-        """The resources that a rule is to see, given those of the Snakefile."""
-
-    def starting(self) -> None:
-        """Snakemake is about to mark a rule's outputs as incomplete, and to remove old ones."""
-
-    def run(self, job: Any, call: Callable[[], None]) -> None:
-        """Run a rule in this process."""
-
-    def spawn(self, job: Any) -> bool:
-        """Run a rule in a process of its own; True if it succeeded."""
-
-    def concluded(self, job: Any, *, failed: bool) -> Sequence[Any]:
-        """A rule has ended. Return the jobs whose outputs are no longer to count as incomplete."""
-
-    def exit_if_stopped(self, *, failed: bool) -> None:
-        """Called before Snakemake checks and marks a rule's outputs, or removes them."""
-
-
-def skip_idle_plugins() -> None:
+def _skip_idle_plugins() -> None:
     """A job neither submits nor reports, and the plugins for that bring numpy, PIL or pandas.
 
     Snakemake's built-in executors stay. It looks for the others as soon as it is imported.
@@ -280,7 +271,7 @@ def skip_idle_plugins() -> None:
     patch(reports, collect_plugins=lambda registry: setattr(registry, "plugins", {}))
 
 
-def install_hooks(hooks: JobHooks, *, cores: int | None, keep_updates: bool) -> None:
+def _install_hooks(hooks: Work, *, cores: int | None, keep_updates: bool) -> None:
     """Make this process's Snakemake call the hooks, and never retry."""
     load("snakemake.cli")  # its modules import each other in a circle, which only this unwinds
     rules, jobs = load("snakemake.rules:Rule"), load("snakemake.jobs:Job")
@@ -348,7 +339,7 @@ def install_hooks(hooks: JobHooks, *, cores: int | None, keep_updates: bool) -> 
         patch(load("snakemake.workflow:Workflow"), cores=cores)
 
 
-def run_snakemake(launch: Launch) -> bool:
+def _run_snakemake(launch: Launch) -> bool:
     """Run exactly its targets."""
     cli = load("snakemake.cli")
     target_spec = load("snakemake_interface_executor_plugins.utils:TargetSpec")
@@ -377,34 +368,33 @@ def run_snakemake(launch: Launch) -> bool:
 
 
 def _hold_containers() -> None:
-    """Change only what `shell()` starts. Snakemake also asks containers about their software."""
-    shell: Any = importlib.import_module("snakemake.shell")
+    """Have a rule's container outlive its shell, so that a filter in it can finish an output.
+
+    Only `shell()` is changed. Snakemake also starts containers to ask about their software.
+    """
+    shell = sys.modules["snakemake.shell"]
     singularity = shell.singularity
 
     def shellcmd(image: Any, *args: Any, **options: Any) -> str:
         plain: str = singularity.shellcmd(image, *args, **options)
-        _containers_held = with_holder(plain, str(image))
-        return (
-            _prefix.get() + _containers_held
-            if _prefix.get() and _containers_held != plain
-            else plain
-        )
+        held, prefix = with_holder(plain, str(image)), _holder_prefix.get()
+        return prefix + held if prefix and held != plain else plain
 
-    shell.singularity = SimpleNamespace(**(vars(singularity) | {"shellcmd": shellcmd}))
+    patch(shell, singularity=SimpleNamespace(**(vars(singularity) | {"shellcmd": shellcmd})))
 
 
 @contextmanager
 def _containers_held(job: Any, outputs: Sequence[str], logs: Sequence[str]) -> Iterator[None]:
     """Until these files are written, keep alive the containers that this thread starts."""
-    if not job.container_img_url:
+    if "APPTAINER" not in deployment_methods(job.dag.workflow) or not job.container_img_url:
         yield
         return
     with holding_container(outputs, logs) as prefix:
-        token = _prefix.set(prefix)
+        token = _holder_prefix.set(prefix)
         try:
             yield
         finally:
-            _prefix.reset(token)
+            _holder_prefix.reset(token)
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ class Feature:
         """A sentence about the first name that Snakemake lacks; "" if it has all."""
         for owner, names in self.names.items():
             for name in names.split():
-                if not any(_has(*pair) for pair in product(paths_of(owner), name.split("|"))):
+                if not any(_has(*pair) for pair in product(_paths_of(owner), name.split("|"))):
                     return (
                         f"Snakemake {_installed()} has no `{name}` in {owner}, "
                         f"which the oomaware executor needs for {self.title}"
@@ -124,9 +124,16 @@ RUNNING = Feature(
         "snakemake.settings.types:RemoteExecutionSettings": "immediate_submit",
         "snakemake.settings.types:StorageSettings": "notemp",
         "snakemake.settings.types:WorkflowSettings": "cache",
-        "snakemake.shell": "singularity",
         "snakemake.spawn_jobs": "format_cli_arg",
         "snakemake.spawn_jobs:SpawnedJobArgsFactory": "envvars general_args precommand",
+    },
+)
+CONTAINERS = Feature(
+    "keeping a container until its outputs are whole",
+    {
+        "Job": "container_img_url",
+        "snakemake.deployment.singularity": "shellcmd",
+        "snakemake.shell": "singularity",
     },
 )
 SOFTWARE = Feature(
@@ -153,7 +160,7 @@ def _installed() -> str:
     return str(__version__)
 
 
-def paths_of(owner: str) -> list[str]:
+def _paths_of(owner: str) -> list[str]:
     return _OWNERS.get(owner, owner).split("|")
 
 

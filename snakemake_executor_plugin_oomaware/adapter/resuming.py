@@ -9,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from snakemake_interface_executor_plugins.settings import SharedFSUsage
+
 from ..jobstep import nfs
 from ..store.chains import Ledger
 from .job_files import as_file, backups, is_marked, keys_of, protected_outputs
@@ -32,9 +34,9 @@ def submission(workflow: Any) -> str:
 
 
 def is_forced(job: Any) -> bool:
-    """By an option. Snakemake also forces incomplete files, and we those that are being written."""
+    """Whether an option forces the job. `dag.forcefiles` also holds what is merely incomplete."""
     named = _named_as_forced(job.dag.workflow)
-    return is_forced_rule(job) or any(
+    return job.rule in job.dag.forcerules or any(
         str(path).endswith(tuple(named)) if path.is_storage else os.path.relpath(path) in named
         for path in (job.output if named else ())
     )
@@ -48,6 +50,8 @@ def _named_as_forced(workflow: Any) -> set[str]:
 
 
 class Resumption:
+    """Jobs go by their keys: their outputs, or for a job without any, its name and wildcards."""
+
     def __init__(self, workflow: Any) -> None:
         self._workflow, self._ledger = workflow, ledger_of(workflow)
 
@@ -103,7 +107,7 @@ class Resumption:
                 for backup in backups(job):
                     if backup.succeeded:
                         backup.drop()
-                remove_temp_files(job)
+                _remove_temp_files(job)
 
     def _may_exist(self, key: str) -> bool:
         own = self._jobs[key].output if key in self._jobs else ()
@@ -122,10 +126,6 @@ class Resumption:
         return {name for name in names - submitted if Path(os.path.abspath(name)) in used}
 
 
-def is_forced_rule(job: Any) -> bool:
-    return job.rule in job.dag.forcerules
-
-
 def _decide_again(
     workflow: Any, force: Collection[str], free: Collection[str], first: Collection[str]
 ) -> None:
@@ -140,17 +140,15 @@ def _decide_again(
     dag._reason.clear()
     workflow.persistence.deactivate_cache()
     run_async(workflow, _rebuild(workflow))
-    if any(
-        usage.name == "SOFTWARE_DEPLOYMENT" for usage in workflow.storage_settings.shared_fs_usage
-    ):
+    if SharedFSUsage.SOFTWARE_DEPLOYMENT in workflow.storage_settings.shared_fs_usage:
         if "APPTAINER" in deployment_methods(workflow):
             dag.pull_container_imgs()
         if "CONDA" in deployment_methods(workflow):
             dag.create_conda_envs()
 
 
-def remove_temp_files(job: Any) -> None:
-    """As after the job's success. While a checkpoint is open, that has to wait."""
+def _remove_temp_files(job: Any) -> None:
+    """Remove those that its success has made needless, once no checkpoint can ask for them."""
     dag = job.dag
     made = (path for other in (job, *dag._dependencies[job]) for path in other.output)
     if not any(is_flagged(path, "temp") and os.path.lexists(path) for path in made):

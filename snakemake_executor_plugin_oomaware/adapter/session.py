@@ -25,7 +25,7 @@ from ..sizing.plans import Plan
 from ..slurm.client import Commands, Slurm
 from ..store import runs
 from .job_view import JobView
-from .private import patch
+from .private import CONTAINERS, deployment_methods, patch
 from .resuming import Resumption, ledger_of
 from .workflow import WorkflowView, check_before_submitting
 
@@ -60,6 +60,8 @@ class Session:
     def __init__(self, host: Host, settings: ExecutorSettings, began: float, cwd: str) -> None:
         self._host, self._began, self._cwd = host, began, cwd
         self._workflow = workflow = WorkflowView(host.workflow, direct=settings.direct)
+        if "APPTAINER" in deployment_methods(host.workflow):
+            CONTAINERS.require()
         self._config = read_config(settings, workflow.limits, workflow.start_dir)
         self._messages = Messages(host.logger, quiet=workflow.quiet)
         self._commands = Commands(workflow.calls_per_second or 10.0)
@@ -68,10 +70,10 @@ class Session:
         self._views: dict[ActiveJob, JobView] = {}
         self._unprinted: set[ActiveJob] = set()
         self._run: _Run | None = None
-        self._idle_work: IdleWork | None = None
+        self._idle_work: _IdleWork | None = None
         self._crashed = False
         try:
-            self._resume()
+            self._prepare()
         except BaseException as error:
             self.close(interrupted=isinstance(error, KeyboardInterrupt))
             raise
@@ -79,8 +81,8 @@ class Session:
     def start(self, jobs: Sequence[Any]) -> None:
         engine = (self._run or self._begin()).engine
         if self._idle_work is None:
-            self._idle_work = IdleWork(self._host.workflow, self._step)
-            handle_sigterm_aside(self._host.workflow)
+            self._idle_work = _IdleWork(self._host.workflow, self._step)
+            _handle_sigterm_aside(self._host.workflow)
         for theirs in jobs:
             if job := self._jobs.get(theirs):
                 engine.retry(job)
@@ -165,38 +167,48 @@ class Session:
         self._run = _Run(files, engine)
         return self._run
 
-    def _resume(self) -> None:
-        """Find out what earlier runs' jobs have done or are doing, and then what is left to do."""
-        workflow, state = self._workflow, runs.state_dir(self._workflow.workdir)
-        resumption, unmakeable = Resumption(self._host.workflow), set[str]()
-        if copies := runs.journals(state, copied=True):
-            entries = (entry for journal in copies for entry in journal.open_entries())
-            resumption.decide_again((), {path for entry in entries for path in entry.outputs})
-        journals = runs.journals(state)
-        keys = {key for each in journals for e in each.open_entries() for key in e.definitions}
-        matters = journals and (workflow.has_work() or not keys.isdisjoint(resumption.keys))
-        earlier = self._begin().engine.earlier if matters else None
-        if earlier:
-            while earlier.unsettled(resumption.keys):
-                self._wait_a_step()
-            resumption.distrust(earlier.ran_out)
-            unmakeable = resumption.decide_again(*earlier.sort_outputs(resumption.is_marked))
-        resumption.tidy_up(earlier.made if earlier else ())
+    def _prepare(self) -> None:
+        """Settle what is left to do, check it, and wait until no earlier job writes its inputs."""
+        workflow = self._workflow
+        without_a_maker = self._settle_earlier_runs()
         if not workflow.has_jobs():
             self.close(interrupted=False)  # Snakemake won't
+        elif workflow.has_work():
+            warn = self._messages.warn_once
+            check_before_submitting(workflow, self._config, self._clusters, warn)
+        if self._run is None:
             return
-        if workflow.has_work():
-            check_before_submitting(
-                workflow, self._config, self._clusters, self._messages.warn_once
-            )
-        if earlier and (left := earlier.want(workflow.wanted_outputs())):
+        earlier = self._run.engine.earlier
+        if left := earlier.want(workflow.wanted_outputs()):
             self._messages.info(f"An earlier run left SLURM job {name_attempts(left)} behind.")
-        while earlier and (writers := earlier.want(unmakeable)):
+        while writers := earlier.want(without_a_maker):
             self._messages.warn_once(
                 f"Waiting for SLURM job {name_attempts(writers)} of an earlier run, which is "
                 "writing a file that this run needs."
             )
             self._wait_a_step()
+
+    def _settle_earlier_runs(self) -> set[str]:
+        """Learn what their jobs have done or are doing, and have Snakemake decide again.
+
+        Returns the files that such a job is writing, and that no job of this run can adopt.
+        """
+        state, resumption = runs.state_dir(self._workflow.workdir), Resumption(self._host.workflow)
+        if copies := runs.journals(state, copied=True):
+            entries = (entry for journal in copies for entry in journal.open_entries())
+            resumption.decide_again((), {path for entry in entries for path in entry.outputs})
+        journals = runs.journals(state)
+        keys = {key for each in journals for e in each.open_entries() for key in e.definitions}
+        if not (journals and (self._workflow.has_work() or not keys.isdisjoint(resumption.keys))):
+            resumption.tidy_up(())
+            return set()
+        earlier = self._begin().engine.earlier
+        while earlier.unsettled(resumption.keys):
+            self._wait_a_step()
+        resumption.distrust(earlier.ran_out)
+        without_a_maker = resumption.decide_again(*earlier.sort_outputs(resumption.is_marked))
+        resumption.tidy_up(earlier.made)
+        return without_a_maker
 
     def _wait_a_step(self) -> None:
         assert self._run is not None
@@ -212,7 +224,7 @@ class Session:
         engine, presses = self._run.engine, []
         try:
             with _on_ctrl_c(lambda: presses.append(True)):
-                self._heed_stop(self._run)
+                self._drain_if_stopping(self._run)
                 self._handle(engine.step())
                 self._note_progress(self._run)
         except Exception as error:
@@ -222,12 +234,12 @@ class Session:
             signal.raise_signal(signal.SIGINT)
         return engine.pause
 
-    def _heed_stop(self, run: _Run) -> None:
+    def _drain_if_stopping(self, run: _Run) -> None:
         """After `oomaware cancel` or SIGTERM, nothing more is submitted."""
         workflow, cancelled = self._host.workflow, run.files.is_cancelled
-        if cancelled and not is_stopping(workflow):
-            stop_scheduling(workflow)
-        if is_stopping(workflow):
+        if cancelled and not _is_stopping(workflow):
+            workflow.scheduler.exit_gracefully()
+        if _is_stopping(workflow):
             run.engine.drain(cancel=cancelled)
 
     def _note_progress(self, run: _Run, *, final: bool = False) -> None:
@@ -237,7 +249,7 @@ class Session:
         run.files.note_progress(progress, final=final)
 
     def _restore_updates(self) -> None:
-        """After Ctrl-C, Snakemake does not. A job that is still dying is left to its companion."""
+        """Undo the `update()` jobs that Ctrl-C has ended. One still dying does that itself."""
         deadline = time.monotonic() + _KILL_WAIT_S
         for job, view in self._views.items():
             if job.spec.updates_in_place and job.attempt and job.state in _UNFINISHED:
@@ -253,7 +265,7 @@ class Session:
         return ticket
 
     def _print(self, job: ActiveJob) -> None:
-        """Once for each hand-over, and late enough to show the size that the job gets."""
+        """Print the job once for each time that Snakemake starts it, with the size that it gets."""
         if job in self._unprinted:
             self._unprinted.remove(job)
             self._host.printjob(self._views[job].job)
@@ -263,7 +275,7 @@ class Session:
             view = self._views[event.job]
             if isinstance(event, Dropped):
                 del self._jobs[view.job], self._views[event.job]
-                take_back(self._host.workflow, view.job)
+                _take_back(self._host.workflow, view.job)
                 continue
             self._print(event.job)
             match event:
@@ -292,7 +304,7 @@ def _on_ctrl_c(react: Callable[[], None]) -> Iterator[None]:
         signal.signal(signal.SIGINT, before)
 
 
-class IdleWork:
+class _IdleWork:
     """Stands in for the semaphore on which Snakemake's scheduler sleeps, and works meanwhile.
 
     `step` returns the seconds until it is due again. So the engine needs no thread of its own.
@@ -319,8 +331,8 @@ class IdleWork:
         self._wakeups.put(False)
 
 
-def handle_sigterm_aside(workflow: Any) -> None:
-    """Snakemake's handler takes the scheduler's lock, so on the scheduler's thread it can hang."""
+def _handle_sigterm_aside(workflow: Any) -> None:
+    """Run Snakemake's handler on a thread: it takes a lock that the main thread may hold."""
     handler = signal.getsignal(signal.SIGTERM)
     if callable(handler) and getattr(handler, "__self__", None) is workflow.scheduler:
         signal.signal(
@@ -328,16 +340,12 @@ def handle_sigterm_aside(workflow: Any) -> None:
         )
 
 
-def is_stopping(workflow: Any) -> bool:
+def _is_stopping(workflow: Any) -> bool:
     """Whether Snakemake has been told to start no more jobs, as by SIGTERM."""
     return bool(workflow.scheduler._user_kill)
 
 
-def stop_scheduling(workflow: Any) -> None:
-    workflow.scheduler.exit_gracefully()
-
-
-def take_back(workflow: Any, job: Any) -> None:
+def _take_back(workflow: Any, job: Any) -> None:
     """Have a stopping Snakemake forget a job that never ran. A failure would remove its outputs."""
     scheduler = workflow.scheduler
     with scheduler._lock:
