@@ -97,9 +97,9 @@ def _cpus(request: Request) -> float:
 
 
 def _gigabytes(request: Request) -> float:
-    if request.mem_per == "cpu":
-        return (request.mem_mb or 0) * _cpus(request) / 1000
-    return (request.node_mem_mb or 0) * (request.nodes or 1) / 1000
+    """The job's memory on all its nodes. With memory per CPU, only the fullest has the total."""
+    nodes = _cpus(request) / request.mem_cpus if request.mem_per == "cpu" else request.nodes or 1
+    return round((request.node_mem_mb or 0) * nodes) / 1000
 
 
 def _hours(jobs: Sequence[PlannedJob], amount: Callable[[Request], float]) -> float | None:
@@ -210,7 +210,7 @@ class _DryRun:
         """One that we doubt, and for each partition, account and so on, the largest."""
         kinds: dict[Request, list[Request]] = {}
         for request in requests:
-            kind = replace(request, mem_mb=None, runtime=None, threads=1, cpus_per_task=None)
+            kind = replace(request, node_mem_mb=None, runtime=None, threads=1, cpus_per_task=None)
             kinds.setdefault(kind, []).append(request)
         doubted = [request for request in requests if self._plans[request][1].doubt][:1]
         largest = (request for alike in kinds.values() for request in _largest(alike))

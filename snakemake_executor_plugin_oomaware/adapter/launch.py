@@ -59,7 +59,7 @@ def grant_for(member: Request, asked: Request, granted: Request) -> dict[str, in
         "slurm_partition": granted.partition,
     }
     if member == asked and member.mem_per == granted.mem_per == "cpu":
-        grant["mem_mb_per_cpu"] = granted.mem_mb
+        grant["mem_mb_per_cpu"] = granted.unit_mem_mb
     elif member.mem_per == "cpu" and memory:
         grant["mem_mb_per_cpu"] = max(1, memory // member.node_cpus)
     return {name: value for name, value in grant.items() if value}

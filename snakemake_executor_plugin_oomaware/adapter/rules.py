@@ -136,13 +136,13 @@ def add_up_group(group: Any, members: Mapping[Any, Declared], rule: str) -> Decl
     total = group_total(group, levels)
     oom = _oom_options(list(members.values()), total.get("mem_mb"))
     request = read_request(total, rule)
-    if {each.request.mem_per for each in members.values() if each.request.mem_mb} == {"cpu"}:
+    if {each.request.mem_per for each in members.values() if each.request.node_mem_mb} == {"cpu"}:
         request = replace(request, mem_per="cpu").with_node_mem(request.node_mem_mb)
     return Declared(request, oom, read_other_resources(total))
 
 
 def _addable(declared: Declared) -> Resources:
-    """With memory per node: the sum of two amounts per CPU would mean nothing."""
+    """A member's resources in a form that Snakemake can add up, with memory as its total."""
     own = {
         name: str(value) if name in _NAMES else value
         for name, value in declared.other_resources.items()

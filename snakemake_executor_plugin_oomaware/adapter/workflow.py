@@ -122,7 +122,7 @@ class WorkflowView:
             command=[self.jobstep()[0], "-m", f"{_PACKAGE}.adapter.in_job"],
             workdir=str(self.start_dir),
             launch=msgspec.to_builtins(self._launch(view, members, attempt, request)),
-            mem_mb=request.mem_mb,
+            mem_mb=request.unit_mem_mb,
             mem_per=request.mem_per,
             outputs=self._absolute(files),
             directories=self._absolute({*local_outputs(disposable, "update")} - {*files}),

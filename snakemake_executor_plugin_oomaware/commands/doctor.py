@@ -181,7 +181,8 @@ class _Job:
         folder, request = str(self._folder), overrun.request
         command = [*self._python, "-c", _PROGRAM, str(overrun.take_mb), str(overrun.hold_s)]
         self._spool.create()
-        self._spool.issue(_TOKEN, Ticket(command, folder, {}, request.mem_mb, request.mem_per))
+        ticket = Ticket(command, folder, {}, request.unit_mem_mb, request.mem_per)
+        self._spool.issue(_TOKEN, ticket)
         reply = self._slurm.submit(Submission(self._folder.name, request, [_TOKEN], folder), folder)
         if isinstance(reply, Refusal):
             raise UsageError(f"sbatch did not take the probe: {reply.words}")

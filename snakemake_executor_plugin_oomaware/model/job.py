@@ -20,10 +20,13 @@ FAR_ATTEMPT = 30  # by then, a value that rises with `attempt` has levelled off 
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """What one attempt asks of SLURM. None leaves the choice to the site."""
+    """What one attempt asks of SLURM. None leaves the choice to the site.
 
-    mem_mb: int | None = None
-    mem_per: Literal["node", "cpu", "gpu"] = "node"
+    Memory is the total on the job's fullest node, however sbatch is told of it.
+    """
+
+    node_mem_mb: int | None = None  # a multiple of `mem_units`
+    mem_per: Literal["node", "cpu", "gpu"] = "node"  # --mem, --mem-per-cpu or --mem-per-gpu
     runtime: int | None = None
     threads: int = 1
     cpus_per_task: int | None = None
@@ -70,7 +73,7 @@ class Request:
 
     @property
     def mem_cpus(self) -> int:
-        """What memory per CPU is multiplied by."""
+        """The CPUs on the fullest node, with those that SLURM adds. Each may bring memory."""
         return max(self.node_cpus, self.granted_cpus or 0)
 
     @property
@@ -86,35 +89,41 @@ class Request:
         return math.ceil(self.gpus / self.nodes) if self.nodes else min(self.gpus, 1)
 
     @property
-    def node_mem_mb(self) -> int | None:
-        """The memory on that node, whichever way it is asked for."""
-        return self.mem_mb * self._mem_shares if self.mem_mb else None
-
-    @property
     def may_span_nodes(self) -> bool:
         if self.nodes:
             return self.nodes > 1
         return self.mpi or (self.tasks or 1) > 1 or (self.tasks_per_gpu or 1) > 1
 
+    @property
+    def mem_units(self) -> int:
+        """How many of what `mem_per` names the fullest node has. They get equal parts."""
+        return {"node": 1, "cpu": self.mem_cpus, "gpu": self.node_gpus}[self.mem_per] or 1
+
+    @property
+    def unit_mem_mb(self) -> int | None:
+        """The memory as sbatch is told of it: for each node, CPU or GPU, as `mem_per` says."""
+        return math.ceil(self.node_mem_mb / self.mem_units) if self.node_mem_mb else None
+
     def with_node_mem(self, mem_mb: int | None, *, at_most: bool = False) -> Self:
-        """The same request for another amount per node, rounded up unless `at_most`."""
+        """The same request for another total, rounded to equal parts: up, unless `at_most`."""
         if mem_mb is None:
-            return replace(self, mem_mb=None)
+            return replace(self, node_mem_mb=None)
         if self.mem_as == "cpus":  # how many CPUs that takes depends on the partition
-            return replace(self, mem_mb=mem_mb, mem_per="node", granted_cpus=None)
-        share = mem_mb / self._mem_shares
-        return replace(self, mem_mb=max(1, math.floor(share) if at_most else math.ceil(share)))
+            return replace(self, node_mem_mb=mem_mb, mem_per="node", granted_cpus=None)
+        part = (math.floor if at_most else math.ceil)(mem_mb / self.mem_units)
+        return replace(self, node_mem_mb=max(1, part) * self.mem_units)
+
+    def on_cpus(self, cpus: int | None) -> Self:
+        """The request if SLURM gives it `cpus` on a node. Memory per CPU rises with them."""
+        given = replace(self, granted_cpus=cpus if cpus and cpus > self.node_cpus else None)
+        total = self.node_mem_mb and self.node_mem_mb * given.mem_units // self.mem_units
+        return replace(given, node_mem_mb=total)
 
     def as_granted(self, mem_mb: int | None) -> Self:
         """The same request, counting the CPUs for which SLURM gave it `mem_mb` on its node."""
-        if not (mem_mb and self.mem_mb and self.mem_per == "cpu") or self.may_span_nodes:
+        if not (mem_mb and self.node_mem_mb and self.mem_per == "cpu") or self.may_span_nodes:
             return self
-        cpus = round(mem_mb / self.mem_mb)
-        return replace(self, granted_cpus=cpus if cpus > self.node_cpus else None)
-
-    @property
-    def _mem_shares(self) -> int:
-        return {"node": 1, "cpu": self.mem_cpus, "gpu": self.node_gpus or 1}[self.mem_per]
+        return self.on_cpus(round(self.mem_cpus * mem_mb / self.node_mem_mb))
 
 
 class LaunchKind(StrEnum):

@@ -289,9 +289,10 @@ def _as_shown(request: Request, status: SlurmStatus) -> Request:
     """The request as SLURM shows it, after a wrapper or plugin has changed or completed it."""
     if status.mem_mb and not request.may_span_nodes:
         if status.cpus and status.cpus > request.node_cpus:
-            request = replace(request, cpus_per_task=status.cpus, cpus_per_gpu=None)
+            shown = replace(request, cpus_per_task=status.cpus, cpus_per_gpu=None)
+            request = replace(shown, node_mem_mb=request.on_cpus(shown.mem_cpus).node_mem_mb)
         if status.mem_mb > (request.node_mem_mb or 0) or request.mem_per == "node":
-            request = replace(request, mem_mb=status.mem_mb, mem_per="node")
+            request = replace(request, node_mem_mb=status.mem_mb, mem_per="node")
     return replace(
         request,
         runtime=status.runtime or request.runtime,

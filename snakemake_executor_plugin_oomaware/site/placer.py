@@ -142,7 +142,7 @@ class Placer:
         total = request.with_node_mem(request.node_mem_mb if request.mem_as == "cpus" else None)
         placement = self._place(total, previous)
         placed = in_form(placement.request, self._partitions(placement.request))
-        if request.mem_mb and not placed.mem_mb:
+        if request.node_mem_mb and not placed.node_mem_mb:
             note = f"with --oomaware-memory-as {request.mem_as}, the site chooses its memory"
             placement = replace(placement, note=note)
         return replace(placement, request=placed)
@@ -157,7 +157,7 @@ class Placer:
         )
         if request.granted_cpus != before:  # a count that SLURM was seen to grant beats our own
             return placed
-        moved = replace(placed, granted_cpus=after)
+        moved = placed.on_cpus(after)
         if previous or request.mem_as:  # the amount per CPU was worked out from a total: keep that
             return moved.with_node_mem(placed.node_mem_mb, at_most=bool(previous))
         return moved
@@ -370,7 +370,7 @@ def _lowered(
 
 def _reaches(request: Request, floor: Request, previous: Request) -> bool:
     """Whether it has at least the `floor`'s size of each resource that `previous` named."""
-    memory = not previous.mem_mb or (request.mem_mb or 0) >= (floor.mem_mb or 0)
+    memory = not previous.node_mem_mb or (request.node_mem_mb or 0) >= (floor.node_mem_mb or 0)
     return memory and (not previous.runtime or (request.runtime or 0) >= (floor.runtime or 0))
 
 
@@ -430,16 +430,16 @@ def in_form(request: Request, partitions: Sequence[Partition]) -> Request:
     """A request as written, in the form of its `mem_as`, for a job in these partitions."""
     form = request.mem_as
     if form == "none":
-        return replace(request, mem_mb=None, mem_per="node")
+        return replace(request, node_mem_mb=None, mem_per="node")
     if form == "cpus":
         return as_cpus(request, partitions)
     if request.mem_per == "cpu" and form != "node":
-        return replace(request, granted_cpus=granted_cpus(request, partitions))
-    if form is None and not request.mem_mb:
+        return request.on_cpus(granted_cpus(request, partitions))
+    if form is None and not request.node_mem_mb:
         form = "per-cpu" if any(each.default_mem_per_cpu for each in partitions) else "node"
-    packed = replace(request, granted_cpus=_packed_cpus(request, partitions))
+    packed = request.on_cpus(_packed_cpus(request, partitions))
     if form == "node":
-        return replace(request, mem_mb=packed.node_mem_mb, mem_per="node")
+        return replace(request, node_mem_mb=packed.node_mem_mb, mem_per="node")
     if form == "per-cpu":
         per_cpu = replace(packed, mem_per="cpu", granted_cpus=granted_cpus(packed, partitions))
         return per_cpu.with_node_mem(request.node_mem_mb)
@@ -450,12 +450,12 @@ def as_cpus(request: Request, partitions: Sequence[Partition]) -> Request:
     """Enough CPUs for its memory in any of the partitions; no memory if we can't tell how many."""
     per_cpu = min(filter(None, map(mb_per_cpu, partitions)), default=None)
     if not (per_cpu and request.node_mem_mb):
-        return replace(request, mem_mb=None, mem_per="node", granted_cpus=None)
+        return replace(request, node_mem_mb=None, mem_per="node", granted_cpus=None)
     step = cpu_step(request)
     cpus = math.ceil(request.node_mem_mb / per_cpu / step) * step
     cpus = max(cpus, granted_cpus(replace(request, granted_cpus=cpus), partitions) or 0)
-    more = cpus if cpus > request.node_cpus else None
-    return replace(request, mem_mb=per_cpu, mem_per="cpu", granted_cpus=more)
+    request = request.on_cpus(cpus)
+    return replace(request, node_mem_mb=per_cpu * request.mem_cpus, mem_per="cpu")
 
 
 def granted_cpus(request: Request, partitions: Sequence[Partition]) -> int | None:

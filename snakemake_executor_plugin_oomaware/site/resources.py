@@ -70,14 +70,7 @@ def read_request(resources: Resources, rule: str, first_mem_mb: int | None = Non
         extra=read.value("slurm_extra", split_extra, unquote=False) or (),
     )
     request = _with_cpus(_with_tasks(_with_gpus(request, read), read), read)
-    mem_mb = read.value("mem_mb", parse_size) or None
-    if per_cpu := read.value("mem_mb_per_cpu", parse_size):
-        request = replace(request, mem_mb=per_cpu, mem_per="cpu")
-        if mem_mb and first_mem_mb and mem_mb > max(first_mem_mb, per_cpu * request.node_cpus):
-            request = request.with_node_mem(mem_mb)
-    else:
-        request = replace(request, mem_mb=mem_mb)
-    return _with_extra(request, read)
+    return _with_extra(_with_memory(request, read, first_mem_mb), read)
 
 
 def read_oom_options(resources: Resources, rule: str) -> OomOptions:
@@ -164,6 +157,16 @@ def _with_cpus(request: Request, read: _Reader) -> Request:
     return replace(request, cpus_per_task=per_task or request.threads)
 
 
+def _with_memory(request: Request, read: _Reader, first_mem_mb: int | None) -> Request:
+    """Add the total per node, from `mem_mb_per_cpu` or `mem_mb`. The CPUs must be known."""
+    mem_mb = read.value("mem_mb", parse_size) or None
+    per_cpu = read.value("mem_mb_per_cpu", parse_size)
+    if not per_cpu:
+        return replace(request, node_mem_mb=mem_mb)
+    grown = mem_mb if mem_mb and first_mem_mb and mem_mb > first_mem_mb else 0
+    return replace(request, mem_per="cpu").with_node_mem(max(per_cpu * request.node_cpus, grown))
+
+
 def _with_extra(request: Request, read: _Reader) -> Request:
     """Move the options that sizing and tracking need from `slurm_extra` into the request."""
     clusters, extra = take(request.extra, "--clusters")
@@ -173,7 +176,8 @@ def _with_extra(request: Request, read: _Reader) -> Request:
     per_gpu, extra = take(extra, "--mem-per-gpu")
     if per_gpu:
         size = _Reader({"slurm_extra": per_gpu}, read.rule).value("slurm_extra", _slurm_size)
-        request = replace(request, mem_mb=size, mem_per="gpu")
+        total = size and size * (request.node_gpus or 1)
+        request = replace(request, node_mem_mb=total or None, mem_per="gpu")
     return replace(
         request,
         clusters=clusters or request.clusters,

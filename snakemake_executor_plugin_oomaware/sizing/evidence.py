@@ -47,9 +47,7 @@ class Resource:
     least: int  # no padded size is smaller
 
     def of(self, request: Request) -> int | None:
-        if self is TIME:
-            return request.runtime
-        return (request.mem_mb or None) if request.mem_per == "node" else request.node_mem_mb
+        return request.node_mem_mb if self is MEMORY else request.runtime
 
     def put(self, request: Request, size: int, *, at_most: bool = False) -> Request:
         if self is MEMORY:

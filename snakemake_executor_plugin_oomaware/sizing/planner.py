@@ -318,7 +318,7 @@ class Planner:
             as_written = self._as_written(job, plan.attempt, plan.attempt)
             return self._with_request(job, replace(as_written, resizable=False), {})
         why = step.reason if isinstance(step, Stop) else ""
-        if why and MEMORY in smaller.refused and not plan.declared.request.mem_mb:
+        if why and MEMORY in smaller.refused and not plan.declared.request.node_mem_mb:
             why += " If the site forbids --mem, see --oomaware-memory-as."
         return Stop(why)
 

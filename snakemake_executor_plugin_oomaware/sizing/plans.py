@@ -73,7 +73,7 @@ class FailedAttempt:
     @classmethod
     def of(cls, cause: Cause, request: Request, had: Allocated, before: Self | None) -> Self:
         request = request.as_granted(had.mem_mb)
-        spread = request.mem_mb and request.may_span_nodes  # then one node's grant says little
+        spread = request.node_mem_mb and request.may_span_nodes  # one node's grant says little
         mem_mb = request.node_mem_mb if spread else had.mem_mb or request.node_mem_mb
         had = replace(had, mem_mb=mem_mb, runtime=had.runtime or request.runtime)
         alike = before and (before.cause, before.had.evidence) == (cause, had.evidence)
@@ -183,9 +183,9 @@ class Plan:
             asked_runtime=asked.runtime,
             values_of=self.values_of if needed_later else None,
             follows_mem=self.follows_mem,
-            mem_per=asked.mem_per if asked.mem_mb and not asked.mem_as else "node",
+            mem_per=asked.mem_per if asked.node_mem_mb and not asked.mem_as else "node",
             asked_cpus=request.node_cpus,
-            mb_per_cpu=request.mem_mb if request.mem_per == "cpu" else None,
+            mb_per_cpu=request.unit_mem_mb if request.mem_per == "cpu" else None,
             max_mem_mb=self.ceilings.get(MEMORY),
             max_runtime=self.ceilings.get(TIME),
             refused_mb=self.refused.get(MEMORY),
@@ -246,7 +246,7 @@ class SiteEvidence:
             partition, cpus = last.partition or "", last.mem_cpus
         if cpus <= request.mem_cpus or (request.partition or partition) != partition:
             return request
-        return replace(request, granted_cpus=cpus)
+        return request.on_cpus(cpus)
 
     def refused(self, rule: str, resource: Resource, size: int, least: int, words: str) -> Advice:
         """Note a refusal of `size`. The next size to try is `least` once there is no room left."""

@@ -157,7 +157,7 @@ def arguments(submission: Submission, workdir: str) -> list[str]:
         "qos": request.qos,
         "constraint": request.constraint,
         "time": request.runtime,
-        memory: request.mem_mb,
+        memory: request.unit_mem_mb,
         "nodes": request.nodes,
         "ntasks": request.tasks,
         "ntasks-per-node": request.tasks_per_node,
@@ -202,7 +202,7 @@ def _with_cpus_for_memory(request: Request) -> Request:
     """Under `mem_as="cpus"`, sbatch is asked for CPUs, and for no memory."""
     if request.mem_as not in ("cpus", "none"):
         return request
-    request = replace(request, mem_mb=None)
+    request = request.with_node_mem(None)
     if request.mem_as == "none" or request.mem_cpus == request.node_cpus:
         return request
     if request.cpus_per_gpu:

@@ -183,10 +183,28 @@ def decode(text: bytes, kind: type[_T]) -> _T:
     if len(text) > LONGEST_TEXT:
         raise ValueError(f"it is larger than {LONGEST_TEXT >> 20} MB")
     try:
-        stored = json.loads(text, parse_float=_number, parse_int=_number, parse_constant=_number)
+        stored = json.loads(
+            text,
+            object_hook=_with_total_memory,
+            parse_float=_number,
+            parse_int=_number,
+            parse_constant=_number,
+        )
         return msgspec.convert(stored, kind)
     except (RecursionError, msgspec.ValidationError) as error:
         raise ValueError(str(error)) from None
+
+
+def _with_total_memory(fields: dict[str, Any]) -> dict[str, Any]:
+    """Give an entry's request its `node_mem_mb`, if it has `mem_mb` in the unit of `mem_per`.
+
+    That is how 0.1.0 and 0.2.0 stored it, in journals and in ledgers.
+    """
+    request = fields.get("request")
+    if isinstance(request, dict) and request.get("mem_mb"):
+        units = msgspec.convert(request, Request).mem_units
+        request["node_mem_mb"] = msgspec.convert(request["mem_mb"], int) * units
+    return fields
 
 
 def _number(text: str) -> float:

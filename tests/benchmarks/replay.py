@@ -155,12 +155,12 @@ class Replay:
 
     def start(self, job: Job, plan: Plan) -> None:
         request, cause, seconds = plan.request, Cause.SUCCESS, job.runtime_s
-        if job.peak_mb > request.mem_mb:
+        if job.peak_mb > request.node_mem_mb:
             cause, seconds = Cause.OOM, seconds * self.args.fail_frac
         if request.runtime and seconds > 60 * request.runtime:
             cause, seconds = Cause.TIMEOUT, 60 * request.runtime
         self.attempts += 1
-        self.allocated += request.mem_mb * seconds
+        self.allocated += request.node_mem_mb * seconds
         self.minutes += request.runtime or 0
         heapq.heappush(
             self.running, (self.now + seconds, self.attempts, self.now, job, plan, cause)
@@ -175,8 +175,8 @@ class Replay:
             job.spec.identity,
             plan.attempt,
             cause,
-            asked_mb=plan.declared.request.mem_mb,
-            mem_mb=plan.request.mem_mb,
+            asked_mb=plan.declared.request.node_mem_mb,
+            mem_mb=plan.request.node_mem_mb,
             runtime=plan.request.runtime,
             peak_mb=job.peak_mb if cause is Cause.SUCCESS else None,
             wall_s=self.now - began,

@@ -10,7 +10,7 @@ from tests.cluster.workloads import lines
 from tests.lab import wait_until
 from tests.lab.bare import TOKEN, BareJob, BarePack, shell_ticket
 
-SMALL = Request(mem_mb=300, runtime=10)
+SMALL = Request(node_mem_mb=300, runtime=10)
 HOG = "python -I -S hog.py"
 WAIT = "until [ -e {} ]; do sleep 0.1; done".format
 
@@ -113,7 +113,7 @@ def test_a_kill_from_above_the_job_is_the_nodes(project):
     job = BareJob(
         project,
         f"grep :memory: /proc/self/cgroup >own; mv own cgroup; {WAIT('go')}; {HOG} 600; sleep 600",
-        Request(mem_mb=2000),
+        Request(node_mem_mb=2000),
     )
     wait_until(lambda: project.exists("cgroup"))
     above = project.read("cgroup").split(":")[2].partition("/job_")[0]
@@ -194,7 +194,7 @@ def test_a_member_at_its_time_limit_is_ended_and_the_pack_goes_on(project, quiet
     )
     fields = {"runtime": 1, "outputs": (f"{project.path}/out",)}
     members = {"slow": ("trap '' TERM; touch out; sleep 600", fields), "next": "true"}
-    request = Request(mem_mb=300, runtime=60)
+    request = Request(node_mem_mb=300, runtime=60)
     pack = BarePack(project, members, request, prefix=["python", "-I", "-S", "-c", fast])
 
     assert pack.wait().state == "COMPLETED"

@@ -118,7 +118,7 @@ def test_time_in_which_slurm_suspends_a_pack_is_not_its_jobs(project):
     work = "touch ready; until [ -e hour ]; do sleep 0.1; done; sleep 1"
     members = {"first": (work, {"runtime": 5}), "next": "true"}
     prefix = ["python", "-I", "-S", "-c", jumping]
-    pack = BarePack(project, members, Request(mem_mb=300, runtime=10), prefix=prefix)
+    pack = BarePack(project, members, Request(node_mem_mb=300, runtime=10), prefix=prefix)
     wait_until(lambda: project.exists("ready"))
 
     project.cluster.admin("scontrol", "suspend", pack.id)
@@ -149,7 +149,7 @@ def test_a_pack_goes_on_until_a_kill_where_the_kernel_does_not_count_kills(proje
     }
     prefix = ["python", "-I", "-S", "-c", blind]
 
-    pack = BarePack(project, members, Request(mem_mb=100, runtime=10), prefix=prefix)
+    pack = BarePack(project, members, Request(node_mem_mb=100, runtime=10), prefix=prefix)
 
     pack.wait()
     certain = [pack.verdict_of(name).conclusive for name in ("writes", "fails", "hides")]

@@ -99,7 +99,7 @@ class Slurm:
     def fate(self, request: Request, *more: str) -> str | Refusal | SlurmStatus:
         """On an idle cluster: the word runs, sbatch's refusal, or the job that pends."""
         flags = {
-            {"node": "mem", "cpu": "mem-per-cpu"}[request.mem_per]: request.mem_mb,
+            {"node": "mem", "cpu": "mem-per-cpu"}[request.mem_per]: request.unit_mem_mb,
             "time": request.runtime,
             "cpus-per-task": request.cpus_per_task,
             "ntasks": request.tasks or 1,
@@ -168,9 +168,9 @@ def test_other_limits_are_recognised(slurm, site, barred):
 @pytest.mark.parametrize(("shape", "most"), MEMORY.values(), ids=MEMORY)
 def test_a_retry_is_held_to_exactly_the_memory_that_slurm_starts(slurm, site, shape, most):
     placer = Placer(site)
-    held = placer.place(replace(shape, mem_mb=90_000), replace(shape, mem_mb=100)).request
-    assert held.mem_mb == most
-    assert_is_the_edge(slurm, site, held, replace(held, mem_mb=most + 1))
+    held = placer.place(shape.with_node_mem(90_000), shape.with_node_mem(100)).request
+    assert held.unit_mem_mb == most
+    assert_is_the_edge(slurm, site, held, held.with_node_mem(held.node_mem_mb + 1))
 
 
 @pytest.mark.parametrize(("shape", "most"), RUNTIME.values(), ids=RUNTIME)
@@ -191,15 +191,15 @@ def test_what_outgrows_a_partition_runs_in_the_next(slurm, site, partition, too_
 
 @pytest.mark.parametrize(("partition", "cpus"), [("big", 16), ("fewcpus", 6)])
 def test_the_most_cpus(slurm, site, partition, cpus):
-    most = Request(partition=partition, cpus_per_task=cpus, mem_mb=100)
+    most = Request(partition=partition, cpus_per_task=cpus, node_mem_mb=100)
     assert_is_the_edge(slurm, site, most, replace(most, cpus_per_task=cpus + 1))
 
 
 def test_whether_cpus_added_for_memory_may_pass_max_cpus_per_node(slurm, site):
     """The answer depends on the version."""
     placer, shape = Placer(site), Request(partition="fewcpus")
-    held = placer.place(replace(shape, mem_mb=90_000), replace(shape, mem_mb=100)).request
-    assert_is_the_edge(slurm, site, held, replace(held, mem_mb=held.mem_mb + 1))
+    held = placer.place(shape.with_node_mem(90_000), shape.with_node_mem(100)).request
+    assert_is_the_edge(slurm, site, held, held.with_node_mem(held.node_mem_mb + 1))
 
 
 def test_the_last_node_is_not_avoided(slurm, site):
@@ -231,7 +231,7 @@ def test_oomaware_partitions_writes_a_file_that_places_jobs(slurm, site, tmp_pat
         "governed": (15000, None),
     }
     for mem_mb, partition in [(3500, "small"), (9000, "big")]:
-        request = Request(mem_mb=mem_mb, runtime=30, clusters=cluster_name)
+        request = Request(node_mem_mb=mem_mb, runtime=30, clusters=cluster_name)
         placed = Placer(site, file=file).place(request).request
         assert placed.partition == partition
         assert slurm.fate(placed) == "runs"

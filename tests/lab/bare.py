@@ -25,7 +25,7 @@ TOKEN = "t1"
 
 def shell_ticket(project: Project, command: str, request: Request, **fields: object) -> Ticket:
     """The command finds its claim in $1 and its notes in $2."""
-    plain = Ticket(["sh", "-c", command, "sh"], str(project.path), {}, request.mem_mb)
+    plain = Ticket(["sh", "-c", command, "sh"], str(project.path), {}, request.unit_mem_mb)
     return plain._replace(**fields)
 
 

@@ -19,7 +19,7 @@ TOUCH = """
     time.sleep(float(sys.argv[2]) if sys.argv[2:] else 0)
 """
 HOG = "python -I -S touch.py"
-SMALL = Request(mem_mb=100)
+SMALL = Request(node_mem_mb=100)
 
 
 @pytest.fixture(autouse=True)
@@ -71,7 +71,7 @@ def test_the_peak_holds_shared_memory_and_no_page_cache(project):
         f"{fill} of=/scratch/big count=250; {fill} of=/dev/shm/part count=40; {HOG} 60 1;"
         " rm /scratch/big /dev/shm/part"
     )
-    job = BareJob(project, command, Request(mem_mb=200))
+    job = BareJob(project, command, Request(node_mem_mb=200))
 
     assert job.outcome().cause == Cause.SUCCESS
     assert job.verdict.conclusive

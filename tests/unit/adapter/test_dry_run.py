@@ -12,7 +12,7 @@ from snakemake_executor_plugin_oomaware.model.job import Request
         (Request(4000, cpus_per_task=2), 2, 4),
         (Request(4000, nodes=2, tasks=8), 8, 8),
         (Request(500, "cpu", tasks=8), 8, 4),
-        (Request(500, "cpu", mem_as="cpus", granted_cpus=6), 6, 3),
+        (Request(3000, "cpu", mem_as="cpus", granted_cpus=6), 6, 3),
         (Request(), 1, None),
     ],
 )

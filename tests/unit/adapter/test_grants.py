@@ -14,32 +14,32 @@ class NamedList(dict):
 
 
 def test_a_lone_job_sees_all_that_was_granted():
-    asked = Request(mem_mb=400, runtime=5)
+    asked = Request(node_mem_mb=400, runtime=5)
 
-    grant = grant_for(asked, asked, Request(mem_mb=800, runtime=5, partition="big"))
+    grant = grant_for(asked, asked, Request(node_mem_mb=800, runtime=5, partition="big"))
 
     assert grant == {"mem_mb": 800, "runtime": 5, "slurm_partition": "big"}
 
 
 def test_members_of_a_group_grow_in_step():
-    asked, granted = Request(mem_mb=400, runtime=30), Request(mem_mb=1000, runtime=60)
+    asked, granted = Request(node_mem_mb=400, runtime=30), Request(node_mem_mb=1000, runtime=60)
 
-    grant = grant_for(Request(mem_mb=100, runtime=10), asked, granted)
+    grant = grant_for(Request(node_mem_mb=100, runtime=10), asked, granted)
 
     assert grant == {"mem_mb": 250, "runtime": 20}
 
 
 def test_memory_per_cpu_is_shown_both_ways():
-    asked = Request(mem_mb=100, mem_per="cpu", cpus_per_task=4)
+    asked = Request(node_mem_mb=400, mem_per="cpu", cpus_per_task=4)
 
-    grant = grant_for(asked, asked, replace(asked, mem_mb=200))
+    grant = grant_for(asked, asked, replace(asked, node_mem_mb=800))
 
     assert grant == {"mem_mb": 800, "mem_mb_per_cpu": 200}
 
 
 def test_a_job_on_the_sites_default_sees_memory_once_it_has_outgrown_that():
     assert grant_for(Request(), Request(), Request()) == {}
-    assert grant_for(Request(), Request(), Request(mem_mb=1000)) == {"mem_mb": 1000}
+    assert grant_for(Request(), Request(), Request(node_mem_mb=1000)) == {"mem_mb": 1000}
 
 
 def test_a_raise_while_pending_changes_only_memory():

@@ -37,7 +37,7 @@ def test_launch_data_that_cannot_be_read_is_refused(change, message):
 
 def test_a_rule_sees_no_more_memory_than_slurm_gave(play):
     def act(run, view):
-        lowered = replace(view.spec.at(1).request, mem_mb=250)
+        lowered = replace(view.spec.at(1).request, node_mem_mb=250)
         process, _ = start(run.workflow.ticket(view, 1, lowered), SLURM_MEM_PER_CPU="220")
         return process.wait() == 0
 

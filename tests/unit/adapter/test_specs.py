@@ -33,7 +33,7 @@ def test_only_resources_that_take_the_attempt_are_worked_out_again(play):
     specs = {view.spec.outputs[0]: view.spec for view in run.views}
     assert Path("calls").read_text().count("1") <= 3  # Snakemake's own calls
     assert specs["steady1"].at(4) is specs["steady2"].at(1)
-    assert specs["rising"].at(3).request.mem_mb == 3000
+    assert specs["rising"].at(3).request.node_mem_mb == 3000
     assert specs["overridden"].at(3).request.runtime == 21
     assert specs["bad"].declared[10].startswith("Rule bad: bad resource gpu='many!'")
 

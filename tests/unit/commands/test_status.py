@@ -27,7 +27,7 @@ class LiveRun:
         self.journal = journal.Journal(runs.run_dir(self.state, "r1"))
 
     def submit(self, rule, mem_mb, runtime=None):
-        request = Request(mem_mb=mem_mb, runtime=runtime)
+        request = Request(node_mem_mb=mem_mb, runtime=runtime)
         entry = JournalEntry(rule, Identity(rule), 2, request, slurm_id="7", submitted=time.time())
         self.journal.opened([entry])
 

@@ -32,7 +32,7 @@ def spec(outputs, rule="work", mem_mb=300, **definitions):
     """Each letter is an output, and more than one make a group."""
     return JobSpec(
         Identity(rule, {"name": outputs}),
-        dict.fromkeys((1, 2, 3), Declared(Request(mem_mb=mem_mb, runtime=1))),
+        dict.fromkeys((1, 2, 3), Declared(Request(node_mem_mb=mem_mb, runtime=1))),
         retries=2,
         definitions=dict.fromkeys(outputs, "as it was") | definitions,
         outputs=tuple(outputs),
@@ -69,7 +69,7 @@ class Stage:
         clusters = ClusterCache(config, self, hear)
         self.engine = Engine(
             *(config, self.files, clusters, self, self, messages, lambda: self.now),
-            lambda job, plan: Ticket([*job.spec.outputs], "", {}, plan.request.mem_mb),
+            lambda job, plan: Ticket([*job.spec.outputs], "", {}, plan.request.node_mem_mb),
             start=RunStart(self.now, ledger=ledger),
             latency_wait=0,
         )
@@ -118,8 +118,12 @@ class Stage:
             future.set_result(result)
 
     def _pulse(self, job):
-        pulse = Pulse(job.status.slurm_id, restart=job.status.restarts, mem_mb=job.request.mem_mb)
-        return pulse._replace(started=self.now - 1, heard=self.now, peak_mb=job.request.mem_mb - 50)
+        pulse = Pulse(
+            job.status.slurm_id, restart=job.status.restarts, mem_mb=job.request.node_mem_mb
+        )
+        return pulse._replace(
+            started=self.now - 1, heard=self.now, peak_mb=job.request.node_mem_mb - 50
+        )
 
     # What the engine calls.
 
@@ -215,7 +219,7 @@ def test_an_adopted_group_that_also_serves_another_job_keeps_its_ticket(stage):
 
     assert (adopter.state, other.state) == (JobState.ATTEMPTING, JobState.BLOCKED)
     assert stage.cancelled == ["2_2", "2_3"]  # with the array's spare task
-    assert stage.jobs["1"].request.mem_mb == 300 < stage.jobs["3"].request.mem_mb
+    assert stage.jobs["1"].request.node_mem_mb == 300 < stage.jobs["3"].request.node_mem_mb
 
 
 def test_what_a_pack_made_before_this_run_began_is_no_success_of_this_run(stage):
@@ -340,11 +344,11 @@ def test_a_job_that_was_with_sbatch_when_its_siblings_ran_out_is_resized_after_a
     stage.wait(30)
 
     assert stage.cancelled == ["3"]
-    assert stage.jobs["4"].request.mem_mb > 300
+    assert stage.jobs["4"].request.node_mem_mb > 300
 
 
 def test_when_a_refused_size_cannot_be_taken_back_the_error_says_so(stage):
-    stage.refuses = lambda request: request.mem_mb > 300
+    stage.refuses = lambda request: request.node_mem_mb > 300
     stage.begin()
     [job] = stage.add(spec("a"))
     stage.wait()
@@ -418,7 +422,7 @@ def test_a_successor_goes_on_with_the_count_of_attempts(stage, seen_by_the_first
         stage.begin(submitted=True, learn="off")
         stage.add(spec("a"))
         stage.wait(10)
-        sizes.append(stage.jobs[number].request.mem_mb)
+        sizes.append(stage.jobs[number].request.node_mem_mb)
         stage.finish(number, **OOM)
         stage.wait(seen_by_the_first)
 

@@ -38,7 +38,7 @@ def recorded(tmp_path, own_patterns=(), default=None, **seen):
 def next_run_mb(record, spec):
     site = Site()
     site.remember(record)
-    return site.new_run().planner.first(spec, 1).request.mem_mb
+    return site.new_run().planner.first(spec, 1).request.node_mem_mb
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def test_with_no_job_in_the_queue_it_is_final_after_a_few_more_tries(tmp_path):
 
 
 def test_a_refused_request_does_not_hold_up_another(tmp_path):
-    site = Site(tmp_path, lambda request, _: request.mem_mb > 700)
+    site = Site(tmp_path, lambda request, _: request.node_mem_mb > 700)
     site.add(1, 800)
     site.refusals(100, idle=False)
 
@@ -89,7 +89,7 @@ def test_a_refused_request_does_not_hold_up_another(tmp_path):
 def test_a_refusal_is_about_the_size_if_the_site_would_take_the_earlier_one(
     tmp_path, cap, refusals
 ):
-    site = Site(tmp_path, lambda request, _: request.mem_mb > cap)
+    site = Site(tmp_path, lambda request, _: request.node_mem_mb > cap)
     site.add(1, 800, proven=Request(400))
 
     assert site.refusals(100, idle=False) == refusals

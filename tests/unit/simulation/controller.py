@@ -19,7 +19,7 @@ _TELLING = {"adopts": "adopted", "Resubmitting it": "free retry", "instead of": 
 
 
 def spec(output, definition):
-    declared = Declared(Request(mem_mb=300, runtime=2))
+    declared = Declared(Request(node_mem_mb=300, runtime=2))
     return JobSpec(
         Identity("work", {"name": output}),
         dict.fromkeys(range(1, _RETRIES + 2), declared),
@@ -31,7 +31,7 @@ def spec(output, definition):
 
 def ticket(job, plan):
     [(output, definition)] = job.spec.definitions.items()
-    return Ticket([output, definition], "", {}, plan.request.mem_mb)
+    return Ticket([output, definition], "", {}, plan.request.node_mem_mb)
 
 
 class Controller:

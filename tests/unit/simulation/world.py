@@ -230,7 +230,7 @@ class World:
             slurm_id = f"{self._last_id}" + f"_{index}" * (len(submission.tokens) > 1)
             starts = self.now + self.random.choice((0, 1, 10, 100))
             disk_full = self.fault("disk full", 0.08, slurm_id)
-            size = (submission.request.mem_mb, submission.request.runtime)
+            size = (submission.request.node_mem_mb, submission.request.runtime)
             job = Job(slurm_id, submission.name, Spool(spool), token, starts, disk_full, *size)
             if self.fault("pends for ever", 0.02, slurm_id):
                 job.reason = "DependencyNeverSatisfied"

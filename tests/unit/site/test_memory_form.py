@@ -34,19 +34,19 @@ def grown(placer, written, mem_mb):
     ("form", "written", "sent", "granted_mb"),
     [
         (None, Request(900), "mem=900", 900),
-        (None, Request(300, "cpu", cpus_per_task=2), "mem-per-cpu=300 cpus-per-task=2", 600),
+        (None, Request(600, "cpu", cpus_per_task=2), "mem-per-cpu=300 cpus-per-task=2", 600),
         (None, Request(cpus_per_task=2), "cpus-per-task=2", 1000),
         (None, Request(partition="fixed"), "", 900),
         (None, Request(partition="whole"), "", 4000),
         (None, Request(300, "cpu", partition="whole"), "mem-per-cpu=300", 2400),
         (None, Request(300, "cpu", extra=("--exclusive",)), "mem-per-cpu=300", 2400),
         (None, Request(300, "cpu", partition="cores"), "mem-per-cpu=300", 600),
-        ("node", Request(300, "cpu", cpus_per_task=2), "mem=600 cpus-per-task=2", 600),
+        ("node", Request(600, "cpu", cpus_per_task=2), "mem=600 cpus-per-task=2", 600),
         ("node", Request(300, "cpu", tasks=4, mpi=True), "mem=1200", 1200),
         ("per-cpu", Request(1000, cpus_per_task=3), "mem-per-cpu=334 cpus-per-task=3", 1002),
         ("per-cpu", Request(1000, partition="whole"), "mem-per-cpu=125", 1000),
         ("per-cpu", Request(4000, tasks=16, mpi=True), "mem-per-cpu=500", 4000),
-        ("per-cpu", Request(500, "gpu", gpus=2, partition="alias"), "mem-per-cpu=1000", 1000),
+        ("per-cpu", Request(1000, "gpu", gpus=2, partition="alias"), "mem-per-cpu=1000", 1000),
         ("cpus", Request(900, cpus_per_task=1), "cpus-per-task=2", 1000),
         ("cpus", Request(900, cpus_per_task=4), "cpus-per-task=4", 2000),
         ("cpus", Request(1500, partition="rich"), "cpus-per-task=2", 1600),
@@ -99,4 +99,4 @@ def test_a_job_that_moves_keeps_its_total(form, fallback, wanted, sent):
 
 @pytest.mark.parametrize(("granted_mb", "doubled"), [(1000, 500), (252, 2000)])
 def test_cpus_that_a_plugin_added_count_if_they_brought_memory(granted_mb, doubled):
-    assert Request(250, "cpu").as_granted(granted_mb).with_node_mem(2000).mem_mb == doubled
+    assert Request(250, "cpu").as_granted(granted_mb).with_node_mem(2000).unit_mem_mb == doubled

@@ -94,7 +94,7 @@ def test_growth_in_both_beats_more_growth_in_one():
 )
 def test_only_nodes_that_suit_the_job_count(shape, most):
     request = Request(99000, partition="big", **shape)
-    assert Placer(SITE).place(request, replace(request, mem_mb=1)).request.mem_mb == most
+    assert Placer(SITE).place(request, replace(request, node_mem_mb=1)).request.node_mem_mb == most
 
 
 def test_no_suitable_node():
@@ -167,7 +167,7 @@ def test_a_node_that_is_down_is_no_substitute():
     [
         (Request(1000), "tight"),
         (Request(5000), "wide"),
-        (Request(3000, "cpu", cpus_per_task=2), "wide"),
+        (Request(6000, "cpu", cpus_per_task=2), "wide"),
         (Request(1000, runtime=61), "wide"),
         (Request(1000, threads=5), "wide"),
         (Request(1000, mpi=True), "wide"),
@@ -215,7 +215,7 @@ def test_the_file_chooses_anew_and_within_the_sites_limits():
 
 def test_a_retry_does_not_escape_the_file_into_the_default_partition():
     placer = with_file(PartitionSpec("small", max_mem_mb=2000))
-    assert placer.place(Request(3000), Request(1500)).request.mem_mb == 2000
+    assert placer.place(Request(3000), Request(1500)).request.node_mem_mb == 2000
     assert placer.place(Request(3000)).request == Request(3000)
 
 

@@ -17,12 +17,12 @@ times = st.sampled_from([10, 60, 61, 1440])
 ladders = st.lists(names, unique=True, max_size=2)
 requests = st.builds(
     Request,
-    mem_mb=sizes,
+    node_mem_mb=sizes,
     mem_per=st.sampled_from(["node", "cpu"]),
     runtime=times,
     cpus_per_task=st.sampled_from([1, 3, 8]),
     partition=st.sampled_from([None, "a", "b", "a,b"]),
-)
+).map(lambda request: request.with_node_mem(request.node_mem_mb * request.mem_units))
 entries = st.builds(
     PartitionSpec,
     names,
@@ -58,7 +58,7 @@ def starts(site: Cluster, request: Request, without=frozenset()) -> bool:
     def starts_in(partition: Partition) -> bool:
         cpus, memory = request.cpus_per_task, request.node_mem_mb
         if cap := partition.max_mem_per_cpu:
-            needed = -(-request.mem_mb // cap)
+            needed = -(-request.unit_mem_mb // cap)
             cpus = cpus * needed if request.mem_per == "cpu" else max(cpus, needed)
         return (
             request.runtime <= (partition.max_runtime or request.runtime)
@@ -87,19 +87,23 @@ def test_a_first_request_is_blocked_just_when_it_could_start_nowhere(site, ladde
 @given(sites(), ladders, files, requests, st.integers(1, 4), st.integers(1, 4))
 def test_retries_start_and_never_shrink(site, ladder, file, request, more_memory, more_time):
     placer = Placer(site, ladder, file)
-    request = replace(request, mem_mb=request.mem_mb // 10, runtime=request.runtime // 10)
+    request = replace(
+        request.with_node_mem(request.node_mem_mb // 10), runtime=request.runtime // 10
+    )
     named = allowed(request, ladder) | {entry.name for entry in (file.entries if file else ())}
     first = placer.place(request)
     previous = first.request
     for _ in range(0 if first.obstacle else 4):
         wish = replace(
-            request, mem_mb=previous.mem_mb * more_memory, runtime=previous.runtime * more_time
+            request,
+            node_mem_mb=previous.node_mem_mb * more_memory,
+            runtime=previous.runtime * more_time,
         )
         placement = placer.place(wish, previous)
         got = placement.request
         assert starts(site, got)
         assert not placement.obstacle
-        assert previous.mem_mb <= got.mem_mb <= wish.mem_mb
+        assert previous.node_mem_mb <= got.node_mem_mb <= wish.node_mem_mb
         assert previous.runtime <= got.runtime <= wish.runtime
         assert set((got.partition or "a").split(",")) <= named
         assert placement.note or replace(got, partition=wish.partition) == wish
@@ -108,10 +112,8 @@ def test_retries_start_and_never_shrink(site, ladder, file, request, more_memory
 
 @given(sites(), ladders, requests)
 def test_held_memory_is_the_most_that_would_start(site, ladder, request):
-    placement = Placer(site, ladder).place(
-        replace(request, mem_mb=10**6), replace(request, mem_mb=1)
-    )
-    more = replace(placement.request, mem_mb=placement.request.mem_mb + 1)
+    placement = Placer(site, ladder).place(request.with_node_mem(10**6), request.with_node_mem(1))
+    more = placement.request.with_node_mem(placement.request.node_mem_mb + 1)
     assert not any(starts(site, replace(more, partition=p)) for p in allowed(request, ladder))
 
 

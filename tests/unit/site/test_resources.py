@@ -17,8 +17,8 @@ def ask(resources, first=None):
     ("resources", "changes"),
     [
         ({"mem_mb": 0, "runtime": 0, "nodes": 0, "gpu": 0, "qos": "", "slurm_account": ""}, {}),
-        ({"mem_mb": "16 gb", "runtime": "1-12:00:00"}, {"mem_mb": 16000, "runtime": 2160}),
-        ({"mem_mb_per_cpu": "2G"}, {"mem_mb": 2000, "mem_per": "cpu"}),
+        ({"mem_mb": "16 gb", "runtime": "1-12:00:00"}, {"node_mem_mb": 16000, "runtime": 2160}),
+        ({"mem_mb_per_cpu": "2G"}, {"node_mem_mb": 4000, "mem_per": "cpu"}),
         ({"slurm_account": 4711}, {"account": "4711"}),
         ({"slurm_account": "my lab"}, {"account": "my lab"}),
         ({"tasks": 0}, {"tasks": None}),
@@ -48,7 +48,7 @@ def ask(resources, first=None):
         ),
         (
             {"gpu": 1, "mem_mb": 1000, "slurm_extra": "--mem-per-gpu=2G"},
-            {"gpus": 1, "mem_mb": 2048, "mem_per": "gpu"},
+            {"gpus": 1, "node_mem_mb": 2048, "mem_per": "gpu"},
         ),
     ],
 )
@@ -62,7 +62,7 @@ def test_memory_per_cpu_rules_until_mem_mb_has_grown_past_it(mem_mb, per_cpu):
 
     request = ask({**first, "mem_mb": mem_mb}, first).request
 
-    assert (request.mem_mb, request.mem_per) == (per_cpu, "cpu")
+    assert (request.unit_mem_mb, request.mem_per) == (per_cpu, "cpu")
 
 
 def test_a_constant_mem_mb_never_overrules_memory_per_cpu():

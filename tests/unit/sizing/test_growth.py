@@ -51,7 +51,8 @@ class Job:
             value(attempt) if callable(value) else value
             for value in (self.mem, self.runtime, self.threads)
         )
-        request = Request(mem, self.per, runtime, threads, cpus_per_task=threads)
+        total = mem and mem * (threads if self.per == "cpu" else 1)
+        request = Request(total, self.per, runtime, threads, cpus_per_task=threads)
         return Declared(request, self.oom, {"_cores": threads})
 
     @property
@@ -189,7 +190,7 @@ def test_a_job_that_updates_a_file_always_goes_back_through_snakemake():
 
     plans = follow(job, [Cause.PREEMPTED], sizer(learner, learn="fit"))
 
-    assert [(plan.attempt, plan.request.mem_mb) for plan in plans] == [(1, 8000), (2, 8000)]
+    assert [(plan.attempt, plan.request.node_mem_mb) for plan in plans] == [(1, 8000), (2, 8000)]
 
 
 def taught(*ends):
@@ -206,10 +207,10 @@ def test_history_raises_a_first_request_only_up_to_the_ceilings():
     learner = taught(("", OOM, 3000, 3000))
     authors = Job(mem=lambda attempt: min(attempt * 400, 1000))
 
-    assert sizer(learner).first(Job(), 1).request.mem_mb == 6000
-    assert sizer(learner, **capped(5000)).first(Job(), 1).request.mem_mb == 5000
-    assert sizer(learner).first(authors, 1).request.mem_mb == 1000
-    assert sizer(learner, learn="off").first(Job(), 1).request.mem_mb == 400
+    assert sizer(learner).first(Job(), 1).request.node_mem_mb == 6000
+    assert sizer(learner, **capped(5000)).first(Job(), 1).request.node_mem_mb == 5000
+    assert sizer(learner).first(authors, 1).request.node_mem_mb == 1000
+    assert sizer(learner, learn="off").first(Job(), 1).request.node_mem_mb == 400
 
 
 def test_a_waiting_retry_is_not_raised_by_its_own_kill():
@@ -218,9 +219,9 @@ def test_a_waiting_retry_is_not_raised_by_its_own_kill():
 
     retry = using.after(Job(), first, OOM, Allocated())
 
-    assert retry.request.mem_mb == 600
+    assert retry.request.node_mem_mb == 600
     assert using.resize(Job(), retry) is None
-    assert using.resize(Job(), first).request.mem_mb == 800
+    assert using.resize(Job(), first).request.node_mem_mb == 800
 
 
 amounts = st.integers(1, 50_000)
@@ -272,7 +273,7 @@ def test_nothing_shrinks_and_only_real_failures_use_retries(job, causes, rules):
 def test_by_cause_only_what_ran_out_changes(job, causes):
     for before, cause, after in transitions(job, causes, grow_by_cause=True):
         assert cause != OOM or after.request.runtime == before.request.runtime
-        assert cause != TIMEOUT or after.request.mem_mb == before.request.mem_mb
+        assert cause != TIMEOUT or after.request.node_mem_mb == before.request.node_mem_mb
 
 
 @given(st.integers(10, 300), st.lists(st.sampled_from([OOM, FAILED, TIMEOUT]), min_size=4))
@@ -286,11 +287,11 @@ def test_fit_reaches_the_snakefiles_size_before_it_uses_a_retry(peak_mb, causes)
     using = sizer(learner, learn="fit")
     plans = [using.first(job, 1)]
     for cause in causes:
-        mem_mb = plans[-1].request.mem_mb
+        mem_mb = plans[-1].request.node_mem_mb
         learner.observe(replace(seen, outcome=cause, mem_mb=mem_mb, peak_mb=mem_mb))
         if isinstance(step := using.after(job, plans[-1], cause, Allocated()), Stop):
             break
         plans.append(step)
 
-    assert MEMORY_FLOOR_MB <= plans[0].request.mem_mb < 8000 <= plans[-1].request.mem_mb
+    assert MEMORY_FLOOR_MB <= plans[0].request.node_mem_mb < 8000 <= plans[-1].request.node_mem_mb
     assert {plan.attempt for plan in plans} == {1}

@@ -103,8 +103,8 @@ class Site:
     def attempt(self, spec, plan, work):
         request = plan.request
         cpus = max(self.cpus, request.node_cpus)
-        mem_mb = (request.mem_mb or 500) * (
-            1 if request.mem_mb and request.mem_per == "node" else cpus
+        mem_mb = (request.unit_mem_mb or 500) * (
+            1 if request.node_mem_mb and request.mem_per == "node" else cpus
         )
         record = AttemptRecord(
             "run",
@@ -141,7 +141,7 @@ def at_most(cap_mb, words="no"):
 
 
 def no_memory_flags(request):
-    return "memory comes with the CPUs" if request.mem_mb else ""
+    return "memory comes with the CPUs" if request.node_mem_mb else ""
 
 
 def test_a_hidden_cap_is_searched_for_and_remembered():
@@ -170,7 +170,7 @@ def test_what_was_learned_never_stops_a_job_that_is_accepted_as_written(mem):
     site.sizes(job(mem=mem), needs(3000))
     site.objection = at_most(mem or 0)
     assert site.new_run().sizes(job(mem=mem), needs(100)) == [mem or 500]
-    assert (site.end.attempt, site.end.request.mem_mb) == (1, mem)
+    assert (site.end.attempt, site.end.request.node_mem_mb) == (1, mem)
 
 
 def test_a_refusal_for_another_reason_leaves_no_cap():
@@ -184,7 +184,7 @@ def test_a_refusal_for_another_reason_leaves_no_cap():
 
 def test_a_lowered_size_that_is_refused_goes_back_to_the_written_one():
     site = fitting()
-    site.objection = lambda request: "too small" if request.mem_mb < 1000 else ""
+    site.objection = lambda request: "too small" if request.node_mem_mb < 1000 else ""
     assert [site.sizes(job(n, mem=4000), needs(100)) for n in range(3)] == [[4000]] * 3
     assert site.refusals == 1
 
@@ -235,7 +235,7 @@ def test_siblings_change_only_memory_and_time_also_of_a_job_that_waits(learn):
         site.sizes(spec, needs(700))
     for plan in site.planner.resize(late, waiting), site.new_run().planner.first(late, 1):
         assert (plan.values_of, plan.declared, plan.request.threads) == (1, late.at(1), 1)
-        assert plan.request.mem_mb > 700
+        assert plan.request.node_mem_mb > 700
 
 
 @pytest.mark.parametrize(
@@ -369,7 +369,7 @@ def test_waiting_jobs_go_down_and_up_again_but_not_for_little():
         site.sizes(job(sample, mem=8000), needs(peak_mb))
         assert site.planner.rules_to_resize() == {"work"}
         plan = site.planner.resize(late, plan) or plan
-        sizes.append(plan.request.mem_mb)
+        sizes.append(plan.request.node_mem_mb)
     assert sizes[:3] == [1250] * 3 and 3000 < sizes[3] < 8000
 
 
@@ -382,8 +382,8 @@ def test_a_job_loses_its_turn_only_to_save_a_third_and_500_mb(mem, peak, size):
     plan = site.planner.first(late, 1)
     site.sizes(job(mem=mem), needs(peak))
     resized = site.planner.resize(late, plan)
-    assert (resized and resized.request.mem_mb) == size
-    assert site.planner.first(late, 1).request.mem_mb < mem
+    assert (resized and resized.request.node_mem_mb) == size
+    assert site.planner.first(late, 1).request.node_mem_mb < mem
 
 
 @pytest.mark.parametrize(("runtime", "limit"), [(240, 60), (200, None)])
@@ -401,7 +401,7 @@ def test_a_job_loses_its_turn_for_more_memory_only_at_a_real_risk(larger, raised
     plan = site.planner.first(late, 1)
     for sample, peak_mb in enumerate([3900] * 30 + [4100] * larger):
         site.sizes(job(sample, mem=4000), needs(peak_mb))
-    assert site.planner.first(late, 1).request.mem_mb > 4000
+    assert site.planner.first(late, 1).request.node_mem_mb > 4000
     assert bool(site.planner.resize(late, plan)) == raised
 
 
@@ -444,7 +444,7 @@ def test_what_a_running_sibling_has_used_counts_as_at_least():
     assert site.planner.rules_to_resize() == {"work"}
     request = site.planner.resize(late, plan).request
     assert (plan.request.runtime, request.runtime) == (10, 180)
-    assert plan.request.mem_mb < 1000 and request.mem_mb > 3000
+    assert plan.request.node_mem_mb < 1000 and request.node_mem_mb > 3000
 
 
 def test_evidence_from_before_an_edit_raises_but_does_not_lower():
@@ -519,7 +519,7 @@ def test_other_failures_are_no_lack_of_memory(end):
     site = Site()
     for sample in range(3):
         site.sizes(job(sample), lambda *_: end | {"mem_mb": 300, "peak_mb": 290})
-    assert site.planner.first(job(), 1).request.mem_mb == 400
+    assert site.planner.first(job(), 1).request.node_mem_mb == 400
 
 
 def test_identical_failures_do_not_end_with_advice_to_retry_more():

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from snakemake_executor_plugin_oomaware.commands import main
 from snakemake_executor_plugin_oomaware.engine.adoption import Adoption
 from snakemake_executor_plugin_oomaware.store import runs
+from snakemake_executor_plugin_oomaware.store.chains import Ledger
 from snakemake_executor_plugin_oomaware.store.journal import LONGEST_TEXT, Journal
 
 SAMPLE = Path(__file__).parents[2] / "data/runs-v1"
@@ -40,6 +41,8 @@ def test_format_1_is_read_whole(state):
 
     [run], [journal] = runs.runs(state), runs.journals(state)
     first, second = map(asdict, journal.open_entries())
+    for entry in running, held:
+        entry["request"]["node_mem_mb"] = entry["request"].pop("mem_mb")
 
     assert holds({"format": 1, **asdict(run)}, stored_run)
     assert holds(first, {**running, "slurm_id": "1_1"})
@@ -49,6 +52,33 @@ def test_format_1_is_read_whole(state):
         ("work (name=running)", "n1", 300),
         ("work (name=held)", "", 300),
     ]
+
+
+@pytest.mark.parametrize(
+    ("stored", "total"),
+    [
+        ({"mem_mb": 300, "mem_per": "node", "cpus_per_task": 4}, 300),
+        ({"mem_mb": 300, "mem_per": "cpu", "cpus_per_task": 4}, 1200),
+        ({"mem_mb": 300, "mem_per": "cpu", "cpus_per_task": 3, "nodes": 2, "tasks": 4}, 1800),
+        ({"mem_mb": 300, "mem_per": "cpu", "granted_cpus": 8}, 2400),
+        ({"mem_mb": 300, "mem_per": "cpu", "granted_cpus": 3, "mem_as": "cpus"}, 900),
+        ({"mem_mb": 300, "mem_per": "gpu", "gpus": 2}, 600),
+        ({"mem_mb": None, "mem_per": "cpu", "cpus_per_task": 4}, None),
+    ],
+)
+def test_memory_that_was_stored_per_cpu_or_gpu_is_read_as_a_total(tmp_path, stored, total):
+    old = {"token": "1", "job": {"rule": "work"}, "attempt": 1, "request": stored}
+    journal, ledger = Journal(tmp_path), tmp_path / "ledger"
+    journal.create()
+    journal.path.write_text(json.dumps({"open": old}))
+    ledger.write_text(json.dumps({"keys": ["out"], "attempt": 1, "entry": old}))
+
+    [entry] = journal.open_entries()
+
+    assert (entry.request.node_mem_mb, entry.request.unit_mem_mb) == (total, stored["mem_mb"])
+    assert Ledger(ledger).failures["out"].entry == entry
+    journal.opened([entry])
+    assert journal.open_entries() == [entry]
 
 
 def test_torn_lines_and_a_later_releases_additions_cost_nothing_else(state):
