@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from snakemake import cli
-from snakemake.cli import get_argument_parser
 from snakemake.io import apply_wildcards, glob_wildcards
 from snakemake_interface_executor_plugins.registry import ExecutorPluginRegistry
 
@@ -44,8 +43,12 @@ LOOKING = Feature(
 )
 
 
-class _Leave(BaseException):
+class _OurError(BaseException):
     """Carries an error of ours past Snakemake's error handling."""
+
+
+class _DagBuilt(BaseException):
+    """Ends `Workflow.execute` early."""
 
 
 def inspect_workflow(argv: Sequence[str], look: Callable[[Any], _T]) -> _T:
@@ -61,12 +64,12 @@ def inspect_workflow(argv: Sequence[str], look: Callable[[Any], _T]) -> _T:
         try:
             results.append(look(workflow))
         except (UsageError, OSError) as error:
-            raise _Leave(error) from None
+            raise _OurError(error) from None
 
     try:
-        with redirect_stdout(sys.stderr), stopping_at_dag(keep_result, _refuse):
-            no_error = cli.args_to_api(*_parse(argv))
-    except _Leave as leave:
+        with redirect_stdout(sys.stderr), _stopping_at_dag(keep_result, _refuse):
+            no_error = cli.args_to_api(*_parse_as_run(argv))
+    except _OurError as leave:
         raise leave.args[0] from None
     except SystemExit as stop:  # argparse, or the Snakefile itself
         said = stop.code if isinstance(stop.code, str) else "see its message above"
@@ -80,8 +83,8 @@ def inspect_workflow(argv: Sequence[str], look: Callable[[Any], _T]) -> _T:
     return results[0]
 
 
-def _parse(argv: Sequence[str]) -> tuple[Any, Any]:
-    """As for a real run: a dry run would cap threads and ignore groups."""
+def _parse_as_run(argv: Sequence[str]) -> tuple[Any, Any]:
+    """Parse the options as those of a real run. A dry run would cap threads and ignore groups."""
     parser, args = cli.parse_args(list(argv))
     patch(args, executor="oomaware", jobs=args.jobs or sys.maxsize)
     patch(args, dryrun=False, touch=False, nolock=True)
@@ -91,20 +94,16 @@ def _parse(argv: Sequence[str]) -> tuple[Any, Any]:
 
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
-    raise _Leave(UsageError(_NOT_A_RUN))
-
-
-class _DagBuilt(BaseException):
-    """Ends `Workflow.execute` early."""
+    raise _OurError(UsageError(_NOT_A_RUN))
 
 
 @contextmanager
-def stopping_at_dag(look: Callable[[Any], None], refuse: Callable[..., None]) -> Iterator[None]:
-    """A run calls `look` with its workflow and ends, before it locks, deploys or starts anything.
+def _stopping_at_dag(look: Callable[[Any], None], refuse: Callable[..., None]) -> Iterator[None]:
+    """Patch Snakemake so that a run builds its DAG, calls `look` with its workflow, and ends.
 
-    Any action but a run calls `refuse`.
+    It does not lock, deploy or start anything. Any action but a run calls `refuse`.
     """
-    cli, api = load("snakemake.cli"), load("snakemake.api:DAGApi")
+    api = load("snakemake.api:DAGApi")
     workflows, dags = load("snakemake.workflow:Workflow"), load("snakemake.dag:DAG")
     execute, build, output_settings = workflows.execute, dags.init, cli.OutputSettings
 
@@ -120,7 +119,7 @@ def stopping_at_dag(look: Callable[[Any], None], refuse: Callable[..., None]) ->
         look(workflow)
 
     async def keep_files(dag: Any) -> None:
-        """A run removes local copies of outputs in storage. Another run may be using them."""
+        """Leave the local copies of outputs in storage, which another run may be using."""
 
     def without_log_file(**settings: Any) -> Any:
         return output_settings(**settings | {"dryrun": True})
@@ -135,15 +134,69 @@ def stopping_at_dag(look: Callable[[Any], None], refuse: Callable[..., None]) ->
         yield
 
 
+def read_profile(text: str) -> tuple[Any, list[str]]:
+    """Read a profile's text into our settings and the keys that Snakemake does not know.
+
+    Raises ValueError if Snakemake can't parse it.
+    """
+    said = io.StringIO()
+    try:
+        with redirect_stderr(said), redirect_stdout(said):
+            parser = cli.get_argument_parser()
+            args, unknown = parser.parse_known_args([], config_file_contents=text, env_vars={})
+        settings = ExecutorPluginRegistry().get_plugin("oomaware").get_settings(args)
+    except SystemExit:
+        raise ValueError(said.getvalue().rpartition("error: ")[2].strip()) from None
+    except Exception as error:  # its parsers of single options raise many kinds
+        raise ValueError(str(error)) from error
+    keys = (word.partition("=")[0] for word in unknown if word.startswith("--"))
+    return settings, list(dict.fromkeys(key.removeprefix("--") for key in keys))
+
+
+class Upcoming:
+    """The jobs that a run of the workflow would start, for `oomaware plan`."""
+
+    def __init__(self, workflow: Any) -> None:
+        self._dag = workflow.dag
+        order = {rule.name: place for place, rule in enumerate(workflow.rules)}
+        jobs = (job for job in self._dag.needrun_jobs() if not job.rule.norun)
+        self._jobs = sorted(jobs, key=lambda job: (order[job.rule.name], job.jobid))
+        self.local_count = sum(job.is_local for job in self._jobs)
+        self.checkpoints = sorted({job.rule.name for job in self._jobs if job.is_checkpoint})
+
+    def remote(self) -> Iterator[Any]:
+        """Each job or group that would be submitted, in the Snakefile's order."""
+        jobs = (self._dag.get_job_group(job) or job for job in self._jobs if not job.is_local)
+        for job in dict.fromkeys(jobs):
+            if job.is_group():
+                job.finalize()
+            yield job
+
+    def lacks_input(self, job: Any) -> bool:
+        return not all(map(os.path.exists, job.input))
+
+    def unknown_resources(self, job: Any) -> set[str]:
+        """The resources that depend on an input that does not exist yet, except disk space."""
+        return {
+            name
+            for member in members_of(job)
+            for name in {*member.resources.keys()} - known_resources(member.resources).keys()
+            if not name.startswith(("disk", "tmpdir", "update_file_"))
+        }
+
+
 class JobLookup:
-    """The identities have no code digest: nothing says which code ran then."""
+    """Finds the job that a benchmark file or a past SLURM job belongs to, for `oomaware import`.
+
+    The identities have no code digest, since nothing says which code ran then.
+    """
 
     def __init__(self, workflow: Any) -> None:
         self._rules = {rule.name: rule for rule in workflow.rules}
         self._jobs = list(workflow.dag.jobs)
 
     def benchmarks(self) -> Iterator[tuple[Path, Identity]]:
-        """Those of the DAG's jobs, then other files that fit the pattern of exactly one rule."""
+        """Each benchmark file with its job: the DAG's, then others that fit exactly one rule."""
         jobs = {str(job.benchmark): job for job in self._jobs if job.benchmark}
         for path, job in jobs.items():
             if os.path.isfile(path):
@@ -157,12 +210,13 @@ class JobLookup:
                 yield Path(path), owners[0]
 
     def by_comment(self, comment: str, array_task: str = "") -> Identity | None:
-        """None if it names no rule. A job that can't be told apart gets wildcards of its own.
+        """The job that a SLURM comment names; None if it names no rule.
 
-        All tasks of an array have the first one's comment, so they go by their SLURM id.
+        If the DAG has no single such job, the wildcards are made from the comment. All tasks of an
+        array have the first one's comment, so they are told apart by `array_task`.
         """
         rule, values = next(
-            (each for each in _readings(comment) if each[0] in self._rules), ("", "")
+            (each for each in _rules_in_comment(comment) if each[0] in self._rules), ("", "")
         )
         if not rule:
             return None
@@ -187,11 +241,11 @@ class JobLookup:
     def _by_comment(self) -> dict[str, list[Any]]:
         jobs = defaultdict(list)
         for job in self._jobs:
-            jobs[job_comment(Identity(job.rule.name, _wildcards(job)))].append(job)
+            jobs[job_comment(Identity(job.rule.name, _wildcards_of(job)))].append(job)
         return jobs
 
 
-def _readings(comment: str) -> Iterator[tuple[str, str]]:
+def _rules_in_comment(comment: str) -> Iterator[tuple[str, str]]:
     """Each rule that a comment may name, the longest first, with the joined wildcard values."""
     text = rule = comment.removeprefix("rule_") if comment.startswith("rule_") else ""
     while rule:
@@ -200,15 +254,18 @@ def _readings(comment: str) -> Iterator[tuple[str, str]]:
 
 
 def _identity(job: Any) -> Identity:
-    return Identity(job.rule.name, _wildcards(job), input_mb=look_at(job.input)[1])
+    return Identity(job.rule.name, _wildcards_of(job), input_mb=look_at(job.input)[1])
 
 
-def _wildcards(job: Any) -> dict[str, str]:
+def _wildcards_of(job: Any) -> dict[str, str]:
     return {name: str(value) for name, value in job.wildcards.items()}
 
 
 def _files_like(pattern: Any) -> Iterator[tuple[str, dict[str, str]]]:
-    """A value with a slash would reach into the folders of other rules."""
+    """The files that fit a pattern, with their wildcards.
+
+    Values with a slash are left out, as they would reach into the folders of other rules.
+    """
     if not isinstance(pattern, str) or not pattern or callable(pattern):
         return
     found = glob_wildcards(str(pattern))._asdict()
@@ -216,49 +273,3 @@ def _files_like(pattern: Any) -> Iterator[tuple[str, dict[str, str]]]:
         if not any("/" in value for value in values):
             wildcards = dict(zip(found, values, strict=True))
             yield str(apply_wildcards(str(pattern), wildcards)), wildcards
-
-
-def read_profile(text: str) -> tuple[Any, list[str]]:
-    """Our settings in it, and the keys that Snakemake does not know. Or raise ValueError."""
-    said = io.StringIO()
-    try:
-        with redirect_stderr(said), redirect_stdout(said):
-            parser = get_argument_parser()
-            args, unknown = parser.parse_known_args([], config_file_contents=text, env_vars={})
-        settings = ExecutorPluginRegistry().get_plugin("oomaware").get_settings(args)
-    except SystemExit:
-        raise ValueError(said.getvalue().rpartition("error: ")[2].strip()) from None
-    except Exception as error:  # its parsers of single options raise many kinds
-        raise ValueError(str(error)) from error
-    keys = (word.partition("=")[0] for word in unknown if word.startswith("--"))
-    return settings, list(dict.fromkeys(key.removeprefix("--") for key in keys))
-
-
-class Upcoming:
-    def __init__(self, workflow: Any) -> None:
-        self._dag = workflow.dag
-        order = {rule.name: place for place, rule in enumerate(workflow.rules)}
-        jobs = (job for job in self._dag.needrun_jobs() if not job.rule.norun)
-        self._jobs = sorted(jobs, key=lambda job: (order[job.rule.name], job.jobid))
-        self.local_count = sum(job.is_local for job in self._jobs)
-        self.checkpoints = sorted({job.rule.name for job in self._jobs if job.is_checkpoint})
-
-    def remote(self) -> Iterator[Any]:
-        """Each job or group that would be submitted, in the Snakefile's order."""
-        jobs = (self._dag.get_job_group(job) or job for job in self._jobs if not job.is_local)
-        for job in dict.fromkeys(jobs):
-            if job.is_group():
-                job.finalize()
-            yield job
-
-    def lacks_input(self, job: Any) -> bool:
-        return not all(map(os.path.exists, job.input))
-
-    def unknown_resources(self, job: Any) -> set[str]:
-        """Those that wait for an input that does not exist yet, but for disk space."""
-        return {
-            name
-            for member in members_of(job)
-            for name in {*member.resources.keys()} - known_resources(member.resources).keys()
-            if not name.startswith(("disk", "tmpdir", "update_file_"))
-        }

@@ -1,6 +1,6 @@
 """The `oomaware` command.
 
-Each command is a module whose `register(subparsers)` adds it with `arguments.add_command`.
+Each command is a module whose `register(subparsers)` adds it with `terminal.add_command`.
 All of them are imported at every start, so heavy libraries are imported where they are used.
 """
 
@@ -17,7 +17,7 @@ from ..errors import UsageError
 from . import terminal
 from .terminal import Exit
 
-# Module names, in the order that `--help` lists them.
+# In the order that `--help` lists them. Each is a module here; a keyword's ends with `_`.
 COMMANDS: tuple[str, ...] = (
     "plan",
     "submit",
@@ -60,14 +60,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(argv: Sequence[str] | None) -> int:
     try:
-        args = _parse(list(sys.argv[1:] if argv is None else argv))
+        args = _parse_arguments(list(sys.argv[1:] if argv is None else argv))
     except SystemExit as stop:  # argparse has printed help, the version or a complaint
         return int(stop.code or 0)
     code: int = args.run(args)
     return code
 
 
-def _parse(argv: list[str]) -> argparse.Namespace:
+def _parse_arguments(argv: list[str]) -> argparse.Namespace:
+    """Parse the command line. Some commands pass options on to Snakemake or to sbatch."""
     parser = _parser()
     end = argv.index("--") if "--" in argv else len(argv)
     args, unknown = parser.parse_known_args(argv[:end])
@@ -88,14 +89,14 @@ def _parser() -> argparse.ArgumentParser:
         epilog="example:\n  oomaware report\n  oomaware explain --help",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=f"oomaware {_version()}")
+    parser.add_argument("--version", action="version", version=f"oomaware {_installed_version()}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
         import_module(f".{name}_" if iskeyword(name) else f".{name}", __name__).register(subparsers)
     return parser
 
 
-def _version() -> str:
+def _installed_version() -> str:
     try:
         return metadata.version("snakemake-executor-plugin-oomaware")
     except metadata.PackageNotFoundError:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from ..errors import UsageError
-from ..model.attempts import AttemptRecord, Cause, Identity, Job, jobs_of, was_refused
+from ..model.attempts import AttemptRecord, Cause, Identity, JobAttempts, jobs_of, was_refused
 from ..model.job import LaunchKind
 from ..model.text import duration, ending_name, escape_controls, figure, megabytes, run_names
 from ..reports.failures import final_failures, full_summary, rule_log_ends, slurm_log_ends
@@ -80,7 +80,7 @@ def _print_failures(
 ) -> Exit:
     failed, where = final_failures(here.records(run_ids)), run_names(run_ids)
     if wanted is not None:
-        jobs = _select([Job((record,)) for record in failed], wanted, here.directory)
+        jobs = _select([JobAttempts((record,)) for record in failed], wanted, here.directory)
         failed = [job.attempts[0] for job in jobs]
     if not failed:
         terminal.note(f"No {'such ' if wanted else ''}job has failed for good in {where}.")
@@ -89,8 +89,8 @@ def _print_failures(
     return Exit.OK
 
 
-def _select(jobs: Sequence[Job], wanted: str, directory: Path) -> list[Job]:
-    """By id, rule or path; failing that, by wildcards or by the end of a path."""
+def _select(jobs: Sequence[JobAttempts], wanted: str, directory: Path) -> list[JobAttempts]:
+    """The jobs with `wanted` as id, rule or output; failing that, as a wildcard or path end."""
     files = {os.path.abspath(os.path.join(directory, wanted)), os.path.abspath(wanted)}
     # Outputs in storage are recorded as their local copies, which end with the query.
     path_end = "/" + os.path.normpath(wanted.rpartition("://")[2]).lstrip("/")
@@ -106,20 +106,23 @@ def _select(jobs: Sequence[Job], wanted: str, directory: Path) -> list[Job]:
             path.endswith(path_end) for path in paths(record)
         )
 
-    def having(matches: Callable[[AttemptRecord], bool]) -> list[Job]:
+    def having(matches: Callable[[AttemptRecord], bool]) -> list[JobAttempts]:
         return [job for job in jobs if any(map(matches, job.attempts))]
 
     return having(exactly) or having(loosely)
 
 
 def _is_named(wanted: str, job: Identity, slurm_id: str) -> bool:
-    """A group also answers to each of its rules, and an array task to its array's id."""
+    """Whether `wanted` is the job, one of its rules, its SLURM id, or the id of its array."""
     names = (str(job), job.rule, *job.rule.split("+"), slurm_id, split_id(slurm_id)[0])
     return bool(wanted) and wanted in names
 
 
 def _has_wildcards(wanted: str, job: Identity) -> bool:
-    """`S10`, `sample=S10` or `sample=S10,lane=1`. A group has its members' values joined by +."""
+    """Whether `wanted`, such as `S10`, `sample=S10` or `sample=S10,lane=1`, fits the job.
+
+    A group has its members' values joined by +.
+    """
     known = {
         word
         for name, joined in job.wildcards.items()
@@ -143,7 +146,7 @@ def _say_not_found(here: project.Project, wanted: str) -> Exit:
     return Exit.NO
 
 
-def _print_job(job: Job) -> None:
+def _print_job(job: JobAttempts) -> None:
     last = job.attempts[-1]
     terminal.say(Styled(str(job.identity), "bold"), f" in run {last.run_id}")
     if job.identity.input_mb is not None:
@@ -154,12 +157,12 @@ def _print_job(job: Job) -> None:
         colour: terminal.Style = "green" if record.outcome is Cause.SUCCESS else "red"
         terminal.say()
         terminal.say(f"  Attempt {record.attempt}: ", Styled(ending_name(record), colour))
-        for label, text in _facts(record).items():
+        for label, text in _attempt_facts(record).items():
             if text:
                 terminal.say(f"    {label + ':':10}{text}")
 
 
-def _facts(record: AttemptRecord) -> dict[str, str]:
+def _attempt_facts(record: AttemptRecord) -> dict[str, str]:
     grant = megabytes(record.mem_mb) if record.mem_mb else "the site's default memory"
     bound = "" if record.outcome is Cause.SUCCESS else "at least "
     return {
@@ -171,7 +174,7 @@ def _facts(record: AttemptRecord) -> dict[str, str]:
             counted(record.cpus, "CPU"),
             record.runtime and f"{record.runtime} min",
         ),
-        "why": "" if record.imported else _why(record),
+        "why": "" if record.imported else _why_this_size(record),
         "peak": "" if record.peak_mb is None else bound + megabytes(record.peak_mb),
         "time": _listed(
             record.queue_s is not None and f"queued {duration(record.queue_s)}",
@@ -186,12 +189,12 @@ def _facts(record: AttemptRecord) -> dict[str, str]:
             record.node and f"node {record.node}",
             record.packed and "in a pack with other jobs",
         ),
-        "launch": _launch(record),
+        "launch": _how_launched(record),
         "next": record.next_step,
     }
 
 
-def _launch(record: AttemptRecord) -> str:
+def _how_launched(record: AttemptRecord) -> str:
     direct = record.launch == LaunchKind.DIRECT
     if record.imported or not (direct or record.launch_reason):
         return ""
@@ -199,7 +202,7 @@ def _launch(record: AttemptRecord) -> str:
     return f"{way}: {record.launch_reason}" if record.launch_reason else way
 
 
-def _why(record: AttemptRecord) -> str:
+def _why_this_size(record: AttemptRecord) -> str:
     if record.asked_mb is None:
         return record.reason or "the workflow names no size"
     if record.asked_mb == record.mem_mb:
@@ -212,8 +215,11 @@ def _listed(*parts: object) -> str:
     return ", ".join(str(part) for part in parts if part)
 
 
-def _print_logs(job: Job, directory: Path, count: int) -> None:
-    """Each attempt overwrites the rule's log. Of SLURM's logs, the last setback's says the most."""
+def _print_logs(job: JobAttempts, directory: Path, count: int) -> None:
+    """Print the end of the rule's log, and of the SLURM log of the last failed attempt.
+
+    If none failed, it is that of the success.
+    """
     logged = next((r for r in reversed(job.setbacks or job.attempts) if r.log), None)
     ends = rule_log_ends(job.attempts[-1], directory, count)
     if logged:

@@ -75,13 +75,13 @@ def run(args: argparse.Namespace) -> int:
     terminal.say(f"Imported {counted(len(new), 'record')} into {folder}{known}.")
     if new:
         terminal.say()
-        rows = [_row(rule, records) for rule, records in sorted(by_rule(new).items())]
+        rows = [_imported_row(rule, records) for rule, records in sorted(by_rule(new).items())]
         terminal.table(("rule", "succeeded", "ran out", "max peak", "max time"), rows)
     return Exit.OK
 
 
 def _import(args: argparse.Namespace, workflow: Any) -> tuple[int, list[AttemptRecord], Path]:
-    """Returns how many records were found, the new ones, and where they went."""
+    """Write the new records. Return how many were found, the new ones, and the history folder."""
     from ..adapter.loading import JobLookup
     from ..adapter.workflow import WorkflowView
 
@@ -152,7 +152,7 @@ def _cannot_write(folder: Path, warning: str) -> NoReturn:
     raise UsageError(f"Can't write to {folder}. Choose another with --oomaware-history-dir.")
 
 
-def _row(rule: str, records: Sequence[AttemptRecord]) -> list[str]:
+def _imported_row(rule: str, records: Sequence[AttemptRecord]) -> list[str]:
     successes = [record for record in records if record.outcome is Cause.SUCCESS]
     return [
         rule,

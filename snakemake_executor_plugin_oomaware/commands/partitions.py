@@ -42,14 +42,15 @@ def run(args: argparse.Namespace) -> int:
         terminal.note("SLURM lists no partition that is open to you.")
         return Exit.NO
     if args.output:
-        _write(args.output, listing(sites).encode())
+        write_partition_file(args.output, listing(sites).encode())
     else:
         print(listing(sites), end="")
     terminal.note("Jobs may go to any partition in the file: remove those you don't want to use.")
     return Exit.OK
 
 
-def _write(path: Path, data: bytes) -> None:
+def write_partition_file(path: Path, data: bytes) -> None:
+    """Write the file, and back up an earlier one that differs."""
     try:
         if path.is_file() and path.read_bytes() not in (data, b""):
             kept = f" The earlier file is in {overwrite(path, data, label='old')}."

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ..adapter.dry_run import Forecast, RuleForecast
 
 _UNKNOWN = "unknown"
-_HEADERS = ("Rule", "Jobs", "Memory (MB)", "Time (min)", "Partition", "CPU-hours", "GB-hours")
+_RULE_HEADERS = ("Rule", "Jobs", "Memory (MB)", "Time (min)", "Partition", "CPU-hours", "GB-hours")
 
 
 def register(subparsers: Subparsers) -> None:
@@ -42,13 +42,13 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps({"version": 1, "can_start": plan.can_start, **asdict(plan)}, indent=2))
     else:
-        _show(plan)
+        _print_plan(plan)
     return Exit.OK if plan.can_start else Exit.NO
 
 
-def _show(plan: "Forecast") -> None:
+def _print_plan(plan: "Forecast") -> None:
     if plan.rules:
-        terminal.table(_HEADERS, map(_row, plan.rules), left=(0, 4))
+        terminal.table(_RULE_HEADERS, map(_forecast_row, plan.rules), left=(0, 4))
         terminal.say()
     terminal.say(_total(plan))
     if plan.checkpoints:
@@ -64,7 +64,7 @@ def _show(plan: "Forecast") -> None:
             terminal.say(Styled(f"Rule {rule.rule} can't start: {problem.rstrip('.')}.", "red"))
 
 
-def _row(rule: "RuleForecast") -> list[str]:
+def _forecast_row(rule: "RuleForecast") -> list[str]:
     def amount(name: str, low: int | None, high: int | None) -> str:
         known = [span(low, high)] if low else []
         return ", ".join(known + [_UNKNOWN] * (name in rule.unknown)) or "default"

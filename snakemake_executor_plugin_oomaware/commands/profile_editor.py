@@ -32,8 +32,8 @@ SHARED_SETTINGS = frozenset(
 )
 _EXECUTORS = ("slurm", "cluster-generic", "cluster-sync")
 _SUBMIT_KEYS = ("cluster", "cluster-sync", "cluster-generic-submit-cmd", "cluster-sync-submit-cmd")
-# Keys that become comments, with the reason. Nothing is lost with these.
-_UNNEEDED = {
+# Keys that become comments with nothing lost, each with the reason.
+_UNNEEDED_KEYS = {
     r"slurm-jobstep-.*": "is internal to the slurm executor",
     r"(slurm|oomaware)-(status-attempts|disable-memory-fudge|pass-command-as-script)": (
         "is not needed by this executor"
@@ -41,8 +41,8 @@ _UNNEEDED = {
     r"cluster-(generic-)?(status|cancel|sidecar)(-cmd|-nargs)?": "is done by the executor itself",
     r"reason|overwrite-shellcmd|log-service": "is gone since Snakemake 8",
 }
-# These did something that the user has to carry over.
-_UNSUPPORTED = {
+# Keys that become comments although they did something, each with what to do instead.
+_UNSUPPORTED_KEYS = {
     "cluster-config": "move its values to default-resources and set-resources",
     "jobscript": "if it sets up the job's environment, move that to `precommand`",
     "immediate-submit": "Snakemake must keep running; see `oomaware submit`",
@@ -55,14 +55,15 @@ _UNSUPPORTED = {
     "wms-monitor": "use a logger plugin",
 }
 
+# In a submit command:
 _SEPARATORS = {"&&", ";", "|"}
-_PICKS_THE_ID = {"awk", "cut", "grep", "sed", "tail", "tr"}
-_WITHOUT_VALUE = re.compile(
+_OUTPUT_FILTERS = {"awk", "cut", "grep", "sed", "tail", "tr"}
+_FLAG_WITHOUT_VALUE = re.compile(
     r"--(parsable|exclusive|(no-)?requeue|verbose|quiet|wait|hold|contiguous|no-kill|nice"
     r"|over(subscribe|commit)|get-user-env|use-min-nodes|spread-job)|-[vQWHkOs]"
 )
-# What the executor does by itself.
-_IMPLIED = {
+# sbatch options that are dropped, since the executor does the same by itself.
+_IMPLIED_OPTIONS = {
     *("parsable", "quiet", "wait", "verbose", "export=ALL", "open-mode=append"),
     *("cpus-per-task={threads}", "mem={resources.mem}"),
     *("mem={resources.mem_mb}M", "mem={resources.mem_mb}MB", "time={resources.runtime}:00"),
@@ -111,13 +112,15 @@ def migrate(text: str, path: Path) -> Migration:
 
 @dataclass(frozen=True, slots=True)
 class _Setting:
+    """One key and value of a profile. `siblings` are the names of all keys in its mapping."""
+
     key: yaml.Node
     value: yaml.Node
     siblings: Collection[str]
 
     @property
     def name(self) -> str:
-        return _name(self.key)
+        return _key_name(self.key)
 
     @property
     def text(self) -> str:
@@ -129,7 +132,7 @@ class _Setting:
         return is_plain and self.text.lower() in ("", "false", "no", "off", "null", "~")
 
 
-def _name(key: yaml.Node) -> str:
+def _key_name(key: yaml.Node) -> str:
     """A key without leading dashes, since Snakemake takes `--jobs` for `jobs`."""
     return str(key.value).removeprefix("--")
 
@@ -137,9 +140,9 @@ def _name(key: yaml.Node) -> str:
 def _settings(node: yaml.Node | None) -> Iterator[_Setting]:
     """The profile's settings, also those in a template's `?if` or `?for` or in a YAML merge."""
     if isinstance(node, yaml.MappingNode):
-        names = {_name(key) for key, _ in node.value}
+        names = {_key_name(key) for key, _ in node.value}
         for key, value in node.value:
-            if _name(key).startswith(("?", "<<")):
+            if _key_name(key).startswith(("?", "<<")):
                 yield from _settings(value)
             else:
                 yield _Setting(key, value, names)
@@ -147,6 +150,8 @@ def _settings(node: yaml.Node | None) -> Iterator[_Setting]:
 
 @dataclass
 class _Editor:
+    """Collects the edits to a profile's text, and what to tell the user about them."""
+
     text: str
     path: Path
     has_executor: bool
@@ -170,11 +175,13 @@ class _Editor:
             else:
                 self._touched |= {name, ours}
                 self._replace(setting.key, name, ours)
-        elif name in _UNSUPPORTED:
+        elif name in _UNSUPPORTED_KEYS:
             self._comment_out(setting, {})
             if not setting.is_off:
-                self.problems.append(f"`{name}` becomes a comment: {_UNSUPPORTED[name]}.")
-        elif why := next((why for key, why in _UNNEEDED.items() if re.fullmatch(key, name)), None):
+                self.problems.append(f"`{name}` becomes a comment: {_UNSUPPORTED_KEYS[name]}.")
+        elif why := next(
+            (why for key, why in _UNNEEDED_KEYS.items() if re.fullmatch(key, name)), None
+        ):
             self._comment_out(setting, {})
             self.notes.append(f"`{name}` {why}, and becomes a comment.")
         elif name.startswith(("slurm-", "slurm_")):
@@ -209,7 +216,7 @@ class _Editor:
         if setting.name == "slurm":
             return new
         try:
-            conversion = convert(setting.text)
+            conversion = _convert_command(setting.text)
         except ValueError as error:
             raise UsageError(
                 f"{self.path}: can't convert `{setting.name}`: {error}. Replace it with an sbatch "
@@ -289,17 +296,22 @@ def _values_of(resource: str, nodes: Iterable[yaml.Node]) -> Iterator[tuple[int,
             yield node.start_mark.line + 1, match[1]
 
 
+# From a submit command to settings.
+
+
 @dataclass
-class Conversion:
+class _Conversion:
+    """The settings that replace a submit command, with notes and problems as in Migration."""
+
     settings: dict[str, str | bool | list[str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
 
-def convert(command: str) -> Conversion:
-    """Raise ValueError unless the command is a plain call of sbatch."""
-    result = Conversion()
-    options = dict(_options(_sbatch_words(command, result)))
+def _convert_command(command: str) -> _Conversion:
+    """Turn a submit command into settings. Raise ValueError unless it is a plain sbatch call."""
+    result = _Conversion()
+    options = dict(_named_options(_sbatch_words(command, result)))
     _keep_tasks(options, result)
     _take_name(options, result)
     _take_logs(options, result)
@@ -312,12 +324,15 @@ def convert(command: str) -> Conversion:
             "sets to 1000 or more in a profile that has default-resources."
         )
     templates = (f"{name}={value}" if value else name for name, value in options.items())
-    if kept := [each for each in templates if each not in _IMPLIED and _is_usable(each, result)]:
+    if kept := [
+        each for each in templates if each not in _IMPLIED_OPTIONS and _is_usable(each, result)
+    ]:
         result.settings["oomaware-sbatch-options"] = kept
     return result
 
 
-def _sbatch_words(command: str, result: Conversion) -> list[str]:
+def _sbatch_words(command: str, result: _Conversion) -> list[str]:
+    """The arguments of the command's sbatch call. Other commands in it are noted as problems."""
     if re.search(r"\$\(|`", command):
         raise ValueError("it runs other commands to make its options")
     joined = re.sub(r"\\\s|(?<=[&|;])\s*\n|\n(?=\s*[-{])", " ", command.strip())
@@ -330,16 +345,18 @@ def _sbatch_words(command: str, result: Conversion) -> list[str]:
     if len(calls) != 1:
         raise ValueError("it is not a plain sbatch line")
     for words in commands:
-        if words not in calls and words[0] not in {"mkdir", *_PICKS_THE_ID}:
+        if words not in calls and words[0] not in {"mkdir", *_OUTPUT_FILTERS}:
             result.problems.append(f"`{' '.join(words)}` is no longer run with each sbatch.")
     return calls[0][1:]
 
 
-def _options(words: list[str]) -> Iterator[tuple[str, str]]:
+def _named_options(words: list[str]) -> Iterator[tuple[str, str]]:
     """Each option's long name and its value. A `{field}` that stands alone counts as a name."""
     options = []
     for before, word in itertools.pairwise(["", *words]):
-        is_value = re.fullmatch(r"--[\w-]+|-\w", before) and not _WITHOUT_VALUE.fullmatch(before)
+        is_value = re.fullmatch(r"--[\w-]+|-\w", before) and not _FLAG_WITHOUT_VALUE.fullmatch(
+            before
+        )
         if re.fullmatch(r"\{[^{}]*\}", word) and not is_value:
             options.append(f"--field={word}")
         else:
@@ -348,7 +365,7 @@ def _options(words: list[str]) -> Iterator[tuple[str, str]]:
         yield (value, "") if flag == "--field" else (flag.lstrip("-"), value)
 
 
-def _keep_tasks(options: dict[str, str], result: Conversion) -> None:
+def _keep_tasks(options: dict[str, str], result: _Conversion) -> None:
     """Ask for the same tasks as before: the line does not tell MPI ranks from threads."""
     if not has_ranks(options):
         for name in ("nodes", "ntasks", "ntasks-per-node"):  # each is 1, which is the default
@@ -368,7 +385,8 @@ def _keep_tasks(options: dict[str, str], result: Conversion) -> None:
         )
 
 
-def _take_name(options: dict[str, str], result: Conversion) -> None:
+def _take_name(options: dict[str, str], result: _Conversion) -> None:
+    """Move --job-name from `options` to a setting, and drop a --comment that can't be kept."""
     written = options.pop("job-name", "")
     name = re.sub(r"\{(name|rulename|rule\.name)\}", "{rule}", written)
     kept = re.sub(r"[-_.]?(\{[^{}]*\})", lambda m: m[0] if _NAME_FIELD.match(m[1]) else "", name)
@@ -381,7 +399,8 @@ def _take_name(options: dict[str, str], result: Conversion) -> None:
         result.notes.append("--comment is dropped. Each job's comment names its rule already.")
 
 
-def _take_logs(options: dict[str, str], result: Conversion) -> None:
+def _take_logs(options: dict[str, str], result: _Conversion) -> None:
+    """Move --output and --error from `options` to the settings for logs."""
     paths = [options.pop(name) for name in ("output", "error") if name in options]
     kept = [path for path in paths if not path.startswith("/dev/")]
     if paths and not kept:
@@ -396,7 +415,8 @@ def _take_logs(options: dict[str, str], result: Conversion) -> None:
     )
 
 
-def _is_usable(template: str, result: Conversion) -> bool:
+def _is_usable(template: str, result: _Conversion) -> bool:
+    """Whether --oomaware-sbatch-options takes this entry. If not, note the problem."""
     try:
         SbatchOptions.parse([template])
     except ValueError as error:

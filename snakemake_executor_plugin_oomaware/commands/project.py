@@ -77,7 +77,7 @@ class Project:
         return list(self._files)
 
     def run_groups(self) -> list[list[str]]:
-        """`run_ids`, with those of one `oomaware submit` together: each controller has a run."""
+        """`run_ids` in groups: the runs of one `oomaware submit` together, and any other alone."""
         found, submitted = self.runs(), chains.started_in(self.directory)
         chain_of = {run.run_id: chain.job_name for chain in submitted for run in chain.own(found)}
         return [list(ids) for _, ids in groupby(self.run_ids(), lambda r: chain_of.get(r, r))]

@@ -83,7 +83,9 @@ def _print_table(records: Sequence[AttemptRecord], run_ids: Sequence[str]) -> No
         f", the last of which ended {moment(max(record.ended for record in records))}",
     )
     for title, row in TABLES.items():
-        rows = [[_name(rule, summary), *row(summary).values()] for rule, summary in rules.items()]
+        rows = [
+            [_rule_cell(rule, summary), *row(summary).values()] for rule, summary in rules.items()
+        ]
         if len(rules) > 1:
             rows.append([Styled(cell, "bold") for cell in ("(all)", *row(total).values())])
         terminal.say()
@@ -93,5 +95,5 @@ def _print_table(records: Sequence[AttemptRecord], run_ids: Sequence[str]) -> No
     terminal.say("Next: `oomaware explain RULE` for the evidence, `oomaware suggest` for sizes.")
 
 
-def _name(rule: str, summary: Summary) -> str | Styled:
+def _rule_cell(rule: str, summary: Summary) -> str | Styled:
     return Styled(rule, "red") if summary.attempts > summary.succeeded else rule

@@ -20,12 +20,11 @@ from . import project, terminal
 from .terminal import Exit, Styled, Subparsers, add_command
 
 _REFRESH_S = 2
-_SILENT_AFTER_S = 120  # allows for a shared file system's caches
-_RUN_SILENT_AFTER_S = 300
+_JOB_SILENT_AFTER_S = 120  # allows for a shared file system's caches
 _MOST_FAILURES = 3
 _NOT_RETRIED = (Cause.SUCCESS, Cause.CANCELLED)
 _LINES_BESIDES_JOBS = 16
-_HEADERS = (
+_JOB_HEADERS = (
     *("job", "SLURM id", "attempt", "granted", "in use", "of limit", "peak"),
     *("time", "of limit", "state"),
 )
@@ -51,19 +50,19 @@ def register(subparsers: Subparsers) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.watch:
         _watch(args)
-    return _show(project.Project.of(args), limit=None)
+    return _print_status(project.Project.of(args), limit=None)
 
 
 def _watch(args: argparse.Namespace) -> NoReturn:
     while True:
         terminal.clear()
         rows = max(3, shutil.get_terminal_size().lines - _LINES_BESIDES_JOBS)
-        _show(project.Project.of(args), limit=rows if terminal.is_interactive() else None)
+        _print_status(project.Project.of(args), limit=rows if terminal.is_interactive() else None)
         print(end="", flush=True)
         time.sleep(_REFRESH_S)
 
 
-def _show(here: project.Project, limit: int | None) -> Exit:
+def _print_status(here: project.Project, limit: int | None) -> Exit:
     found = [run for run in here.runs() if not is_import(run.run_id)]
     latest, jobs = found[-1] if found else None, here.live_jobs()
     chain = _last_submitted(here, latest)
@@ -111,7 +110,7 @@ def _total_progress(each: Sequence[Progress | None]) -> Progress | None:
 def _silent_s(progress: Progress | None) -> float:
     """Seconds since the run last wrote its progress, or 0 if that is too short to worry about."""
     silent_s = time.time() - progress.written if progress else 0
-    return silent_s if silent_s > _RUN_SILENT_AFTER_S else 0
+    return silent_s if silent_s > runs.SILENT_AFTER_S else 0
 
 
 def _print_run(run: Run, progress: Progress | None, records: Sequence[AttemptRecord]) -> None:
@@ -144,13 +143,17 @@ def _print_jobs(jobs: Sequence[LiveJob], reasons: Mapping[str, int], limit: int 
     pending = len(jobs) - len(running)
     why = f" ({_tally(reasons)})" if pending and reasons else ""
     terminal.say(Styled(f"{len(running)} running, {pending} pending", "bold"), why)
-    if job := max(filter(_of_memory, running), key=lambda job: _of_memory(job) or 0, default=None):
+    if job := max(
+        filter(_memory_fraction, running), key=lambda job: _memory_fraction(job) or 0, default=None
+    ):
         _print_nearest("memory", job, f"{megabytes(job.used_mb)} of {megabytes(job.mem_mb)}")
-    if job := max(filter(_of_time, running), key=lambda job: _of_time(job) or 0, default=None):
+    if job := max(
+        filter(_time_fraction, running), key=lambda job: _time_fraction(job) or 0, default=None
+    ):
         _print_nearest("time", job, f"{duration(job.elapsed_s)} of {job.runtime} min")
     terminal.say()
     ranked = sorted(jobs, key=_urgency)
-    terminal.table(_HEADERS, [_row(job, now) for job in ranked[:limit]], left=(0, 9))
+    terminal.table(_JOB_HEADERS, [_job_row(job, now) for job in ranked[:limit]], left=(0, 9))
     if limit and len(jobs) > limit:
         terminal.say(f"... and {len(jobs) - limit} more")
 
@@ -195,30 +198,31 @@ def _tally(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count} {name}" for name, count in Counter(counts).most_common(5))
 
 
-def _of_memory(job: LiveJob) -> float | None:
+def _memory_fraction(job: LiveJob) -> float | None:
     return job.used_mb / job.mem_mb if job.used_mb is not None and job.mem_mb else None
 
 
-def _of_time(job: LiveJob) -> float | None:
+def _time_fraction(job: LiveJob) -> float | None:
     return job.elapsed_s / 60 / job.runtime if job.elapsed_s is not None and job.runtime else None
 
 
 def _urgency(job: LiveJob) -> tuple[bool, float, float]:
-    return not job.node, -max(_of_memory(job) or 0, _of_time(job) or 0), job.submitted
+    """A sort key: running jobs first, and among them the nearest to a limit."""
+    return not job.node, -max(_memory_fraction(job) or 0, _time_fraction(job) or 0), job.submitted
 
 
-def _row(job: LiveJob, now: float) -> list[str | Styled]:
+def _job_row(job: LiveJob, now: float) -> list[str | Styled]:
     return [
         shorten(str(job.job), 60),
         job.slurm_id or MISSING,
         str(job.attempt),
         megabytes(job.mem_mb),
         megabytes(job.used_mb),
-        _gauge(_of_memory(job)),
+        _gauge(_memory_fraction(job)),
         megabytes(job.peak_mb),
         duration(job.elapsed_s if job.node else now - job.submitted),
-        _gauge(_of_time(job)),
-        _state(job, now),
+        _gauge(_time_fraction(job)),
+        _state_cell(job, now),
     ]
 
 
@@ -228,9 +232,9 @@ def _gauge(fullness: float | None) -> str | Styled:
     return Styled(percent(fullness), "red" if fullness >= 0.9 else "yellow")
 
 
-def _state(job: LiveJob, now: float) -> str | Styled:
+def _state_cell(job: LiveJob, now: float) -> str | Styled:
     if not job.node:
         return f"pending ({job.reason})" if job.reason else "pending"
-    if job.heard and now - job.heard > _SILENT_AFTER_S:
+    if job.heard and now - job.heard > _JOB_SILENT_AFTER_S:
         return Styled(f"on {job.node}, silent for {duration(now - job.heard)}", "yellow")
     return f"on {job.node}"

@@ -11,7 +11,8 @@ from ..units import parse_minutes
 from . import terminal
 from .terminal import Exit, Subparsers, add_command
 
-_OWNED = {
+# sbatch options that the user can't give a controller, each with the reason.
+_RESERVED_OPTIONS = {
     "--job-name": "controllers are found by name",
     "--output": "the log is in .snakemake/oomaware/controllers",
     "--error": "the log is in .snakemake/oomaware/controllers",
@@ -75,8 +76,8 @@ def run(args: argparse.Namespace) -> int:
 def _sbatch_options(words: Sequence[str], time: str | None) -> tuple[str, ...]:
     try:
         for flag, _, _ in parse_options(words):
-            if owned := which_of(_OWNED, flag):
-                raise UsageError(f"The controller can't have {owned}: {_OWNED[owned]}.")
+            if owned := which_of(_RESERVED_OPTIONS, flag):
+                raise UsageError(f"The controller can't have {owned}: {_RESERVED_OPTIONS[owned]}.")
     except ValueError as error:
         raise UsageError(f"{error}. Snakemake's options go after `--`.") from None
     try:

@@ -1,6 +1,6 @@
 """What every command shares: its declaration, exit codes, printing, and replacing a file.
 
-Whatever is printed is text, never a terminal's command.
+Control characters in what is printed are escaped, so that no text can steer the terminal.
 """
 
 import argparse

@@ -34,56 +34,39 @@ from ..store.chains import Chain, Controller, Order
 from .adoption import cancel_runs
 
 _Warn = Callable[[str], None]
-_DEFAULT_MEMORY = "--mem=2000"
-_LOOKS_S = (0, 1, 3)  # a job has no pending reason until the scheduler has seen it
-_PATIENCE_S = 90.0  # SLURM gives a job 30 s to end, by default
-_SILENT_S = 300.0  # a run writes its progress every minute
 
-MAX_IDLE = 3  # controllers in a row without progress
 _PACKAGE = __package__.rpartition(".")[0]
 _PYTHON = (sys.executable, "-P")  # the user's folder may hold a `signal.py`
-_NOTICE_S = 600.0  # before the time limit, at most: local rules get this long to finish
-_RETRY_S = 60.0
+_DEFAULT_MEMORY = "--mem=2000"
+_QUEUE_CHECK_PAUSES_S = (0, 1, 3)  # a job has no pending reason until the scheduler has seen it
+_CANCEL_WAIT_S = 90.0  # SLURM gives a job 30 s to end, by default
+
+MAX_IDLE = 3  # controllers in a row without progress
+_HAND_OVER_NOTICE_S = 600.0  # before the time limit, at most: local rules get this long to finish
+_SUCCESSOR_RETRY_S = 60.0  # between tries to queue a successor
 _TICK_S = 0.5
-_JOBS_LEFT = (
+_HOW_TO_GO_ON = (
     "Jobs that are still out go on: to adopt them, submit again with --rerun-incomplete after "
     "`--`. `oomaware cancel` ends them."
 )
 
 
-@dataclass
-class Cancelled:
-    controller: bool
-    snakemakes: int = 0  # started by hand
-    jobs: int = 0
+# Starting a chain.
 
 
 def submit(order: Order, warn: _Warn) -> tuple[Chain, str] | Refusal:
-    """The new chain, and the id of its first controller."""
+    """Start a chain. Return it with the SLURM id of its first controller, or SLURM's refusal."""
     slurm = Slurm(Commands(), order.directory)
     _refuse_a_second(Path(order.directory), slurm)
     if not any(word.startswith("--mem") for word in order.sbatch):
-        started = _start(replace(order, sbatch=(*order.sbatch, _DEFAULT_MEMORY)), slurm, warn)
+        started = _start_chain(replace(order, sbatch=(*order.sbatch, _DEFAULT_MEMORY)), slurm, warn)
         if not (isinstance(started, Refusal) and started.may_be_the_request):
             return started
-    return _start(order, slurm, warn)  # some sites refuse every flag for memory
-
-
-def cancel(directory: Path, warn: _Warn) -> Cancelled:
-    slurm = Slurm(Commands(), str(directory))
-    live = chains.unfinished(directory)
-    cancelled = Cancelled(controller=bool(live))
-    try:
-        _end_controllers(live, slurm, warn)
-        for workdir in {directory.resolve(), *(chain.workdir.resolve() for chain in live)}:
-            cancelled.snakemakes += _stop_snakemakes(workdir, warn)
-            cancelled.jobs += len(cancel_runs(runs.state_dir(workdir), slurm))
-    except CommandError as error:
-        raise UsageError(f"{error}. Jobs may still be out: run `oomaware cancel` again.") from None
-    return cancelled
+    return _start_chain(order, slurm, warn)  # some sites refuse every flag for memory
 
 
 def _refuse_a_second(directory: Path, slurm: Slurm) -> None:
+    """Raise UsageError if a controller is queued or runs here. Close chains that have none."""
     if not (earlier := chains.unfinished(directory)):
         return
     try:
@@ -100,21 +83,24 @@ def _refuse_a_second(directory: Path, slurm: Slurm) -> None:
         chain.end("Its controllers were gone.")
 
 
-def _start(order: Order, slurm: Slurm, warn: _Warn) -> tuple[Chain, str] | Refusal:
+def _start_chain(order: Order, slurm: Slurm, warn: _Warn) -> tuple[Chain, str] | Refusal:
     chain = Chain.create(order)
-    reply = queue(chain, 1, order.sbatch)
+    reply = queue_controller(chain, 1, order.sbatch)
     if isinstance(reply, Accepted) or reply.trouble == Trouble.UNCERTAIN:
         with suppress(CommandError):
-            reply = _look_up(chain, slurm, warn) or reply
+            reply = _check_first_controller(chain, slurm, warn) or reply
     if isinstance(reply, Accepted):
         return chain, reply.slurm_id
     shutil.rmtree(chain.folder)  # a job that was accepted after all can't run without it
     return reply
 
 
-def _look_up(chain: Chain, slurm: Slurm, warn: _Warn) -> Accepted | Refusal | None:
-    """What the queue says of the first controller. SLURM accepts some that can never start."""
-    for pause in _LOOKS_S:
+def _check_first_controller(chain: Chain, slurm: Slurm, warn: _Warn) -> Accepted | Refusal | None:
+    """Find the first controller in the queue, and cancel it if it can never start.
+
+    Returns None if it is not there.
+    """
+    for pause in _QUEUE_CHECK_PAUSES_S:
         time.sleep(pause)
         jobs = [job for job in slurm.queue(None) if job.name == chain.job_name]
         if not jobs:
@@ -130,13 +116,48 @@ def _look_up(chain: Chain, slurm: Slurm, warn: _Warn) -> Accepted | Refusal | No
     return Accepted(first.slurm_id)
 
 
+def queue_controller(chain: Chain, number: int, options: Sequence[str]) -> Accepted | Refusal:
+    """Submit the chain's controller with this number."""
+    command = [*_PYTHON, "-m", f"{_PACKAGE}.engine.controller", str(chain.folder), str(number)]
+    copy = environment.copy_for_controller(os.environ)
+    slurm = Slurm(Commands(), chain.order.cwd, job_environment=copy)
+    return submit_controller(slurm, command, options, chain.job_name, str(chain.log))
+
+
+# Cancelling.
+
+
+@dataclass
+class Cancelled:
+    """What `oomaware cancel` has ended."""
+
+    controller: bool  # whether there was one to end
+    snakemakes: int = 0  # started by hand
+    jobs: int = 0
+
+
+def cancel(directory: Path, warn: _Warn) -> Cancelled:
+    """End the directory's controllers, then its other Snakemakes, then all of their jobs."""
+    slurm = Slurm(Commands(), str(directory))
+    live = chains.unfinished(directory)
+    cancelled = Cancelled(controller=bool(live))
+    try:
+        _end_controllers(live, slurm, warn)
+        for workdir in {directory.resolve(), *(chain.workdir.resolve() for chain in live)}:
+            cancelled.snakemakes += _stop_snakemakes(workdir, warn)
+            cancelled.jobs += len(cancel_runs(runs.state_dir(workdir), slurm))
+    except CommandError as error:
+        raise UsageError(f"{error}. Jobs may still be out: run `oomaware cancel` again.") from None
+    return cancelled
+
+
 def _end_controllers(live: Collection[Chain], slurm: Slurm, warn: _Warn) -> None:
-    """Wait until they are gone, or they could submit jobs after the others are cancelled."""
+    """Cancel the chains' controllers, and wait until they are gone and can submit no more."""
     for chain in live:
         chain.stop()
         slurm.cancel_named(chain.job_name, None)
     names = {chain.job_name for chain in live}
-    deadline, pause = time.monotonic() + _PATIENCE_S, 1.0
+    deadline, pause = time.monotonic() + _CANCEL_WAIT_S, 1.0
     while names and any(j.name in names and j.state not in ENDED for j in slurm.queue(None)):
         if time.monotonic() > deadline:
             warn("SLURM is still ending the controller. Run `oomaware cancel` again then.")
@@ -149,18 +170,21 @@ def _end_controllers(live: Collection[Chain], slurm: Slurm, warn: _Warn) -> None
 
 
 def _stop_snakemakes(workdir: Path, warn: _Warn) -> int:
-    """Those started by hand. Each submits no more, and ends when its local rules have."""
+    """Tell the Snakemakes that were started by hand to stop, and return how many are alive.
+
+    Each submits no more, and ends when its local rules have.
+    """
     state, stopped = runs.state_dir(workdir), 0
     for run in runs.runs(state):
         if runs.is_over(run) or runs.is_copied(run, state):
             continue
         try:
-            runs.cancel(state, run.run_id)
+            runs.ask_to_cancel(state, run.run_id)
         except OSError as error:
             warn(f"Can't tell run {run.run_id} to stop ({error.strerror}): stop its Snakemake.")
         if run.host != socket.gethostname():
             progress = runs.progress(state, run.run_id)
-            stopped += bool(progress and time.time() - progress.written < _SILENT_S)
+            stopped += bool(progress and time.time() - progress.written < runs.SILENT_AFTER_S)
         elif _is_snakemake_in(workdir, run.pid):
             with suppress(ProcessLookupError):
                 os.kill(run.pid, signal.SIGTERM)  # it may be busy with local rules alone
@@ -169,38 +193,27 @@ def _stop_snakemakes(workdir: Path, warn: _Warn) -> int:
 
 
 def _is_snakemake_in(workdir: Path, pid: int) -> bool:
-    """The pid may have been given to another process, or be that of a copied folder's run."""
+    """Whether the process is a Snakemake in this folder. A recorded pid may have been reused."""
     with suppress(OSError):
         command = Path(f"/proc/{pid}/cmdline").read_bytes()
         return b"snakemake" in command and workdir.samefile(f"/proc/{pid}/cwd")
     return False
 
 
-def queue(chain: Chain, number: int, options: Sequence[str]) -> Accepted | Refusal:
-    """Submit the chain's controller with this number."""
-    command = [*_PYTHON, "-m", f"{_PACKAGE}.engine.controller", str(chain.folder), str(number)]
-    copy = environment.copy_for_controller(os.environ)
-    slurm = Slurm(Commands(), chain.order.cwd, job_environment=copy)
-    return submit_controller(slurm, command, options, chain.job_name, str(chain.log))
+# Inside a controller job.
 
 
-def idle_after(predecessor: Controller, progress: str, *, jobs_are_moving: bool) -> int:
-    """How many controllers in a row have made no progress. Crashing next to a long job is none."""
-    if progress != predecessor.progress or (jobs_are_moving and predecessor.handed_over):
-        return 0
-    return predecessor.idle + 1
-
-
-def runs_or_waits(job: LiveJob, status: SlurmStatus | None, chain_began: float) -> bool:
-    """Whether a job runs or waits. It has no status on another cluster, or if squeue failed."""
-    if status:
-        return is_moving(status)
-    if job.heard is None:
-        return job.submitted >= chain_began - _NOTICE_S  # an older one may be long gone
-    return time.time() - job.heard < _NOTICE_S
+def main(folder: str, number: str) -> int | str:
+    environ = environment.in_controller(os.environ)
+    os.environ.clear()
+    os.environ.update(environ)
+    chain = Chain.open(Path(folder))
+    return ControllerJob(chain, int(number)).run() if chain else f"Can't read {folder}/order.json."
 
 
 class ControllerJob:
+    """What a controller does inside its SLURM job."""
+
     def __init__(self, chain: Chain, number: int) -> None:
         self._chain, self._number = chain, number
         self._record = Controller(os.environ["SLURM_JOB_ID"], socket.gethostname())
@@ -220,7 +233,7 @@ class ControllerJob:
         statuses = self._ask_slurm()
         self._plan_hand_over(statuses.get(self._record.slurm_id))
         if objection := self._take_over(statuses):
-            return self._end(f"{objection} {_JOBS_LEFT}", 1)
+            return self._end(f"{objection} {_HOW_TO_GO_ON}", 1)
         code = self._run_snakemake()
         if self._is_relieved():
             return 1
@@ -229,9 +242,9 @@ class ControllerJob:
             return self._end(f"Snakemake exited with code {code}.", code)
         if code is not None:
             self._say(f"lost Snakemake to signal {-code}. If memory ran out, submit with --mem.")
-        self._note(handed_over=code is None)
+        self._update_record(handed_over=code is None)
         if not self._queue_successor():
-            return self._end(f"No successor could be submitted. {_JOBS_LEFT}", 1)
+            return self._end(f"No successor could be submitted. {_HOW_TO_GO_ON}", 1)
         self._say("hands over. The jobs go on.")
         return 0
 
@@ -249,7 +262,7 @@ class ControllerJob:
     def _plan_hand_over(self, own: SlurmStatus | None) -> None:
         if own and own.runtime:
             limit = own.runtime * 60
-            left = limit - (own.elapsed_s or 0) - min(_NOTICE_S, limit / 6)
+            left = limit - (own.elapsed_s or 0) - min(_HAND_OVER_NOTICE_S, limit / 6)
             self._hand_over_at = min(self._hand_over_at, time.monotonic() + left)
 
     def _take_over(self, statuses: dict[str, SlurmStatus]) -> str:
@@ -268,14 +281,14 @@ class ControllerJob:
         )
         progress = self._chain.progress
         idle = idle_after(predecessor, progress, jobs_are_moving=moving)
-        self._note(progress=progress, idle=idle)
+        self._update_record(progress=progress, idle=idle)
         return f"Nothing has progressed under {idle} controllers." if idle >= MAX_IDLE else ""
 
     def _live_jobs(self) -> list[LiveJob]:
         return runs.live_jobs(runs.state_dir(self._chain.workdir))
 
     def _was_cancelled(self, slurm_id: str, status: SlurmStatus | None) -> bool:
-        """By a person, that is. SLURM may have forgotten the job, but has written in its log."""
+        """Whether a person cancelled this controller. If SLURM has forgotten it, the log tells."""
         if status and status.state in ENDED:
             return status.state == State.CANCELLED and not status.preempted
         with suppress(OSError), self._chain.log.open(errors="replace") as log:
@@ -284,11 +297,11 @@ class ControllerJob:
         return False
 
     def _run_snakemake(self) -> int | None:
-        """Its exit code; None if it was killed for a hand-over."""
+        """Run Snakemake and return its exit code; None if it was killed for a hand-over."""
         command = [*_PYTHON, "-m", f"{_PACKAGE}.adapter.controlled", str(self._chain.folder)]
         process = subprocess.Popen([*command, str(self._number)], start_new_session=True)
         try:
-            self._note(pid=process.pid)
+            self._update_record(pid=process.pid)
             asked = self._watch(process)
         finally:
             with suppress(ProcessLookupError):
@@ -298,16 +311,16 @@ class ControllerJob:
         # Asked to hand over, Snakemake kills itself only while it waits for jobs. If SLURM has
         # none of them, they wait to be submitted, as behind a limit on the user's jobs.
         if asked and code == -signal.SIGKILL and not self._terminated and not self._live_jobs():
-            self._note(idle=0)
+            self._update_record(idle=0)
         return None if code and (self._terminated or (asked and code < 0)) else code
 
     def _watch(self, process: subprocess.Popen[bytes]) -> bool:
         """Wait until Snakemake has ended or must be killed. True if it was asked to hand over."""
-        asked, retry_at = False, time.monotonic() + _RETRY_S
+        asked, retry_at = False, time.monotonic() + _SUCCESSOR_RETRY_S
         while process.poll() is None and not self._terminated and not self._is_relieved():
             if time.monotonic() >= retry_at:
                 self._queue_successor()
-                retry_at = time.monotonic() + _RETRY_S
+                retry_at = time.monotonic() + _SUCCESSOR_RETRY_S
             if time.monotonic() >= self._hand_over_at and not asked:
                 process.send_signal(signal.SIGUSR1)
                 asked = True
@@ -315,16 +328,17 @@ class ControllerJob:
         return asked
 
     def _is_relieved(self) -> bool:
-        """By `oomaware cancel`, or by a successor that takes this job for dead."""
+        """Whether `oomaware cancel` has stopped the chain, or the successor has taken over."""
         return self._chain.must_stop or self._chain.is_claimed(self._number + 1)
 
     def _queue_successor(self) -> bool:
+        """Submit the next controller, unless that is done. Return whether it is queued."""
         if not self._successor:
             options = self._chain.order.sbatch
             for of_the_first in ("--dependency", "--begin", "--hold"):
                 options = take(options, of_the_first)[1]
             after = f"--dependency=afterany:{self._record.slurm_id}"
-            reply = queue(self._chain, self._number + 1, [*options, after])
+            reply = queue_controller(self._chain, self._number + 1, [*options, after])
             if isinstance(reply, Accepted):
                 self._successor = reply
                 self._say(f"has queued its successor, job {reply.slurm_id}.")
@@ -333,6 +347,7 @@ class ControllerJob:
         return self._successor is not None
 
     def _end(self, why: str, code: int) -> int:
+        """End the chain with this controller, and return `code`."""
         self._chain.end(why)
         self._say(f"is the last. {why}")
         try:
@@ -347,7 +362,7 @@ class ControllerJob:
         return code
 
     def _list_failures(self) -> None:
-        """A Snakemake ends with a list of only those that it saw itself."""
+        """Print the failed jobs of all controllers. Each Snakemake lists only those it saw."""
         state = runs.state_dir(self._chain.workdir)
         files = history.files_by_run(runs.history_dir(state))
         own = self._chain.own(runs.runs(state))
@@ -356,7 +371,7 @@ class ControllerJob:
         if failed and self._number > 1:
             print(f"Under all controllers, {closing_summary(failed, self._chain.workdir)}")
 
-    def _note(self, **facts: Any) -> None:
+    def _update_record(self, **facts: Any) -> None:
         self._record = replace(self._record, **facts)
         self._chain.record(self._number, self._record)
 
@@ -365,12 +380,26 @@ class ControllerJob:
         print(f"[{time.ctime()}] {who} {text}", flush=True)
 
 
-def main(folder: str, number: str) -> int | str:
-    environ = environment.in_controller(os.environ)
-    os.environ.clear()
-    os.environ.update(environ)
-    chain = Chain.open(Path(folder))
-    return ControllerJob(chain, int(number)).run() if chain else f"Can't read {folder}/order.json."
+def idle_after(predecessor: Controller, progress: str, *, jobs_are_moving: bool) -> int:
+    """How many controllers in a row have made no progress, up to and with `predecessor`.
+
+    Waiting for a long job counts as progress, unless the controller crashed.
+    """
+    if progress != predecessor.progress or (jobs_are_moving and predecessor.handed_over):
+        return 0
+    return predecessor.idle + 1
+
+
+def runs_or_waits(job: LiveJob, status: SlurmStatus | None, chain_began: float) -> bool:
+    """Whether a job runs or will start, by its `status` or else by how recent its files are.
+
+    There is no status for a job on another cluster, or if squeue failed.
+    """
+    if status:
+        return is_moving(status)
+    if job.heard is None:
+        return job.submitted >= chain_began - _HAND_OVER_NOTICE_S  # an older one may be long gone
+    return time.time() - job.heard < _HAND_OVER_NOTICE_S
 
 
 if __name__ == "__main__":

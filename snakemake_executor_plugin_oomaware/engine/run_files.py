@@ -14,7 +14,8 @@ from ..store.history import History, read_records
 from ..store.journal import Journal
 from ..store.logs import Logs
 
-_PROGRESS_S = (2.0, 60.0)  # between writes: after a change, and without one
+_CHANGED_PROGRESS_S = 2.0  # between two writes of the progress
+_UNCHANGED_PROGRESS_S = 60.0
 
 
 class RunFiles:
@@ -27,7 +28,7 @@ class RunFiles:
         warn: Callable[[str], None],
         cwd: str = "",
     ) -> None:
-        """Relative paths in `settings` start at `base`."""
+        """Record the start of a run. Relative paths in `settings` start at `base`."""
         self._state, self._base, self._settings = runs.state_dir(workdir), base, settings
         self._warn = warn
         self._history_dir = runs.history_for(settings.history_dir, base, self._state)
@@ -56,10 +57,11 @@ class RunFiles:
 
     @property
     def is_cancelled(self) -> bool:
-        """By `oomaware cancel`."""
+        """Whether `oomaware cancel` has told this run to stop."""
         return runs.is_cancelled(self._state, self.run.run_id)
 
     def close(self) -> None:
+        """Record the end of the run, and remove finished journals and old logs."""
         runs.end(self._state, self.run)
         for journal in (self.journal, *(j for j in self.earlier if j.run_id in self.dead)):
             journal.remove_if_done()
@@ -72,10 +74,10 @@ class RunFiles:
             self.logs.remove_empty_folders()
 
     def note_progress(self, progress: runs.Progress, *, final: bool = False) -> None:
-        """For `oomaware status`, which also takes it for a sign of life."""
+        """Write the progress, if it is due. `oomaware status` also takes it as a sign of life."""
         waited_s = progress.written - self._progress.written
         changed = replace(progress, written=self._progress.written) != self._progress
-        if final or waited_s >= (_PROGRESS_S[0] if changed else _PROGRESS_S[1]):
+        if final or waited_s >= (_CHANGED_PROGRESS_S if changed else _UNCHANGED_PROGRESS_S):
             self._progress = progress
             runs.write_progress(self._state, self.run.run_id, progress)
 
@@ -96,7 +98,7 @@ class RunFiles:
 
 
 def _check_owners(journals: list[Journal]) -> None:
-    """Another user's journal can't be read, and squeue is asked about our own jobs only."""
+    """Refuse to run while another user's run, whose journal we can't read, may have jobs out."""
     for journal in journals:
         foreign = journal.path.exists() and journal.path.stat().st_uid != os.getuid()
         if foreign and not os.access(journal.path, os.R_OK) and journal.open_entries():

@@ -1,4 +1,4 @@
-"""What is known of an attempt (whose it is, what SLURM says, how it ended), and sorting records."""
+"""What is known of an attempt: its job, its size, what SLURM says, and how it ended."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -79,7 +79,7 @@ class Sizing:
     lowered: bool = False  # by us, below the Snakefile's memory
     lowered_runtime: bool = False
     asked_runtime: int | None = None  # the Snakefile's value for this attempt
-    values_of: int | None = None  # the attempt whose values it had, if it ran out with earlier ones
+    values_of: int | None = None  # the attempt whose Snakefile values it had, if a later one
     follows_mem: bool = True  # its command may depend on the memory that it is granted
     mem_per: str = "node"  # how the rule states its memory
     asked_cpus: int | None = None  # on its node
@@ -161,7 +161,7 @@ class LiveJob:
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class JobAttempts:
     """The attempts at one job, in order, up to its success if it had one."""
 
     attempts: tuple[AttemptRecord, ...]
@@ -177,6 +177,7 @@ class Job:
 
     @property
     def setbacks(self) -> tuple[AttemptRecord, ...]:
+        """The attempts that did not succeed."""
         return self.attempts[:-1] if self.success else self.attempts
 
 
@@ -198,10 +199,11 @@ def by_rule(records: Iterable[AttemptRecord]) -> dict[str, list[AttemptRecord]]:
 
 
 def job_key(record: AttemptRecord) -> object:
+    """A key that is equal for attempts at the same rule and wildcards."""
     return record.job.rule, frozenset(record.job.wildcards.items())
 
 
-def jobs_of(records: Iterable[AttemptRecord]) -> list[Job]:
+def jobs_of(records: Iterable[AttemptRecord]) -> list[JobAttempts]:
     """Group attempts into jobs by rule and wildcards. After a success, a new job begins."""
     jobs: list[list[AttemptRecord]] = []
     unfinished: dict[object, list[AttemptRecord]] = {}
@@ -212,7 +214,7 @@ def jobs_of(records: Iterable[AttemptRecord]) -> list[Job]:
         unfinished[key].append(record)
         if record.outcome is Cause.SUCCESS:
             del unfinished[key]
-    return [Job(tuple(attempts)) for attempts in jobs]
+    return [JobAttempts(tuple(attempts)) for attempts in jobs]
 
 
 def gb_hours(record: AttemptRecord, mem_mb: float | None) -> float:

@@ -51,14 +51,14 @@ def megabytes(mb: float | None) -> str:
 
 
 def span(low: float | None, high: float | None) -> str:
-    """`500-2000`, or `500` where both ends agree."""
+    """A range such as `500-2000`, or `500` where both ends agree."""
     if low is None or high is None:
         return MISSING
     return "-".join(dict.fromkeys((f"{low:.0f}", f"{high:.0f}")))
 
 
 def figure(value: float | None) -> str:
-    """Two or three digits that matter: `1,234`, `12.3`, `0.0012`."""
+    """A number rounded for reading: `1,234`, `12.3`, `0.0012`."""
     if value is None:
         return MISSING
     if not value or value >= 100:
@@ -72,7 +72,7 @@ def percent(fraction: float | None) -> str:
 
 
 def duration(seconds: float | None) -> str:
-    """`42s`, `3m05s`, `26h10m`."""
+    """A length of time: `42s`, `3m05s`, `26h10m`."""
     if seconds is None:
         return MISSING
     minutes, rest = divmod(max(0, round(seconds)), 60)

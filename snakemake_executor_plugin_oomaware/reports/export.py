@@ -13,13 +13,16 @@ from ..slurm.sbatch import job_comment
 from ..units import counted
 from .summary import cpu_efficiency, summarize, summarize_rules
 
-FORMAT_VERSION = 1
+_JSON_VERSION = 1
 
 _SHORTEST_JUDGED_S = 30  # a shorter job is mostly start-up, and costs next to nothing
-_BLANK = AttemptRecord("", Identity(""), 0, Cause.LOST)  # gives a run without attempts its header
+_BLANK_RECORD = AttemptRecord(
+    "", Identity(""), 0, Cause.LOST
+)  # gives a run without attempts its header
 
 
 def attempt_fields(record: AttemptRecord) -> dict[str, object]:
+    """An attempt as `oomaware report` gives it in JSON and CSV."""
     return {
         "rule": record.job.rule,
         "wildcards": dict(record.job.wildcards),
@@ -63,7 +66,7 @@ def _rounded(value: float | None, digits: int) -> float | None:
 def as_json(records: Sequence[AttemptRecord], run_ids: Sequence[str]) -> str:
     rules = summarize_rules(records)
     report = {
-        "version": FORMAT_VERSION,
+        "version": _JSON_VERSION,
         "runs": list(run_ids),
         "total": asdict(summarize(records)),
         "rules": [{"rule": rule} | asdict(summary) for rule, summary in rules.items()],
@@ -99,13 +102,13 @@ def write_efficiency_report(
     """
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"efficiency_report_{run_id}.csv"
-    rows = (_row(index, record) for index, record in enumerate(in_order(records)))
+    rows = (_efficiency_row(index, record) for index, record in enumerate(in_order(records)))
     with path.open("w", encoding="utf-8", newline="") as file:
-        write_csv(file, _row(0, _BLANK), rows)
-    return path, _warnings(records, threshold)
+        write_csv(file, _efficiency_row(0, _BLANK_RECORD), rows)
+    return path, _efficiency_warnings(records, threshold)
 
 
-def _warnings(records: Sequence[AttemptRecord], threshold: float) -> list[str]:
+def _efficiency_warnings(records: Sequence[AttemptRecord], threshold: float) -> list[str]:
     long_enough = [record for record in records if (record.wall_s or 0) >= _SHORTEST_JUDGED_S]
     return [
         f"{escape_controls(rule)} used {percent(summary.cpu_efficiency)} of its CPU time over "
@@ -115,15 +118,15 @@ def _warnings(records: Sequence[AttemptRecord], threshold: float) -> list[str]:
     ]
 
 
-def _row(index: int, record: AttemptRecord) -> dict[str, object]:
+def _efficiency_row(index: int, record: AttemptRecord) -> dict[str, object]:
     peak, grant = record.peak_mb, record.mem_mb
-    inherited: dict[str, object] = {
+    inherited: dict[str, object] = {  # the columns of the `slurm` executor's report
         "": index,
         "JobID": record.slurm_id,
         "JobName": record.run_id,
         "RuleName": job_comment(record.job),
-        "Elapsed": _clock(record.wall_s),
-        "TotalCPU": _clock(record.cpu_s),
+        "Elapsed": _sacct_duration(record.wall_s),
+        "TotalCPU": _sacct_duration(record.cpu_s),
         "NNodes": record.nodes,
         "NCPUS": record.cpus,
         "MaxRSS": None if peak is None else f"{peak * 1024:.0f}K",
@@ -133,13 +136,13 @@ def _row(index: int, record: AttemptRecord) -> dict[str, object]:
         "MaxRSS_MB": peak,
         "RequestedMem_MB": grant,
         "MainJobID": record.slurm_id,
-        "CPU Efficiency (%)": _hundredths(cpu_efficiency([record])),
-        "Memory Usage (%)": _hundredths(peak / grant if peak is not None and grant else None),
+        "CPU Efficiency (%)": _percentage(cpu_efficiency([record])),
+        "Memory Usage (%)": _percentage(peak / grant if peak is not None and grant else None),
     }
     return inherited | attempt_fields(record)
 
 
-def _clock(seconds: float | None) -> str | None:
+def _sacct_duration(seconds: float | None) -> str | None:
     """As `sacct` writes a duration: `[D-]HH:MM:SS`."""
     if seconds is None:
         return None
@@ -148,5 +151,5 @@ def _clock(seconds: float | None) -> str | None:
     return f"{days}-{clock}" if days else clock
 
 
-def _hundredths(fraction: float | None) -> float | None:
+def _percentage(fraction: float | None) -> float | None:
     return None if fraction is None else round(100 * fraction, 2)

@@ -22,18 +22,19 @@ from ..model.text import ending_name, escape_controls, shorten
 from ..store import logs
 from ..units import counted
 
-# The target that stands for a pipe, whose text may end up in any file.
-ANYWHERE = Path("/")
-_DESCRIPTORS = Path("/proc/self/fd")
-_STDOUT_AND_STDERR = ("1", "2")
+# The most that the list at the end of a run shows.
+_CLOSING_ENTRIES = 10
+_CLOSING_NAMES = 12
+_CLOSING_LINES = 8
 
 _MOST_RULE_LOGS = 3
-_LONGEST_LINE = 500
-_CLOCKS_DIFFER_S = 60
+_LONGEST_QUOTED_LINE = 500
+_MTIME_SLACK_S = 60
 
-_HEADING = re.compile(r"=========|(local)?(rule|checkpoint) \S+:")
-_DETAIL = re.compile(r"  +[\w ()]+:( .*)?")
-_PROGRESS = re.compile(
+# Snakemake's routine lines in a job's SLURM log.
+_JOB_HEADING = re.compile(r"=========|(local)?(rule|checkpoint) \S+:")
+_JOB_DETAIL = re.compile(r"  +[\w ()]+:( .*)?")
+_ROUTINE_LINE = re.compile(
     r"SNAKEMAKE|\[\w{3} \w{3} [\d :]+\]|(Building DAG of jobs|Select jobs to execute)\.\.\."
     r"|Execute \d+ jobs\.\.\.|Rules claiming more threads .*|Storing output in storage\."
     r"|(host|Using shell|Provided (cores|resources|remote nodes)|Reason|Elapsed time): .*"
@@ -41,12 +42,230 @@ _PROGRESS = re.compile(
 )
 _NOT_SNAKEMAKE = ("oomaware:", "slurmstepd", "srun:")
 
+# Stands for a pipe among the outputs: its text may end up in any file.
+ANYWHERE = Path("/")
+_DESCRIPTORS = Path("/proc/self/fd")
+_STDOUT_AND_STDERR = ("1", "2")
+
 # Whether text from this file may be shown. None stands for text that an older history holds.
 MayQuote = Callable[[Path | None], bool]
 
-_CLOSING_ENTRIES = 10
-_CLOSING_NAMES = 12
-_CLOSING_LINES = 8
+
+@dataclass(frozen=True, slots=True)
+class LogEnd:
+    """The last lines of a log, with the title under which they are shown."""
+
+    title: str
+    lines: list[str]  # none if the log may not be quoted
+
+
+@dataclass(frozen=True, slots=True)
+class _FailureGroup:
+    """One job's failure, and the jobs that failed in the same way."""
+
+    record: AttemptRecord
+    logs: list[LogEnd]
+    alike: list[AttemptRecord] = field(default_factory=list)
+
+
+# The list of failures.
+
+
+def final_failures(records: Iterable[AttemptRecord]) -> list[AttemptRecord]:
+    """The last record of each job that failed for good, in one run or chain of controllers.
+
+    0.1.0 did not mark those jobs, so there it is each that neither succeeded nor was cancelled.
+    """
+    lasts = {job_key(record): record for record in records}.values()
+    if any(last.gave_up or last.sizing or last.imported for last in lasts):
+        return [last for last in lasts if last.gave_up]
+    return [last for last in lasts if last.outcome not in (Cause.SUCCESS, Cause.CANCELLED)]
+
+
+def closing_summary(records: Iterable[AttemptRecord], directory: Path) -> str:
+    """List the failed jobs at the end of a run, from the last record of each. Empty if none.
+
+    It quotes a log only if all who can read this process's output can also read that log.
+    """
+    outputs = open_outputs()
+    failures = _grouped(
+        records, directory, _CLOSING_LINES, lambda log: log is not None and may_copy(log, outputs)
+    )
+    if not failures:
+        return ""
+    lines = list(_describe(failures, _CLOSING_ENTRIES, _CLOSING_NAMES))
+    return "\n".join([*lines, "", "`oomaware explain --failed` shows this again, in full."])
+
+
+def full_summary(records: Iterable[AttemptRecord], directory: Path, log_lines: int) -> str:
+    """List all failed jobs and quote their logs, private or not, for `explain --failed`."""
+    return "\n".join(_describe(_grouped(records, directory, log_lines, _anything), None, None))
+
+
+def short_cause(record: AttemptRecord) -> str:
+    """A few words on how an attempt ended, such as `out of memory at 4000 MB`."""
+    limit = {
+        Cause.OOM: record.mem_mb and f" at {record.mem_mb} MB",
+        Cause.TIMEOUT: record.runtime and f" at {record.runtime} min",
+    }.get(record.outcome)
+    return f"{ending_name(record)}{limit or ''}"
+
+
+def _grouped(
+    records: Iterable[AttemptRecord], directory: Path, count: int, may_quote: MayQuote
+) -> list[_FailureGroup]:
+    """Group the jobs that failed alike, each group with `count` lines of its first job's logs."""
+    failures: dict[object, _FailureGroup] = {}
+    for record in in_order(records):
+        ends = rule_log_ends(record, directory, count, may_quote)
+        ends = ends or slurm_log_ends(record, directory, count, may_quote)
+        failure = failures.setdefault(_group_key(record, ends), _FailureGroup(record, ends))
+        if failure.record is not record:
+            failure.alike.append(record)
+    return list(failures.values())
+
+
+def _group_key(record: AttemptRecord, ends: Sequence[LogEnd]) -> object:
+    """A key that is equal for failures that differ only in wildcards, nodes and numbers.
+
+    Exit codes must be the same.
+    """
+    text = "\n".join([record.evidence, record.next_step, *(x for end in ends for x in end.lines)])
+    names = filter(None, [*record.job.wildcards.values(), record.node])
+    for name in sorted(names, key=len, reverse=True):
+        text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "0", text)
+    exit_codes = re.findall(r"exited with (\d+)", record.evidence)
+    return record.job.rule, ending_name(record), *exit_codes, re.sub(r"\d+", "0", text)
+
+
+def _describe(
+    failures: Sequence[_FailureGroup], most_entries: int | None, most_names: int | None
+) -> Iterator[str]:
+    shown = failures[:most_entries]
+    yield f"{counted(_jobs_in(failures), 'job')} failed:"
+    for failure in shown:
+        yield ""
+        yield from map(escape_controls, _failure_lines(failure, most_names))
+    if rest := failures[len(shown) :]:
+        rules = escape_controls(", ".join(dict.fromkeys(each.record.job.rule for each in rest)))
+        yield from ("", f"  And {counted(_jobs_in(rest), 'more job')}, of {rules}.")
+
+
+def _jobs_in(failures: Iterable[_FailureGroup]) -> int:
+    return sum(1 + len(failure.alike) for failure in failures)
+
+
+def _failure_lines(failure: _FailureGroup, most_names: int | None) -> Iterator[str]:
+    record = failure.record
+    where = f", SLURM job {record.slurm_id}" if record.slurm_id else ""
+    yield f"  {record.job}{where}: {short_cause(record)}"
+    if failure.alike:
+        names = [_wildcards_text(other) for other in failure.alike[:most_names]]
+        cut = ["..."] * (len(names) < len(failure.alike))
+        yield f"    Likewise {counted(len(failure.alike), 'more job')}: {'; '.join(names + cut)}"
+    if record.evidence:
+        yield f"    Cause: {record.evidence}"
+    for log in failure.logs:
+        yield f"    {log.title}{':' if log.lines else '.'}"
+        yield from (f"      | {line}" for line in log.lines)
+    # After a plain failure, `next_step` speaks only of retries, so add what the user can do.
+    remedy = _remedy(record) if record.outcome is Cause.FAILED or not record.next_step else ""
+    yield f"    Next: {' '.join(filter(None, (record.hint, remedy, record.next_step)))}"
+
+
+def _wildcards_text(record: AttemptRecord) -> str:
+    pairs = ", ".join(f"{name}={value}" for name, value in record.job.wildcards.items())
+    return pairs or record.job.rule
+
+
+def _remedy(record: AttemptRecord) -> str:
+    if was_refused(record):
+        return "Change the rule's resources, then run Snakemake again."
+    return {
+        Cause.OOM: "Give the rule more memory, then run Snakemake again.",
+        Cause.TIMEOUT: "Give the rule a longer runtime, then run Snakemake again.",
+        Cause.FAILED: "Fix what the log shows, then run Snakemake again.",
+    }.get(record.outcome, "Run Snakemake again.")
+
+
+# The ends of logs.
+
+
+def _anything(_: Path | None) -> bool:
+    return True
+
+
+def rule_log_ends(
+    record: AttemptRecord, directory: Path, count: int, may_quote: MayQuote = _anything
+) -> list[LogEnd]:
+    """The end of the rule's `log:`, from the copy made when the job failed, else from its files."""
+    if was_refused(record):
+        return []
+    copy = Path(record.log_tail_file) if record.log_tail_file else None
+    lines = _last_lines((logs.tail(str(copy)) if copy else record.log_tail).splitlines(), count)
+    if lines and may_quote(copy):
+        return [LogEnd("The rule's log, on the node, ended", lines)]
+    ends = _file_ends(record, directory, count, may_quote)
+    return ends or ([_withheld("The rule's log on the node")] if lines else [])
+
+
+def slurm_log_ends(
+    record: AttemptRecord, directory: Path, count: int, may_quote: MayQuote = _anything
+) -> list[LogEnd]:
+    """The end of the job's SLURM log, if more than Snakemake's routine is in it."""
+    text = logs.tail(str(directory / record.log)) if record.log else ""
+    lines = logs.latest_run(text).splitlines()[RUN_MARK in text :]
+    if not (lines := _last_lines(list(_without_snakemake(lines)), count)):
+        return []
+    name = record.log.removeprefix(f"{directory}/")
+    return [LogEnd(f"{name} ends", lines) if may_quote(directory / record.log) else _withheld(name)]
+
+
+def _file_ends(
+    record: AttemptRecord, directory: Path, count: int, may_quote: MayQuote
+) -> list[LogEnd]:
+    """The ends of the rule's `log:` files that have any text. Of many, the last written."""
+    written = {}
+    for name in record.rule_logs:
+        with suppress(OSError, ValueError):
+            status = (directory / name).stat()
+            if status.st_size and status.st_mtime > record.submitted - _MTIME_SLACK_S:
+                written[name] = status.st_mtime
+    ends = []
+    for name in sorted(written, key=written.__getitem__)[-_MOST_RULE_LOGS:]:
+        changed = written[name] > record.ended + _MTIME_SLACK_S
+        title = f"{name} was written again later, and now ends" if changed else f"{name} ends"
+        if lines := _last_lines(logs.tail(str(directory / name)).splitlines(), count):
+            ends.append(LogEnd(title, lines) if may_quote(directory / name) else _withheld(name))
+    return ends
+
+
+def _withheld(name: str) -> LogEnd:
+    return LogEnd(f"{name} is not quoted, since it may be more private than this output", [])
+
+
+def _without_snakemake(lines: list[str]) -> Iterator[str]:
+    """Drop Snakemake's banner, progress and error report, which would hide the command's words."""
+    in_heading = in_report = False
+    for line, following in pairwise([*lines, ""]):
+        in_heading = bool(
+            _JOB_HEADING.fullmatch(line) or (in_heading and _JOB_DETAIL.fullmatch(line))
+        )
+        in_report |= line.startswith(("Error in rule ", "Error in group ")) or (
+            line == "RuleException:" and following.startswith("CalledProcessError")
+        )
+        if line.startswith(_NOT_SNAKEMAKE) or not (
+            in_heading or in_report or _ROUTINE_LINE.fullmatch(line)
+        ):
+            yield line
+
+
+def _last_lines(lines: list[str], count: int) -> list[str]:
+    filled = [line for line in lines if line.strip()]
+    return [shorten(line.expandtabs(), _LONGEST_QUOTED_LINE) for line in filled[-count:]]
+
+
+# Who may read a log.
 
 
 class _Restriction(NamedTuple):
@@ -78,7 +297,7 @@ def open_outputs() -> list[Path]:
 
 
 def may_copy(source: Path, targets: Iterable[Path]) -> bool:
-    """True only if everyone who can read one of the targets can also read the source."""
+    """Whether everyone who can read one of the targets can certainly read the source too."""
     try:
         source = Path(os.path.realpath(source, strict=True))
         return all(_is_ours_alone(to) or _is_as_restricted(to, source) for to in targets)
@@ -92,12 +311,16 @@ def _is_ours_alone(path: Path) -> bool:
 
 
 def _is_as_restricted(target: Path, source: Path) -> bool:
-    """A folder above both counts for neither, so the copy stays safe if it is opened later."""
+    """Whether each restriction on the way to `source` is also on the way to `target`.
+
+    Folders above both are left out, so the copy stays safe if one of those is opened up later.
+    """
     to_source, to_target = {source, *source.parents}, {target, *target.parents}
     return _restrictions(to_source - to_target) <= _restrictions(to_target - to_source)
 
 
 def _restrictions(paths: Iterable[Path]) -> set[_Restriction]:
+    """The restrictions of those paths that are not open to everyone."""
     found = map(_restriction, paths)
     return {each for each in found if each.acl or not (each.group_may and each.others_may)}
 
@@ -126,206 +349,3 @@ def _acl(path: Path) -> tuple[bytes, ...]:
         raise
     lists = (name for name in names if "acl" in name.lower() and not name.endswith("_default"))
     return tuple(os.getxattr(path, name) for name in lists)
-
-
-@dataclass(frozen=True, slots=True)
-class LogEnd:
-    title: str
-    lines: list[str]  # none if the log may not be quoted
-
-
-def _anything(_: Path | None) -> bool:
-    return True
-
-
-def rule_log_ends(
-    record: AttemptRecord, directory: Path, count: int, may_quote: MayQuote = _anything
-) -> list[LogEnd]:
-    """The end of the rule's `log:`, from the copy made when the job failed, else from its files."""
-    if was_refused(record):
-        return []
-    copy = Path(record.log_tail_file) if record.log_tail_file else None
-    lines = _last((logs.tail(str(copy)) if copy else record.log_tail).splitlines(), count)
-    if lines and may_quote(copy):
-        return [LogEnd("The rule's log, on the node, ended", lines)]
-    ends = _file_ends(record, directory, count, may_quote)
-    return ends or ([_withheld("The rule's log on the node")] if lines else [])
-
-
-def _file_ends(
-    record: AttemptRecord, directory: Path, count: int, may_quote: MayQuote
-) -> list[LogEnd]:
-    """The ends of the rule's `log:` files that have any text. Of many, the last written."""
-    written = {}
-    for name in record.rule_logs:
-        with suppress(OSError, ValueError):
-            stat = (directory / name).stat()
-            if stat.st_size and stat.st_mtime > record.submitted - _CLOCKS_DIFFER_S:
-                written[name] = stat.st_mtime
-    ends = []
-    for name in sorted(written, key=written.__getitem__)[-_MOST_RULE_LOGS:]:
-        changed = written[name] > record.ended + _CLOCKS_DIFFER_S
-        title = f"{name} was written again later, and now ends" if changed else f"{name} ends"
-        if lines := _last(logs.tail(str(directory / name)).splitlines(), count):
-            ends.append(LogEnd(title, lines) if may_quote(directory / name) else _withheld(name))
-    return ends
-
-
-def slurm_log_ends(
-    record: AttemptRecord, directory: Path, count: int, may_quote: MayQuote = _anything
-) -> list[LogEnd]:
-    """The end of the job's SLURM log, if more than Snakemake's routine is in it."""
-    text = logs.tail(str(directory / record.log)) if record.log else ""
-    lines = logs.latest_run(text).splitlines()[RUN_MARK in text :]
-    if not (lines := _last(list(_without_snakemake(lines)), count)):
-        return []
-    name = record.log.removeprefix(f"{directory}/")
-    return [LogEnd(f"{name} ends", lines) if may_quote(directory / record.log) else _withheld(name)]
-
-
-def _withheld(name: str) -> LogEnd:
-    return LogEnd(f"{name} is not quoted, since it may be more private than this output", [])
-
-
-def _without_snakemake(lines: list[str]) -> Iterator[str]:
-    """Drop Snakemake's banner, progress and error report, which would hide the command's words."""
-    in_heading = in_report = False
-    for line, following in pairwise([*lines, ""]):
-        in_heading = bool(_HEADING.fullmatch(line) or (in_heading and _DETAIL.fullmatch(line)))
-        in_report |= line.startswith(("Error in rule ", "Error in group ")) or (
-            line == "RuleException:" and following.startswith("CalledProcessError")
-        )
-        if line.startswith(_NOT_SNAKEMAKE) or not (
-            in_heading or in_report or _PROGRESS.fullmatch(line)
-        ):
-            yield line
-
-
-def _last(lines: list[str], count: int) -> list[str]:
-    filled = [line for line in lines if line.strip()]
-    return [shorten(line.expandtabs(), _LONGEST_LINE) for line in filled[-count:]]
-
-
-@dataclass(frozen=True, slots=True)
-class _Failure:
-    """One job's failure, and the jobs that failed in the same way."""
-
-    record: AttemptRecord
-    logs: list[LogEnd]
-    alike: list[AttemptRecord] = field(default_factory=list)
-
-
-def final_failures(records: Iterable[AttemptRecord]) -> list[AttemptRecord]:
-    """The last record of each job that failed for good, in one run or chain of controllers.
-
-    0.1.0 did not mark those jobs, so there it is each that neither succeeded nor was cancelled.
-    """
-    lasts = {job_key(record): record for record in records}.values()
-    if any(last.gave_up or last.sizing or last.imported for last in lasts):
-        return [last for last in lasts if last.gave_up]
-    return [last for last in lasts if last.outcome not in (Cause.SUCCESS, Cause.CANCELLED)]
-
-
-def closing_summary(records: Iterable[AttemptRecord], directory: Path) -> str:
-    """List the failed jobs at the end of a run, from the last record of each. Empty if none.
-
-    It quotes a log only if all who can read this process's output can also read that log.
-    """
-    outputs = open_outputs()
-    failures = _grouped(
-        records, directory, _CLOSING_LINES, lambda log: log is not None and may_copy(log, outputs)
-    )
-    if not failures:
-        return ""
-    lines = list(_describe(failures, _CLOSING_ENTRIES, _CLOSING_NAMES))
-    return "\n".join([*lines, "", "`oomaware explain --failed` shows this again, in full."])
-
-
-def full_summary(records: Iterable[AttemptRecord], directory: Path, log_lines: int) -> str:
-    """List all failed jobs and quote their logs, private or not, for `explain --failed`."""
-    return "\n".join(_describe(_grouped(records, directory, log_lines, lambda _: True), None, None))
-
-
-def _grouped(
-    records: Iterable[AttemptRecord], directory: Path, count: int, may_quote: MayQuote
-) -> list[_Failure]:
-    failures: dict[object, _Failure] = {}
-    for record in in_order(records):
-        logs = rule_log_ends(record, directory, count, may_quote)
-        logs = logs or slurm_log_ends(record, directory, count, may_quote)
-        failure = failures.setdefault(_group_key(record, logs), _Failure(record, logs))
-        if failure.record is not record:
-            failure.alike.append(record)
-    return list(failures.values())
-
-
-def _group_key(record: AttemptRecord, logs: Sequence[LogEnd]) -> object:
-    """A key that is equal for failures that differ only in wildcards, nodes and numbers.
-
-    Exit codes must be the same.
-    """
-    text = "\n".join([record.evidence, record.next_step, *(x for log in logs for x in log.lines)])
-    names = filter(None, [*record.job.wildcards.values(), record.node])
-    for name in sorted(names, key=len, reverse=True):
-        text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "0", text)
-    exit_codes = re.findall(r"exited with (\d+)", record.evidence)
-    return record.job.rule, ending_name(record), *exit_codes, re.sub(r"\d+", "0", text)
-
-
-def _describe(
-    failures: Sequence[_Failure], most_entries: int | None, most_names: int | None
-) -> Iterator[str]:
-    shown = failures[:most_entries]
-    yield f"{counted(_jobs_in(failures), 'job')} failed:"
-    for failure in shown:
-        yield ""
-        yield from map(escape_controls, _entry(failure, most_names))
-    if rest := failures[len(shown) :]:
-        rules = escape_controls(", ".join(dict.fromkeys(each.record.job.rule for each in rest)))
-        yield from ("", f"  And {counted(_jobs_in(rest), 'more job')}, of {rules}.")
-
-
-def _jobs_in(failures: Iterable[_Failure]) -> int:
-    return sum(1 + len(failure.alike) for failure in failures)
-
-
-def _entry(failure: _Failure, most_names: int | None) -> Iterator[str]:
-    record = failure.record
-    where = f", SLURM job {record.slurm_id}" if record.slurm_id else ""
-    yield f"  {record.job}{where}: {short_cause(record)}"
-    if failure.alike:
-        names = [_wildcards(other) for other in failure.alike[:most_names]]
-        cut = ["..."] * (len(names) < len(failure.alike))
-        yield f"    Likewise {counted(len(failure.alike), 'more job')}: {'; '.join(names + cut)}"
-    if record.evidence:
-        yield f"    Cause: {record.evidence}"
-    for log in failure.logs:
-        yield f"    {log.title}{':' if log.lines else '.'}"
-        yield from (f"      | {line}" for line in log.lines)
-    # After a plain failure, `next_step` speaks only of retries, so add what the user can do.
-    remedy = _remedy(record) if record.outcome is Cause.FAILED or not record.next_step else ""
-    yield f"    Next: {' '.join(filter(None, (record.hint, remedy, record.next_step)))}"
-
-
-def short_cause(record: AttemptRecord) -> str:
-    """A few words on how an attempt ended, such as `out of memory at 4000 MB`."""
-    limit = {
-        Cause.OOM: record.mem_mb and f" at {record.mem_mb} MB",
-        Cause.TIMEOUT: record.runtime and f" at {record.runtime} min",
-    }.get(record.outcome)
-    return f"{ending_name(record)}{limit or ''}"
-
-
-def _wildcards(record: AttemptRecord) -> str:
-    pairs = ", ".join(f"{name}={value}" for name, value in record.job.wildcards.items())
-    return pairs or record.job.rule
-
-
-def _remedy(record: AttemptRecord) -> str:
-    if was_refused(record):
-        return "Change the rule's resources, then run Snakemake again."
-    return {
-        Cause.OOM: "Give the rule more memory, then run Snakemake again.",
-        Cause.TIMEOUT: "Give the rule a longer runtime, then run Snakemake again.",
-        Cause.FAILED: "Fix what the log shows, then run Snakemake again.",
-    }.get(record.outcome, "Run Snakemake again.")

@@ -22,6 +22,15 @@ from ..sizing.suggestions import profile_block, suggest
 from ..units import counted
 from .summary import TABLES, Summary, summarize, summarize_rules
 
+_MOST_RULE_ROWS = 100
+_MOST_SCATTER_PLOTS = 12
+_MOST_CURVES = 6
+_MOST_SETBACKS = 50
+_MOST_BARS = 150  # beyond this, the timeline counts attempts instead of drawing each
+_MOST_CURVE_POINTS = 200
+_TIME_SLICES = 300
+_SCATTER_CELLS = 32  # along each side of a scatter plot; a cell shows one point at most
+
 # After Okabe and Ito, whose colours can be told apart with any kind of colour blindness.
 _BY_CAUSE = {
     Cause.SUCCESS: "#0072b2",
@@ -40,14 +49,10 @@ COLOURS = {CAUSE_NAMES[cause]: colour for cause, colour in _BY_CAUSE.items()} | 
 }
 SUCCESS, KILL = CAUSE_NAMES[Cause.SUCCESS], CAUSE_NAMES[Cause.OOM]
 GRANT_COLOUR = "#c9d0da"
-MOST_BARS = 150  # beyond this, the timeline counts attempts instead of drawing each
-
-_WIDE, _SMALL = 10.5, (3.5, 2.3)  # inches
 _INK = "#4a5260"
-_TIME_SLICES = 300
-_CELLS = 32  # along each side of a scatter plot; a cell shows one point at most
-_MOST_CURVE_POINTS = 200
 _MARKS = {SUCCESS: ("o", 5), KILL: ("X", 8), TOOL_ERROR: ("^", 7)}  # shape and size
+_WIDE_INCHES = 10.5
+_SMALL_INCHES = (3.5, 2.3)
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "oomaware",
@@ -69,44 +74,111 @@ _STYLE = {
     "ytick.labelcolor": _INK,
 }
 
-Point = tuple[float, float]
-
-_MOST_RULE_ROWS = 100
-_MOST_SCATTER_PLOTS = 12
-_MOST_CURVES = 6
-_MOST_SETBACKS = 50
+_Point = tuple[float, float]
 
 
-@contextmanager
-def style() -> Iterator[None]:
-    """Use our own plot style within this context, whatever the user's matplotlibrc says."""
-    with matplotlib.rc_context(), warnings.catch_warnings():
-        matplotlib.rcdefaults()
-        matplotlib.rcParams.update(_STYLE)  # type: ignore[arg-type]
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text
-        yield
+def render(records: Sequence[AttemptRecord], run_ids: Sequence[str]) -> str:
+    """The whole page, for at least one record."""
+    records = in_order(records)
+    rules, attempts = summarize_rules(records), by_rule(records)
+    setbacks = [record for record in records if record.outcome is not Cause.SUCCESS]
+    endings = {ending_name(record) for record in records if record.wall_s}
+    with _plot_style():
+        drawn = _draw(records, rules, attempts)
+    return _template().render(
+        runs=text.run_names(run_ids),
+        first=min(record.submitted for record in records),
+        last=max(record.ended for record in records),
+        total=summarize(records),
+        rules=rules,
+        endings=[ending for ending in COLOURS if ending in endings],
+        setback_count=len(setbacks),
+        setbacks=in_order(_of_each_kind(setbacks)[:_MOST_SETBACKS]),
+        block=Markup("\n").join(profile_block(suggest(records)).splitlines()),
+        **drawn,
+    )
 
 
-def marked_mb(record: AttemptRecord) -> float | None:
-    """Where an attempt's mark goes: at a success's peak, or at the grant that was too little."""
-    return {Cause.SUCCESS: record.peak_mb, Cause.OOM: record.mem_mb}.get(record.outcome)
+def _draw(
+    records: Sequence[AttemptRecord],
+    rules: Mapping[str, Summary],
+    attempts: Mapping[str, list[AttemptRecord]],
+) -> dict[str, object]:
+    """Draw the plots. Matplotlib has escaped their text, so they can go into HTML as they are."""
+    sized = [rule for rule, summary in rules.items() if summary.max_mem_mb or summary.max_peak_mb]
+    shown = {rule: rules[rule] for rule in sized[:_MOST_RULE_ROWS]}
+    with_input = [rule for rule in rules if _plottable_jobs(attempts[rule]) > 1]
+    ran = [record for record in records if record.wall_s]
+    killed = [record for record in records if ending_name(record) == KILL and record.curve]
+    return {
+        "sized_count": len(sized),
+        "shown_count": len(shown),
+        "granted": shown and Markup(_granted_against_peak(shown, attempts)),
+        "scatter_count": len(with_input),
+        "scatters": {
+            rule: Markup(_peak_against_input(attempts[rule]))
+            for rule in with_input[:_MOST_SCATTER_PLOTS]
+        },
+        "timeline": ran and Markup(_timeline(ran)),
+        "curves": [
+            (record, Markup(_memory_over_time(record)))
+            for record in _of_each_kind(killed)[:_MOST_CURVES]
+        ],
+    }
 
 
-def granted_against_peak(
+def _plottable_jobs(records: Sequence[AttemptRecord]) -> int:
+    return len(jobs_of(r for r in records if r.job.input_mb is not None and _marked_mb(r)))
+
+
+def _of_each_kind(records: Sequence[AttemptRecord]) -> list[AttemptRecord]:
+    """Pick records from each rule and cause in turn, so that rare ones are shown too."""
+    kinds: dict[tuple[str, str], list[AttemptRecord]] = {}
+    for record in records:
+        kinds.setdefault((record.job.rule, ending_name(record)), []).append(record)
+    turns = zip_longest(*(kind[:_MOST_SETBACKS] for kind in kinds.values()))
+    return list(filter(None, chain.from_iterable(turns)))
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: value if isinstance(value, Markup) else escape_controls(str(value)),
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(
+        text=text,
+        counted=counted,
+        tables=TABLES,
+        colours=COLOURS,
+        SUCCESS=SUCCESS,
+        KILL=KILL,
+        GRANT_COLOUR=GRANT_COLOUR,
+    )
+    return environment.get_template("report.html")
+
+
+# The plots, each as SVG.
+
+
+def _granted_against_peak(
     rules: Mapping[str, Summary], attempts: Mapping[str, list[AttemptRecord]]
 ) -> str:
-    """A row for each rule: its grants as a band, its peaks and kills as marks."""
-    axes = _axes(_WIDE, 0.7 + 0.3 * len(rules))
-    marks: dict[str, list[Point]] = {ending: [] for ending in _MARKS}
+    """Plot a row for each rule: its grants as a band, its peaks and kills as marks."""
+    axes = _axes(_WIDE_INCHES, 0.7 + 0.3 * len(rules))
+    marks: dict[str, list[_Point]] = {ending: [] for ending in _MARKS}
     for row, (rule, summary) in enumerate(rules.items()):
         if summary.min_mem_mb and summary.max_mem_mb:
             band = (summary.min_mem_mb / 1.02, summary.max_mem_mb * 1.02)
             axes.plot(band, (row, row), color=GRANT_COLOUR, linewidth=15, solid_capstyle="butt")
         for ending, points in marks.items():
             points += [
-                (mb, row) for mb in _distinct(map(marked_mb, _ended(attempts[rule], ending)))
+                (mb, row) for mb in _distinct(map(_marked_mb, _with_ending(attempts[rule], ending)))
             ]
-    _mark(axes, marks)
+    _draw_marks(axes, marks)
     axes.set_xscale("log")
     axes.set_xlim(axes.get_xlim()[0] / 1.3, axes.get_xlim()[1] * 1.3)
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
@@ -117,40 +189,42 @@ def granted_against_peak(
     return _svg(axes)
 
 
-def peak_against_input(records: Sequence[AttemptRecord]) -> str:
-    axes = _axes(*_SMALL)
+def _peak_against_input(records: Sequence[AttemptRecord]) -> str:
+    axes = _axes(*_SMALL_INCHES)
     unit, mb = _size_unit(max(record.job.input_mb or 0 for record in records))
     marks = {
-        ending: _thinned((r.job.input_mb, marked_mb(r)) for r in _ended(records, ending))
+        ending: _thinned((r.job.input_mb, _marked_mb(r)) for r in _with_ending(records, ending))
         for ending in _MARKS
     }
-    _mark(axes, {ending: [(x / mb, y) for x, y in points] for ending, points in marks.items()})
+    _draw_marks(
+        axes, {ending: [(x / mb, y) for x, y in points] for ending, points in marks.items()}
+    )
     _from_origin(axes, f"input, {unit}", "peak, MB")
     return _svg(axes)
 
 
-def timeline(records: Sequence[AttemptRecord]) -> str:
-    """For attempts that ran: a bar for each or, if they are many, how many ran at a time."""
+def _timeline(records: Sequence[AttemptRecord]) -> str:
+    """Plot attempts that ran: a bar for each or, if they are many, how many ran at a time."""
     starts = np.array([r.ended - (r.wall_s or 0) for r in records])
     ends = np.array([r.ended for r in records])
     unit, seconds = _time_unit(ends.max() - starts.min())
     starts, ends = (starts - starts.min()) / seconds, (ends - starts.min()) / seconds
-    draw = _bars if len(records) <= MOST_BARS else _stack
+    draw = _draw_bars if len(records) <= _MOST_BARS else _draw_stack
     axes = draw(records, starts.tolist(), ends.tolist())
     axes.set_xlim(left=0)
     axes.set_xlabel(f"{unit} since the first start")
     return _svg(axes)
 
 
-def memory_over_time(record: AttemptRecord) -> str:
-    axes = _axes(*_SMALL)
+def _memory_over_time(record: AttemptRecord) -> str:
+    axes = _axes(*_SMALL_INCHES)
     pieces = np.array_split(np.array(record.curve), min(len(record.curve), _MOST_CURVE_POINTS))
     times, used = np.array([piece[piece[:, 1].argmax()] for piece in pieces]).T
     unit, seconds = _time_unit(times.max())
     colour = COLOURS[KILL]
     axes.fill_between(times / seconds, used, color=colour, alpha=0.12, linewidth=0)
     axes.plot(times / seconds, used, color=colour, linewidth=1.5)
-    _mark(axes, {KILL: [(times[-1] / seconds, used[-1])]})
+    _draw_marks(axes, {KILL: [(times[-1] / seconds, used[-1])]})
     if record.mem_mb:
         axes.axhline(record.mem_mb, color=_INK, linewidth=1, linestyle="--")
         axes.set_ylim(top=1.12 * max(record.mem_mb, used.max()))
@@ -158,12 +232,12 @@ def memory_over_time(record: AttemptRecord) -> str:
     return _svg(axes)
 
 
-def _bars(records: Sequence[AttemptRecord], starts: list[float], ends: list[float]) -> Axes:
+def _draw_bars(records: Sequence[AttemptRecord], starts: list[float], ends: list[float]) -> Axes:
     """Draw a bar for each attempt, with a row for each job."""
     names = [str(record.job) for record in records]
     rows = list(dict.fromkeys(names))
     colours = [COLOURS[ending_name(record)] for record in records]
-    axes = _axes(_WIDE, 0.7 + min(0.26 * len(rows), 6))
+    axes = _axes(_WIDE_INCHES, 0.7 + min(0.26 * len(rows), 6))
     axes.barh(
         [rows.index(name) for name in names],
         np.subtract(ends, starts),
@@ -180,9 +254,9 @@ def _bars(records: Sequence[AttemptRecord], starts: list[float], ends: list[floa
     return axes
 
 
-def _stack(records: Sequence[AttemptRecord], starts: list[float], ends: list[float]) -> Axes:
+def _draw_stack(records: Sequence[AttemptRecord], starts: list[float], ends: list[float]) -> Axes:
     """Draw how many attempts ran at a time, failed ones at the bottom, where a few still show."""
-    axes = _axes(_WIDE, 2.8)
+    axes = _axes(_WIDE_INCHES, 2.8)
     edges = np.linspace(0, max(ends), _TIME_SLICES + 1)
     below = np.zeros(_TIME_SLICES)
     endings = np.array([ending_name(record) for record in records])
@@ -199,6 +273,14 @@ def _stack(records: Sequence[AttemptRecord], starts: list[float], ends: list[flo
     return axes
 
 
+# What goes into a plot.
+
+
+def _marked_mb(record: AttemptRecord) -> float | None:
+    """Where an attempt's mark goes: at a success's peak, or at the grant that was too little."""
+    return {Cause.SUCCESS: record.peak_mb, Cause.OOM: record.mem_mb}.get(record.outcome)
+
+
 def _time_since(events: np.ndarray, moments: np.ndarray) -> np.ndarray:
     """For each moment, the time passed since each earlier event, summed."""
     events = np.sort(events)
@@ -206,7 +288,7 @@ def _time_since(events: np.ndarray, moments: np.ndarray) -> np.ndarray:
     return np.asarray(earlier * moments - np.concatenate(([0], events.cumsum()))[earlier])
 
 
-def _ended(records: Iterable[AttemptRecord], ending: str) -> Iterator[AttemptRecord]:
+def _with_ending(records: Iterable[AttemptRecord], ending: str) -> Iterator[AttemptRecord]:
     return (record for record in records if ending_name(record) == ending)
 
 
@@ -219,11 +301,14 @@ def _distinct(sizes: Iterable[float | None]) -> list[float]:
     return kept
 
 
-def _thinned(candidates: Iterable[tuple[float | None, float | None]]) -> list[Point]:
+def _thinned(candidates: Iterable[tuple[float | None, float | None]]) -> list[_Point]:
     """The highest point in each cell of a grid. Unlike a sample, this keeps every outlier."""
     points = sorted(((x, y) for x, y in candidates if x is not None and y), key=lambda p: p[1])
     width = max((x for x, _ in points), default=0) or 1
-    cells = {(int(_CELLS * x / width), int(_CELLS * y / points[-1][1])): (x, y) for x, y in points}
+    cells = {
+        (int(_SCATTER_CELLS * x / width), int(_SCATTER_CELLS * y / points[-1][1])): (x, y)
+        for x, y in points
+    }
     return list(cells.values())
 
 
@@ -237,11 +322,24 @@ def _size_unit(largest_mb: float) -> tuple[str, float]:
     return next((unit for unit in units if largest_mb >= 3 * unit[1]), ("bytes", 1 / 1024**2))
 
 
+# Drawing.
+
+
+@contextmanager
+def _plot_style() -> Iterator[None]:
+    """Use our own plot style within this context, whatever the user's matplotlibrc says."""
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(_STYLE)  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text
+        yield
+
+
 def _axes(width: float, height: float) -> Axes:
     return Figure(figsize=(width, height), layout="constrained").add_subplot()
 
 
-def _mark(axes: Axes, marks: Mapping[str, Sequence[Point]]) -> None:
+def _draw_marks(axes: Axes, marks: Mapping[str, Sequence[_Point]]) -> None:
     for ending, points in marks.items():
         if points:
             shape, size = _MARKS[ending]
@@ -274,88 +372,3 @@ def _svg(axes: Axes) -> str:
     svg = buffer.getvalue()
     svg = re.sub(r'<g id="[\w.]+">', "<g>", svg[svg.index("<svg") :])
     return re.sub(r"\s*\n\s*", " ", svg)
-
-
-def render(records: Sequence[AttemptRecord], run_ids: Sequence[str]) -> str:
-    records = in_order(records)
-    rules, attempts = summarize_rules(records), by_rule(records)
-    setbacks = [record for record in records if record.outcome is not Cause.SUCCESS]
-    endings = {text.ending_name(record) for record in records if record.wall_s}
-    with style():
-        drawn = _draw(records, rules, attempts)
-    return _template().render(
-        runs=text.run_names(run_ids),
-        first=min(record.submitted for record in records),
-        last=max(record.ended for record in records),
-        total=summarize(records),
-        rules=rules,
-        endings=[ending for ending in COLOURS if ending in endings],
-        setback_count=len(setbacks),
-        setbacks=in_order(_of_each_kind(setbacks)[:_MOST_SETBACKS]),
-        block=Markup("\n").join(profile_block(suggest(records)).splitlines()),
-        **drawn,
-    )
-
-
-def _draw(
-    records: Sequence[AttemptRecord],
-    rules: Mapping[str, Summary],
-    attempts: Mapping[str, list[AttemptRecord]],
-) -> dict[str, object]:
-    """Draw the plots. Matplotlib has escaped their text, so they can go into HTML as they are."""
-    sized = [rule for rule, summary in rules.items() if summary.max_mem_mb or summary.max_peak_mb]
-    shown = {rule: rules[rule] for rule in sized[:_MOST_RULE_ROWS]}
-    with_input = [rule for rule in rules if _plottable_jobs(attempts[rule]) > 1]
-    ran = [record for record in records if record.wall_s]
-    killed = [record for record in records if text.ending_name(record) == KILL and record.curve]
-    return {
-        "sized_count": len(sized),
-        "shown_count": len(shown),
-        "granted": shown and Markup(granted_against_peak(shown, attempts)),
-        "scatter_count": len(with_input),
-        "scatters": {
-            rule: Markup(peak_against_input(attempts[rule]))
-            for rule in with_input[:_MOST_SCATTER_PLOTS]
-        },
-        "timeline": ran and Markup(timeline(ran)),
-        "curves": [
-            (record, Markup(memory_over_time(record)))
-            for record in _of_each_kind(killed)[:_MOST_CURVES]
-        ],
-    }
-
-
-def _plottable_jobs(records: Sequence[AttemptRecord]) -> int:
-    return len(jobs_of(r for r in records if r.job.input_mb is not None and marked_mb(r)))
-
-
-def _of_each_kind(records: Sequence[AttemptRecord]) -> list[AttemptRecord]:
-    """Pick records from each rule and cause in turn, so that rare ones are shown too."""
-    kinds: dict[tuple[str, str], list[AttemptRecord]] = {}
-    for record in records:
-        kinds.setdefault((record.job.rule, text.ending_name(record)), []).append(record)
-    turns = zip_longest(*(kind[:_MOST_SETBACKS] for kind in kinds.values()))
-    return list(filter(None, chain.from_iterable(turns)))
-
-
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "templates"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=lambda value: (
-            value if isinstance(value, Markup) else text.escape_controls(str(value))
-        ),
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.globals.update(
-        text=text,
-        counted=counted,
-        tables=TABLES,
-        colours=COLOURS,
-        SUCCESS=SUCCESS,
-        KILL=KILL,
-        GRANT_COLOUR=GRANT_COLOUR,
-    )
-    return environment.get_template("report.html")

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from ..model.attempts import AttemptRecord, Cause, by_rule, gb_hours, jobs_of, was_refused
 from ..model.text import MISSING, duration, figure, percent, span
 
-_LARGE_SHARE = 1 / 3
-_FEWEST_JOBS = 5
-_SHORT_S = 600.0
+# A setting is advised if what it would cut takes this share of the time, over this many jobs.
+_SHARE_FOR_ADVICE = 1 / 3
+_JOBS_FOR_ADVICE = 5
+_SHORT_JOB_S = 600.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,16 +44,6 @@ class Summary:
     max_time_fraction: float | None
     median_queue_s: float | None
     max_queue_s: float | None
-
-
-def cpu_efficiency(records: Iterable[AttemptRecord]) -> float | None:
-    """CPU time used, as a fraction of the CPU time held, over the attempts that measured both."""
-    used = held = 0.0
-    for record in records:
-        if record.cpu_s is not None and record.wall_s:
-            used += record.cpu_s
-            held += record.wall_s * record.cpus
-    return used / held if held else None
 
 
 def summarize(records: Sequence[AttemptRecord]) -> Summary:
@@ -105,6 +96,16 @@ def summarize_rules(records: Iterable[AttemptRecord]) -> dict[str, Summary]:
     """A summary for each rule, the costliest first."""
     summaries = {rule: summarize(its) for rule, its in by_rule(records).items()}
     return dict(sorted(summaries.items(), key=lambda item: (-item[1].gb_hours_granted, item[0])))
+
+
+def cpu_efficiency(records: Iterable[AttemptRecord]) -> float | None:
+    """CPU time used, as a fraction of the CPU time held, over the attempts that measured both."""
+    used = held = 0.0
+    for record in records:
+        if record.cpu_s is not None and record.wall_s:
+            used += record.cpu_s
+            held += record.wall_s * record.cpus
+    return used / held if held else None
 
 
 def memory_row(summary: Summary) -> dict[str, str]:
@@ -163,20 +164,21 @@ class Overhead:
         if could_be_direct:
             self.shell_jobs += 1
             self.shell_startup_s += record.startup_s or 0.0
-        if wall_s < _SHORT_S:
+        if wall_s < _SHORT_JOB_S:
             self.short_jobs[rule] += 1
             self.short_queue_s[rule] += round(queue_s)
 
     def advice(self, *, direct: bool, packed: bool) -> Iterator[str]:
+        """Advise --oomaware-direct and --oomaware-pack, where they are off and would help."""
         starting = self.shell_startup_s / (self.wall_s or 1)
-        if not direct and self.shell_jobs >= _FEWEST_JOBS and starting >= _LARGE_SHARE:
+        if not direct and self.shell_jobs >= _JOBS_FOR_ADVICE and starting >= _SHARE_FOR_ADVICE:
             yield (
                 f"Starting Snakemake took {percent(starting)} of the jobs' time. "
                 "--oomaware-direct runs shell: jobs without it."
             )
-        many = (rule for rule, jobs in self.short_jobs.items() if jobs >= _FEWEST_JOBS)
+        many = (rule for rule, jobs in self.short_jobs.items() if jobs >= _JOBS_FOR_ADVICE)
         waiting = sum(self.short_queue_s[rule] for rule in many) / (self.queue_s + self.wall_s or 1)
-        if not packed and waiting >= _LARGE_SHARE:
+        if not packed and waiting >= _SHARE_FOR_ADVICE:
             yield (
                 f"Short jobs' waits in the queue took {percent(waiting)} of the jobs' time. "
                 "--oomaware-pack 30m lets them share SLURM jobs."

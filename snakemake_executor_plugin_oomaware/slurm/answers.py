@@ -11,13 +11,6 @@ from functools import lru_cache
 
 from ..model.attempts import Cause, SlurmStatus
 
-_ID = re.compile(r"(\d+)(?:_(?:\d+|\[([\d,:-]+)(?:%\d+)?\]))?")
-
-_HOST = re.compile(r"(?:[^,\s\[\]]|\[[^\]]*\])+")
-_BRACKETS = re.compile(r"\[([^\]]*)\]")
-_RANGE = re.compile(r"([0-9]+)-([0-9]+)")
-_NO_NODES = {"", "(null)", "None", "None assigned", "n/a"}
-
 # The name comes last, as only it can hold the separator. Partition, QOS and account share a cell.
 SQUEUE_FORMAT = (
     "JobArrayID:|,JobID:|,State:|,Reason:|,exit_code:|,DerivedEC:|,RestartCnt:|,PreemptTime:|,"
@@ -27,26 +20,37 @@ SACCT_FORMAT = (
     "JobID,JobIDRaw,State,ExitCode,DerivedExitCode,NodeList,AllocTRES,Timelimit,Elapsed,"
     "Partition,Submit,TRESUsageInTot"
 )
-
-_HELD_STATES = {"REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD"}
-_HELD = re.compile(r"JobHeld|JobHold|ReservationDeleted|requeued.(in.)?(held|special)")
-_LASTING = re.compile(
-    r"DependencyNeverSatisfied|Invalid(Account|QOS)|(QOS|Assoc)Max\w*Per(Job|Node)|QOSMin"
-    r"|Partition(TimeLimit|Config)|MaxMemPerLimit|BadConstraints|(QOS|Account)NotAllowed"
-    r"|Job's.(QOS|account).not.(permitted|known)"
-)
-_NEEDS_AN_ADMIN = re.compile(r"Partition(NodeLimit|Down|Inactive)|ReqNodeNotAvail")
+# An exit status as CODE:SIGNAL, and as the raw number that older releases of squeue print.
 _OOM_STATUS = ("0:125", "253")
 _SIGKILL_STATUS = ("0:9", "9")
 # Our own reason for a job that ended by itself, if all that SLURM says is that a step got SIGKILL.
 STEP_KILLED = "StepKilled"
 
+_HELD_STATES = {"REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD"}
+_HELD_REASON = re.compile(r"JobHeld|JobHold|ReservationDeleted|requeued.(in.)?(held|special)")
+_LASTING_REASON = re.compile(
+    r"DependencyNeverSatisfied|Invalid(Account|QOS)|(QOS|Assoc)Max\w*Per(Job|Node)|QOSMin"
+    r"|Partition(TimeLimit|Config)|MaxMemPerLimit|BadConstraints|(QOS|Account)NotAllowed"
+    r"|Job's.(QOS|account).not.(permitted|known)"
+)
+_ADMIN_REASON = re.compile(r"Partition(NodeLimit|Down|Inactive)|ReqNodeNotAvail")
+
+# What follows "DUE TO" in the line with which SLURM ends a job's log.
 _DUE_TO = {
     "TIME LIMIT": Cause.TIMEOUT,
     "PREEMPTION": Cause.PREEMPTED,
     "JOB REQUEUE": Cause.PREEMPTED,
     "NODE FAILURE": Cause.NODE_FAIL,
 }
+
+_JOB_IDS = re.compile(r"(\d+)(?:_(?:\d+|\[([\d,:-]+)(?:%\d+)?\]))?")
+_HOST = re.compile(r"(?:[^,\s\[\]]|\[[^\]]*\])+")
+_BRACKETS = re.compile(r"\[([^\]]*)\]")
+_HOST_RANGE = re.compile(r"([0-9]+)-([0-9]+)")
+_NO_NODES = {"", "(null)", "None", "None assigned", "n/a"}
+
+
+# States, and reasons to pend.
 
 
 class State(StrEnum):
@@ -69,102 +73,30 @@ class State(StrEnum):
 ENDED = frozenset(State) - {State.PENDING, State.RUNNING, State.COMPLETING}
 
 
-def split_id(slurm_id: str) -> tuple[str, str]:
-    """The job and its array task, which is "" outside an array."""
-    job, _, task = slurm_id.partition("_")
-    return job, task
-
-
-def expand_ids(text: str) -> list[str]:
-    """`7`, `7_2` or `7_[0-8:2,11%4]`; none for other text."""
-    match = _ID.fullmatch(text)
-    if not match or not match[2]:
-        return [text] if match else []
-    return [
-        f"{match[1]}_{index}"
-        for first, last, step in re.findall(r"(\d+)(?:-(\d+)(?::(\d+))?)?", match[2])
-        for index in range(int(first), int(last or first) + 1, int(step or 1))
-    ]
-
-
-def number(text: str | None) -> int | None:
-    return int(text) if text and text.isdecimal() else None
-
-
-def megabytes(text: str) -> float | None:
-    """`500` or `1.5G`, where G is 1024 M."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)(?:([KMGTP])I?B?)?", text.upper())
-    return float(match[1]) * 1024.0 ** ("KMGTP".index(match[2] or "M") - 1) if match else None
-
-
-def tres(text: str) -> dict[str, float]:
-    """The amounts in `cpu=4,mem=2G,gres/gpu=1`, with memory in MB."""
-    found = re.findall(r"(?:^|,)([^=,]+)=(\d+(?:\.\d+)?)([KMGTP]?)(?=,|$)", text)
-    return {
-        name: (megabytes(amount + unit) or 0) * (1024**2 if unit and name != "mem" else 1)
-        for name, amount, unit in found
-    }
-
-
-@lru_cache  # thousands of rows share a few values
-def seconds(text: str) -> int | None:
-    """`[[D-]H:]M:S`; None for `UNLIMITED` and the like."""
-    match = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", text)
-    if not match:
-        return None
-    days, hours, mins, secs = (int(part or 0) for part in match.groups())
-    return ((days * 24 + hours) * 60 + mins) * 60 + secs
-
-
-def minutes(text: str) -> int | None:
-    total = seconds(text)
-    return None if total is None else -(-total // 60)
-
-
-def expand_hosts(text: str) -> list[str]:
-    """`n[01-03,7],m1` gives n01, n02, n03, n7, m1. SLURM's words for no nodes give none."""
-    if text.strip() in _NO_NODES:
-        return []
-    return [name for host in _HOST.findall(text) for name in _names(host)]
-
-
-def _names(host: str) -> list[str]:
-    parts = _BRACKETS.split(host)  # what stood in brackets is at the odd positions
-    choices = [_numbers(part) if index % 2 else [part] for index, part in enumerate(parts)]
-    return ["".join(pieces) for pieces in itertools.product(*choices)]
-
-
-def _numbers(ranges: str) -> list[str]:
-    numbers: list[str] = []
-    for item in ranges.replace(" ", "").split(","):
-        if match := _RANGE.fullmatch(item):
-            first, last = match.groups()
-            numbers += (str(n).zfill(len(first)) for n in range(int(first), int(last) + 1))
-        else:
-            numbers.append(item)
-    return numbers
-
-
 def is_held(status: SlurmStatus) -> bool:
     return status.state in _HELD_STATES or (
-        status.state == State.PENDING and bool(_HELD.search(status.reason))
+        status.state == State.PENDING and bool(_HELD_REASON.search(status.reason))
     )
 
 
 def lasting_reason(status: SlurmStatus) -> bool:
-    """Whether it pends for a reason that waiting does not clear.
+    """Whether a job pends for a reason that waiting does not clear.
 
-    That alone proves nothing: the reason may be of one partition in a list, or a passing mistake.
+    It may still start: the reason may be about one of several partitions, or be out of date.
     """
-    return status.state == State.PENDING and bool(_LASTING.match(status.reason))
+    return status.state == State.PENDING and bool(_LASTING_REASON.match(status.reason))
 
 
 def may_wait_long(status: SlurmStatus) -> bool:
-    return status.state == State.PENDING and bool(_NEEDS_AN_ADMIN.match(status.reason))
+    """Whether a job pends until an admin brings back a partition or nodes, or lifts a limit."""
+    return status.state == State.PENDING and bool(_ADMIN_REASON.match(status.reason))
+
+
+# The output of squeue and sacct.
 
 
 def parse_squeue(text: str) -> list[SlurmStatus]:
-    """Banners and other lines that are not rows are skipped."""
+    """Read squeue's output in SQUEUE_FORMAT, skipping banners and other lines that are not rows."""
     found = []
     for line in text.splitlines():
         cells = [cell.strip() for cell in line.split("|", 14)]
@@ -180,7 +112,7 @@ def parse_squeue(text: str) -> list[SlurmStatus]:
                 slurm_id,
                 state,
                 reason="" if reason == "None" else reason,
-                exit_code=_exit_code(exit_code),
+                exit_code=_parse_exit_code(exit_code),
                 step_oom=derived in _OOM_STATUS,
                 preempted=preempted[:1].isdecimal(),
                 restarts=number(restarts) or 0,
@@ -203,7 +135,10 @@ def parse_squeue(text: str) -> list[SlurmStatus]:
 
 
 def parse_sacct(text: str, submitted_after: float) -> list[SlurmStatus]:
-    """One status per job, with its steps folded in. Ids wrap, so older jobs are left out."""
+    """Read sacct's output in SACCT_FORMAT: one status for each job, with its steps folded in.
+
+    SLURM reuses ids, so jobs from before `submitted_after` are left out.
+    """
     jobs: dict[str, SlurmStatus] = {}
     for line in text.splitlines():
         cells = line.split("|")
@@ -212,7 +147,7 @@ def parse_sacct(text: str, submitted_after: float) -> list[SlurmStatus]:
         ids, raw_id, state, exit_code, derived, nodes, got, limit, used, *rest = cells
         partition, submit, usage = rest
         ids, _, step = ids.partition(".")
-        if step and ids in jobs and step != "extern" and _ran_out(state, got, usage):
+        if step and ids in jobs and step != "extern" and _step_ran_out_of_memory(state, got, usage):
             jobs[ids] = replace(jobs[ids], step_oom=True)
         if step or _timestamp(submit) < submitted_after:
             continue
@@ -222,7 +157,7 @@ def parse_sacct(text: str, submitted_after: float) -> list[SlurmStatus]:
                 slurm_id,
                 state.rstrip("+"),
                 reason=by_whom,
-                exit_code=_exit_code(exit_code),
+                exit_code=_parse_exit_code(exit_code),
                 step_oom=derived in _OOM_STATUS,
                 nodes="" if nodes == "None assigned" else nodes,
                 mem_mb=_per_node(got, "mem"),
@@ -235,16 +170,15 @@ def parse_sacct(text: str, submitted_after: float) -> list[SlurmStatus]:
     return list(jobs.values())
 
 
-def _ran_out(state: str, got: str, usage: str) -> bool:
-    """For a step. OverMemoryKill cancels it as root, once it has measured more than the limit."""
+def _step_ran_out_of_memory(state: str, got: str, usage: str) -> bool:
+    """Whether the kernel killed a step, or OverMemoryKill did, which cancels it as root."""
     if state == f"{State.CANCELLED} by 0":
         return tres(usage).get("mem", 0) >= (_per_node(got, "mem") or math.inf)
     return state == State.OUT_OF_MEMORY
 
 
-# Thousands of rows share a few values, so each is read once.
-@lru_cache
-def _exit_code(text: str) -> int | None:
+@lru_cache  # thousands of rows share a few values
+def _parse_exit_code(text: str) -> int | None:
     """`CODE:SIGNAL`, or the raw wait status that older releases of squeue print."""
     if match := re.fullmatch(r"(\d+):(\d+)", text):
         code, signal = map(int, match.groups())
@@ -268,15 +202,21 @@ def _timestamp(text: str) -> float:
         return math.inf
 
 
+# Lines in a job's log.
+
+
 @dataclass(frozen=True, slots=True)
 class LogMessages:
+    """What SLURM wrote into a job's log about its end."""
+
     kernel_kill: str = ""  # SLURM found that the kernel had killed something in a step
     over_memory: str = ""  # SLURM itself killed a step (OverMemoryKill)
-    ending: str = ""
-    ended_by: Cause | None = None
+    ending: str = ""  # the line "JOB ... CANCELLED AT ..."
+    ended_by: Cause | None = None  # the cause that this line gives
 
 
 def parse_messages(text: str, ids: Collection[str]) -> LogMessages:
+    """Find SLURM's messages in the text of a log. `ids` are the ids that the job goes by."""
     job = "(?:{})".format("|".join(re.escape(each) for each in ids if each) or "(?!)")
 
     def find(pattern: str) -> str:
@@ -294,3 +234,83 @@ def parse_messages(text: str, ids: Collection[str]) -> LogMessages:
         ending=ending.strip("* "),
         ended_by=due_to if ending else None,
     )
+
+
+# Ids, sizes, times and host lists.
+
+
+def split_id(slurm_id: str) -> tuple[str, str]:
+    """The job and its array task, which is "" outside an array."""
+    job, _, task = slurm_id.partition("_")
+    return job, task
+
+
+def expand_ids(text: str) -> list[str]:
+    """List each job or task in `7`, `7_2` or `7_[0-8:2,11%4]`. Other text gives none."""
+    match = _JOB_IDS.fullmatch(text)
+    if not match or not match[2]:
+        return [text] if match else []
+    return [
+        f"{match[1]}_{index}"
+        for first, last, step in re.findall(r"(\d+)(?:-(\d+)(?::(\d+))?)?", match[2])
+        for index in range(int(first), int(last or first) + 1, int(step or 1))
+    ]
+
+
+def number(text: str | None) -> int | None:
+    return int(text) if text and text.isdecimal() else None
+
+
+def megabytes(text: str) -> float | None:
+    """Read a size such as `500` or `1.5G`, where G is 1024 M."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)(?:([KMGTP])I?B?)?", text.upper())
+    return float(match[1]) * 1024.0 ** ("KMGTP".index(match[2] or "M") - 1) if match else None
+
+
+def tres(text: str) -> dict[str, float]:
+    """The amounts in `cpu=4,mem=2G,gres/gpu=1`, with memory in MB."""
+    found = re.findall(r"(?:^|,)([^=,]+)=(\d+(?:\.\d+)?)([KMGTP]?)(?=,|$)", text)
+    return {
+        name: (megabytes(amount + unit) or 0) * (1024**2 if unit and name != "mem" else 1)
+        for name, amount, unit in found
+    }
+
+
+@lru_cache  # thousands of rows share a few values
+def seconds(text: str) -> int | None:
+    """Read a time of the form `[[D-]H:]M:S`; None for `UNLIMITED` and the like."""
+    match = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", text)
+    if not match:
+        return None
+    days, hours, mins, secs = (int(part or 0) for part in match.groups())
+    return ((days * 24 + hours) * 60 + mins) * 60 + secs
+
+
+def minutes(text: str) -> int | None:
+    """Like `seconds`, but rounded up to minutes."""
+    total = seconds(text)
+    return None if total is None else -(-total // 60)
+
+
+def expand_hosts(text: str) -> list[str]:
+    """`n[01-03,7],m1` gives n01, n02, n03, n7, m1. SLURM's words for no nodes give none."""
+    if text.strip() in _NO_NODES:
+        return []
+    return [name for host in _HOST.findall(text) for name in _host_names(host)]
+
+
+def _host_names(host: str) -> list[str]:
+    parts = _BRACKETS.split(host)  # what stood in brackets is at the odd positions
+    choices = [_host_numbers(part) if index % 2 else [part] for index, part in enumerate(parts)]
+    return ["".join(pieces) for pieces in itertools.product(*choices)]
+
+
+def _host_numbers(ranges: str) -> list[str]:
+    numbers: list[str] = []
+    for item in ranges.replace(" ", "").split(","):
+        if match := _HOST_RANGE.fullmatch(item):
+            first, last = match.groups()
+            numbers += (str(n).zfill(len(first)) for n in range(int(first), int(last) + 1))
+        else:
+            numbers.append(item)
+    return numbers

@@ -11,24 +11,25 @@ from . import answers
 from .answers import State
 from .client import Commands, on
 
-_TIMEOUT_S = 600
+_SACCT_TIMEOUT_S = 600
 _SEPARATOR = "\x1f"  # a comment or a path may hold a `|`
 # SubmitLine comes last, as it may have line breaks.
-_FIELDS = (
+_SACCT_FIELDS = (
     *("JobID", "State", "AllocTRES", "NTasks", "NNodes", "MaxRSS", "Timelimit", "Elapsed"),
     *("TotalCPU", "Submit", "Start", "End", "Partition", "NodeList", "WorkDir", "Comment"),
     "SubmitLine",
 )
 _COMMENT_OPTION = re.compile(r" --comment[= ](.*?)(?= -| \S*/|$)")
 
-_OUR_OPTIONS = (" --comment=", " --open-mode=append")  # the `slurm` executor writes neither
+# A command line with both is from this executor. The `slurm` executor writes neither.
+_OUR_OPTIONS = (" --comment=", " --open-mode=append")
 
-_Row = Mapping[str, str]
+_SacctRow = Mapping[str, str]
 
 
 @dataclass(frozen=True, slots=True)
 class PastJob:
-    """Memory and CPUs are per node."""
+    """An ended job as sacct has it. Memory and CPUs are per node."""
 
     slurm_id: str
     state: str  # OUT_OF_MEMORY also if only a step was
@@ -49,23 +50,26 @@ class PastJob:
 
 
 def past_jobs(commands: Commands, since: str, clusters: str | None) -> list[PastJob]:
-    """In one call of sacct. Raises CommandError."""
+    """The user's ended jobs since a time in sacct's syntax, in one call. Raises CommandError."""
     filters = [f"--user={os.getuid()}", f"--starttime={since}", *on(clusters)]
     layout = [
         *("--noheader", "--parsable2", "--noconvert"),
-        *(f"--delimiter={_SEPARATOR}", f"--format={','.join(_FIELDS)}"),
+        *(f"--delimiter={_SEPARATOR}", f"--format={','.join(_SACCT_FIELDS)}"),
     ]
-    return parse_past_jobs(commands.run(["sacct", *filters, *layout], timeout=_TIMEOUT_S))
+    return parse_past_jobs(commands.run(["sacct", *filters, *layout], timeout=_SACCT_TIMEOUT_S))
 
 
 def parse_past_jobs(text: str) -> list[PastJob]:
-    """Each job's steps follow it. Left out are banners, unended jobs and this executor's own."""
-    jobs: list[tuple[_Row, list[_Row]]] = []
+    """Read sacct's rows, in which each job's steps follow it.
+
+    Banners, jobs that have not ended and this executor's own jobs are left out.
+    """
+    jobs: list[tuple[_SacctRow, list[_SacctRow]]] = []
     for line in text.split("\n"):
-        cells = line.split(_SEPARATOR, len(_FIELDS) - 1)
-        if len(cells) < len(_FIELDS):
+        cells = line.split(_SEPARATOR, len(_SACCT_FIELDS) - 1)
+        if len(cells) < len(_SACCT_FIELDS):
             continue
-        row = dict(zip(_FIELDS, cells, strict=True))
+        row = dict(zip(_SACCT_FIELDS, cells, strict=True))
         slurm_id, _, step = row["JobID"].partition(".")
         if not step:
             jobs.append((row, []))
@@ -74,7 +78,7 @@ def parse_past_jobs(text: str) -> list[PastJob]:
     return [job for row, steps in jobs if (job := _past_job(row, steps))]
 
 
-def _past_job(row: _Row, steps: Sequence[_Row]) -> PastJob | None:
+def _past_job(row: _SacctRow, steps: Sequence[_SacctRow]) -> PastJob | None:
     try:
         submitted, started, ended = (
             datetime.fromisoformat(row[name]).timestamp() for name in ("Submit", "Start", "End")
@@ -109,8 +113,8 @@ def _past_job(row: _Row, steps: Sequence[_Row]) -> PastJob | None:
     )
 
 
-def _peak_mb(step: _Row) -> float:
-    """MaxRSS is that of the largest task, and without a unit it is in bytes."""
+def _peak_mb(step: _SacctRow) -> float:
+    """Estimate a step's peak per node from MaxRSS, which is that of its largest task."""
     rss = step["MaxRSS"]
     task_mb = int(rss) / (1 << 20) if rss.isdecimal() else answers.megabytes(rss) or 0
     tasks, nodes = (answers.number(step[name]) or 1 for name in ("NTasks", "NNodes"))

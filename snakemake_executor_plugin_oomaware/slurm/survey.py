@@ -14,8 +14,9 @@ from ..model.cluster import Association, Cluster, NodeKind, Partition, Quota, fi
 from .answers import minutes, number, tres
 from .client import CommandError
 
-_SETTING = re.compile(r"^(\w+) += ?(.*)$", re.MULTILINE)
-_FIELD = re.compile(r"(?<!\S)(\w+)=(\S*)")
+# scontrol's output.
+_CONFIG_LINE = re.compile(r"^(\w+) += ?(.*)$", re.MULTILINE)
+_PARTITION_FIELD = re.compile(r"(?<!\S)(\w+)=(\S*)")
 _NODE_SHAPE = (
     *("CPUEfctv", "CPUTot", "Sockets", "CoresPerSocket"),
     *("RealMemory", "MemSpecLimit", "AvailableFeatures", "Gres"),
@@ -23,27 +24,39 @@ _NODE_SHAPE = (
 _NODE_FIELD = re.compile(rf" ({'|'.join(_NODE_SHAPE)}|Partitions|State)=(\S*)")
 _NODE_LINE = re.compile(r"^NodeName=(\S+)(.*)$", re.MULTILINE)
 _FREE_TEXT = re.compile(r" (?:Reason|Comment|Extra)=")
-_DOWN = re.compile(r"(?:^|\+)(?:DOWN|DRAIN|FAIL|FUTURE|INVAL)")
-_ACCESS = ("AllowGroups", "AllowAccounts", "DenyAccounts", "AllowQos", "DenyQos", "ReqResv")
+_DOWN_STATE = re.compile(r"(?:^|\+)(?:DOWN|DRAIN|FAIL|FUTURE|INVAL)")
+_ACCESS_FIELDS = ("AllowGroups", "AllowAccounts", "DenyAccounts", "AllowQos", "DenyQos", "ReqResv")
 
-_SHARED = ("MaxWall", "MaxTRES", "MaxTRESPerNode", "GrpTRES", "MaxTRESMins")
-_QOS = (
-    *("Name", "Flags", "LimitFactor", "MaxSubmitJobsPerUser", *_SHARED),
+# sacctmgr's columns.
+_LIMIT_COLUMNS = ("MaxWall", "MaxTRES", "MaxTRESPerNode", "GrpTRES", "MaxTRESMins")
+_QOS_COLUMNS = (
+    *("Name", "Flags", "LimitFactor", "MaxSubmitJobsPerUser", *_LIMIT_COLUMNS),
     *("MaxTRESPerUser", "MaxTRESPerAccount", "MinTRES"),
 )
-_USER = ("DefaultAccount", "Account", "Partition", "DefaultQOS", "QOS", "MaxSubmitJobs", *_SHARED)
-QOS_FORMAT = "format=" + ",".join(_QOS)
-USER_FORMAT = "format=" + ",".join(_USER)
+_USER_COLUMNS = (
+    "DefaultAccount",
+    "Account",
+    "Partition",
+    "DefaultQOS",
+    "QOS",
+    "MaxSubmitJobs",
+    *_LIMIT_COLUMNS,
+)
+_QOS_FORMAT = "format=" + ",".join(_QOS_COLUMNS)
+_USER_FORMAT = "format=" + ",".join(_USER_COLUMNS)
 
 
-class Runner(Protocol):
+class CommandRunner(Protocol):
     def run(self, argv: Sequence[str], /) -> str: ...
 
 
 def survey(
-    commands: Runner, name: str | None = None, environ: Mapping[str, str] = os.environ
+    commands: CommandRunner, name: str | None = None, environ: Mapping[str, str] = os.environ
 ) -> Cluster:
-    """Make three calls, or five where accounting limits are enforced. May raise CommandError."""
+    """Ask SLURM about the cluster `name`, or the local one. May raise CommandError.
+
+    That takes three calls, or five where accounting limits are enforced.
+    """
     scontrol = ["scontrol", *([f"--clusters={name}"] if name else [])]
     config = parse_config(commands.run([*scontrol, "show", "config"]))
     cluster = Cluster(
@@ -76,12 +89,12 @@ def survey(
     return replace(cluster, max_submit=_max_submit(cluster))
 
 
-def _with_accounting(cluster: Cluster, commands: Runner) -> Cluster:
+def _with_accounting(cluster: Cluster, commands: CommandRunner) -> Cluster:
     show = ["sacctmgr", "--noheader", "--parsable2", "show"]
-    qos = parse_qos(commands.run([*show, "qos", QOS_FORMAT]))
+    qos = parse_qos(commands.run([*show, "qos", _QOS_FORMAT]))
     try:
         whose = [f"name={pwd.getpwuid(os.getuid()).pw_name}", f"cluster={cluster.name}"]
-        text = commands.run([*show, "user", "withassoc", *whose, USER_FORMAT])
+        text = commands.run([*show, "user", "withassoc", *whose, _USER_FORMAT])
     except (CommandError, KeyError):
         text = ""
     default_account, associations = parse_user(text)
@@ -98,6 +111,7 @@ def _with_sbatch_defaults(cluster: Cluster, environ: Mapping[str, str]) -> Clust
 
 
 def _max_submit(cluster: Cluster) -> int | None:
+    """How many jobs the user may have in the queue; None if no limit is known."""
     quota = first_defined(cluster.quotas(cluster.default_partition) or (), "MaxSubmit")
     # Sites set 0 on the default account to make users name another, whose limit may differ.
     return (quota.limits["MaxSubmit", ""] or None) if quota else None
@@ -105,13 +119,15 @@ def _max_submit(cluster: Cluster) -> int | None:
 
 @dataclass(frozen=True, slots=True)
 class Nodes:
+    """The kinds of node in each partition, and the names of the nodes that take no jobs."""
+
     by_partition: Mapping[str, tuple[NodeKind, ...]]
     down: frozenset[str]
 
 
 def parse_config(text: str) -> dict[str, str]:
     config: dict[str, str] = {}
-    for key, value in _SETTING.findall(text):
+    for key, value in _CONFIG_LINE.findall(text):
         config.setdefault(key, value.strip())  # plugins' sections, further down, reuse names
     return config
 
@@ -125,13 +141,13 @@ def max_array_tasks(config: Mapping[str, str]) -> int:
 
 
 def parse_nodes(text: str) -> Nodes:
-    """Nodes that are alike share one record, so a large cluster costs little more than a small."""
+    """Read `scontrol show node`. Alike nodes share one NodeKind, to keep a large cluster cheap."""
     alike: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
     down = set()
     for line in _NODE_LINE.finditer(text):
         fields = dict(_NODE_FIELD.findall(_FREE_TEXT.split(line[2], maxsplit=1)[0]))
         alike[tuple(fields.get(key, "") for key in ("Partitions", *_NODE_SHAPE))].append(line[1])
-        if _DOWN.search(fields.get("State", "")):
+        if _DOWN_STATE.search(fields.get("State", "")):
             down.add(line[1])
     by_partition: defaultdict[str, list[NodeKind]] = defaultdict(list)
     for (partitions, *shape), names in alike.items():
@@ -154,7 +170,7 @@ def default_partition(text: str) -> str | None:
 def _partition_fields(text: str) -> Iterator[dict[str, str]]:
     for line in text.splitlines():
         if line.startswith("PartitionName="):
-            yield dict(_FIELD.findall(line))
+            yield dict(_PARTITION_FIELD.findall(line))
 
 
 def _partition(fields: Mapping[str, str], nodes: Nodes, config: Mapping[str, str]) -> Partition:
@@ -176,19 +192,21 @@ def _partition(fields: Mapping[str, str], nodes: Nodes, config: Mapping[str, str
         qos=None if fields.get("QoS", "N/A") == "N/A" else fields["QoS"],
         public=fields.get("State", "UP") == "UP" and not shut,
         restrictions=tuple(
-            f"{key}={fields[key]}" for key in _ACCESS if fields.get(key, "ALL") not in ("ALL", "NO")
+            f"{key}={fields[key]}"
+            for key in _ACCESS_FIELDS
+            if fields.get(key, "ALL") not in ("ALL", "NO")
         ),
         # SLURM takes the maximum for the default, where there is none.
         default_mem_per_cpu=default_per_cpu or (None if default_per_node else max_per_cpu),
         default_mem_per_node=default_per_node or (None if default_per_cpu else max_per_node),
-        allocates=_allocates(fields, config),
+        allocates=_allocation_unit(fields, config),
     )
 
 
 def _memory_setting(
     kind: str, partition: Mapping[str, str], config: Mapping[str, str]
 ) -> tuple[int | None, int | None]:
-    """Per node and per CPU. A partition that sets neither has the cluster's."""
+    """The "Max" or "Def" memory, per node and per CPU: the partition's, or else the cluster's."""
     for source in (partition, config):
         per_node, per_cpu = (number(source.get(f"{kind}MemPer{unit}")) for unit in ("Node", "CPU"))
         if per_node or per_cpu:
@@ -196,9 +214,10 @@ def _memory_setting(
     return None, None
 
 
-def _allocates(
+def _allocation_unit(
     partition: Mapping[str, str], config: Mapping[str, str]
 ) -> Literal["cpu", "core", "socket", "node"]:
+    """The smallest part of a node that the partition gives to a job."""
     exclusive = partition.get("OverSubscribe") == "EXCLUSIVE"
     if exclusive or partition.get("Exclusive") in ("NODE", "TOPO"):  # the latter since 26.05
         return "node"
@@ -222,13 +241,13 @@ def _node_kind(names: list[str], fields: Mapping[str, str]) -> NodeKind | None:
         mem_mb=memory - reserved,
         reserved_mb=reserved,
         features=frozenset(fields["AvailableFeatures"].split(",")) - {"", "(null)"},
-        gpus=tuple(_gpus(fields["Gres"])),
+        gpus=tuple(_gpus_in_gres(fields["Gres"])),
         core_cpus=max(1, socket_cpus // (number(fields["CoresPerSocket"]) or socket_cpus)),
         socket_cpus=socket_cpus,
     )
 
 
-def _gpus(gres: str) -> Iterator[tuple[str, int]]:
+def _gpus_in_gres(gres: str) -> Iterator[tuple[str, int]]:
     """Read `gpu:a100:4(S:0,1),gpu:2,shard:8`."""
     for entry in re.sub(r"\([^)]*\)", "", gres).split(","):
         name, *rest = (part for part in entry.split(":") if part != "no_consume")
@@ -238,16 +257,16 @@ def _gpus(gres: str) -> Iterator[tuple[str, int]]:
 
 
 def parse_qos(text: str) -> dict[str, Quota]:
-    return {row["Name"].lower(): _qos(row) for row in _rows(text, _QOS)}
+    return {row["Name"].lower(): _qos_quota(row) for row in _sacctmgr_rows(text, _QOS_COLUMNS)}
 
 
 def parse_user(text: str) -> tuple[str | None, tuple[Association, ...]]:
-    """The default account and the associations. Their limits include those they inherit."""
-    rows = [row for row in _rows(text, _USER) if row["Account"]]
+    """Read the user's default account and associations, whose limits include inherited ones."""
+    rows = [row for row in _sacctmgr_rows(text, _USER_COLUMNS) if row["Account"]]
     associations = tuple(
         Association(
             account=row["Account"].lower(),
-            quota=Quota(f"account {row['Account']}", _limits(row)),
+            quota=Quota(f"account {row['Account']}", _row_limits(row)),
             partition=row["Partition"].lower() or None,
             default_qos=_default_qos(row),
         )
@@ -256,15 +275,15 @@ def parse_user(text: str) -> tuple[str | None, tuple[Association, ...]]:
     return (rows[0]["DefaultAccount"] or None) if rows else None, associations
 
 
-def _rows(text: str, columns: Sequence[str]) -> Iterator[dict[str, str]]:
+def _sacctmgr_rows(text: str, columns: Sequence[str]) -> Iterator[dict[str, str]]:
     for line in text.splitlines():
         cells = line.strip().split("|")
         if len(cells) == len(columns):
             yield dict(zip(columns, cells, strict=True))
 
 
-def _qos(row: Mapping[str, str]) -> Quota:
-    limits, flags = _limits(row), frozenset(row["Flags"].split(",")) - {""}
+def _qos_quota(row: Mapping[str, str]) -> Quota:
+    limits, flags = _row_limits(row), frozenset(row["Flags"].split(",")) - {""}
     if "Relative" in flags:
         # These are percentages, which we leave to SLURM. They still override an association's.
         limits = {k: sys.maxsize if k[1] else n for k, n in limits.items() if k[0] != "MinTRES"}
@@ -277,7 +296,7 @@ def _default_qos(row: Mapping[str, str]) -> str:
     return row["DefaultQOS"] or only_one or "normal"
 
 
-def _limits(row: Mapping[str, str]) -> dict[tuple[str, str], int]:
+def _row_limits(row: Mapping[str, str]) -> dict[tuple[str, str], int]:
     limits = {}
     for setting, text in row.items():
         if setting == "MaxWall" and (wall := minutes(text)) is not None:

@@ -22,6 +22,29 @@ from .journal import JournalEntry, decode
 
 
 @dataclass(frozen=True, slots=True)
+class Order:
+    """The options and folders with which the user called `oomaware submit`."""
+
+    snakemake: tuple[str, ...]
+    sbatch: tuple[str, ...]
+    cwd: str
+    directory: str  # Snakemake's, before any `workdir:`
+    mail: str | None = None  # "": to SLURM's default address
+
+
+@dataclass(frozen=True, slots=True)
+class Controller:
+    """The record of one controller job, written from the moment it starts."""
+
+    slurm_id: str
+    host: str
+    pid: int = 0  # of its Snakemake
+    progress: str = ""  # the chain's, when it started
+    idle: int = 0  # how many controllers in a row before it made no progress
+    handed_over: bool = False  # rather than crashed
+
+
+@dataclass(frozen=True, slots=True)
 class Setback:
     """An attempt that did not succeed. That of a local rule has no entry and no record."""
 
@@ -31,20 +54,22 @@ class Setback:
     record: AttemptRecord | None = None
 
 
-_Event: Any = str | Setback
+_LedgerEvent: Any = str | Setback  # a string is an output or a job that was made
 
 
 class Ledger:
+    """A file of what a chain's jobs have made and how they have failed, in order."""
+
     def __init__(self, path: Path) -> None:
         self._path, self.name = path, path.parent.name
-        self.made: dict[str, int] = {}  # each with its place in the order of events
+        self.made: dict[str, int] = {}  # each output or job name, with its event's number
         self.failures: dict[str, Setback] = {}  # the latest, unless a success has followed
         self._count = 0
         nfs.reopen(str(path.parent))
         with suppress(FileNotFoundError), path.open("rb") as file:
             for line in file:
                 with suppress(ValueError):
-                    self._apply(decode(line, _Event))
+                    self._apply(decode(line, _LedgerEvent))
 
     def succeeded(self, keys: Iterable[str]) -> None:
         self._add(list(keys))
@@ -53,7 +78,7 @@ class Ledger:
         self._add([setback])
 
     def _add(self, events: list[str] | list[Setback]) -> None:
-        """The leading line end cuts off a line that a crash left torn."""
+        """Append events, each after a line break, which ends a line that a crash left torn."""
         lines = (json.dumps(each if isinstance(each, str) else asdict(each)) for each in events)
         with suppress(OSError), open(self._path, "a", encoding="utf-8", opener=owner_only) as file:
             file.write("".join(f"\n{line}" for line in lines))
@@ -72,36 +97,15 @@ class Ledger:
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
-    """What the user submitted."""
-
-    snakemake: tuple[str, ...]
-    sbatch: tuple[str, ...]
-    cwd: str
-    directory: str  # Snakemake's, before any `workdir:`
-    mail: str | None = None  # "": to SLURM's default address
-
-
-@dataclass(frozen=True, slots=True)
-class Controller:
-    """One job of a chain, from the moment it started."""
-
-    slurm_id: str
-    host: str
-    pid: int = 0  # of its Snakemake
-    progress: str = ""  # the chain's, when it started
-    idle: int = 0  # how many controllers in a row before it made no progress
-    handed_over: bool = False  # rather than crashed
-
-
-@dataclass(frozen=True, slots=True)
 class Chain:
+    """The folder of one `oomaware submit`, and the facts that its controllers keep there."""
+
     folder: Path
     order: Order
 
     @classmethod
     def create(cls, order: Order) -> Self:
-        folder = _root(Path(order.directory)) / runs.new_run_id()
+        folder = _chains_dir(Path(order.directory)) / runs.new_run_id()
         folder.mkdir(mode=0o755, parents=True)
         chain = cls(folder, order)
         chain._write("order", order)
@@ -115,7 +119,7 @@ class Chain:
 
     @property
     def job_name(self) -> str:
-        """That of all its controllers, and of no other job."""
+        """The SLURM job name of all its controllers, and of no other job."""
         return f"oomaware.{self.folder.name}"
 
     @property
@@ -131,11 +135,11 @@ class Chain:
         return Path(self._noted("workdir") or self.order.directory)
 
     def work_in(self, workdir: Path) -> None:
-        """After a Snakefile's `workdir:`, the chain can be found from there as well."""
+        """Record the folder of a Snakefile's `workdir:`, and link to the chain from there."""
         self._note("workdir", str(workdir))
-        _root(workdir).mkdir(parents=True, exist_ok=True)
+        _chains_dir(workdir).mkdir(parents=True, exist_ok=True)
         with suppress(FileExistsError):
-            (_root(workdir) / self.folder.name).symlink_to(self.folder)
+            (_chains_dir(workdir) / self.folder.name).symlink_to(self.folder)
 
     @property
     def has_ended(self) -> bool:
@@ -157,7 +161,7 @@ class Chain:
         self._note("ended", why)
 
     def claim(self, number: int) -> bool:
-        """False for a second job with this number, as after a requeue or a lost reply."""
+        """Take a controller's number. False if it is taken, as after a requeue or a lost reply."""
         try:
             (self.folder / f"{number}.claim").touch(exist_ok=False)
         except FileExistsError:
@@ -177,13 +181,13 @@ class Chain:
         return Ledger(self.folder / "finished")
 
     def is_unedited(self, sources: str) -> bool:
-        """Whether the workflow has the digest that it had under the first controller."""
+        """Whether the workflow's digest, `sources`, is the one that the first call recorded."""
         if not self._noted("sources"):
             self._note("sources", sources)
         return self._noted("sources") == sources
 
     def note_handler(self, name: str) -> None:
-        """The Snakefile's `onstart`, `onsuccess` or `onerror` has run."""
+        """Record that the Snakefile's `onstart`, `onsuccess` or `onerror` has run."""
         self._note(name, "ran")
 
     def handler_ran(self, name: str) -> bool:
@@ -194,7 +198,7 @@ class Chain:
 
     @property
     def progress(self) -> str:
-        """Changes whenever a job is done, also one that ended between two controllers."""
+        """A text that changes whenever a job is done, even between two controllers."""
         made, left = len(self.ledger().made), self._noted("left")
         return f"{made} files made, {left} jobs left" if made or left else ""
 
@@ -204,7 +208,7 @@ class Chain:
         return f"locked by {self.job_name}"
 
     def release(self) -> None:
-        """Once its Snakemakes are dead: remove their locks, and mark their runs as ended."""
+        """Remove the locks of its Snakemakes, which must be dead, and mark their runs as ended."""
         nfs.renew([str(locks := self.workdir / ".snakemake" / "locks")])
         for lock in locks.glob("*.lock"):
             with suppress(OSError), lock.open("rb") as file:
@@ -216,7 +220,7 @@ class Chain:
                 runs.end(state, run)
 
     def own(self, candidates: Iterable[runs.Run]) -> list[runs.Run]:
-        """Those that are its Snakemakes' runs: one for each controller that had a job."""
+        """Those of the runs that this chain's controllers started."""
         found = (runs.read_record(path, Controller) for path in self.folder.glob("[0-9]*.json"))
         ours = {(controller.host, controller.pid) for controller in found if controller}
         return [run for run in candidates if (run.host, run.pid) in ours]
@@ -232,26 +236,29 @@ class Chain:
 
 
 def unfinished(directory: Path) -> list[Chain]:
-    """The user's own."""
+    """The user's own chains in this directory that have not ended."""
     found = (chain for chain in started_in(directory) if not chain.has_ended)
     return [chain for chain in found if chain.folder.stat().st_uid == os.getuid()]
 
 
 def started_in(directory: Path) -> list[Chain]:
-    """Oldest first. A copy of a directory has none."""
-    nfs.renew([str(_root(directory))])
-    found = (Chain.open(folder) for folder in sorted(_root(directory).glob("*")))
+    """The chains of this directory, oldest first, without those that were copied here."""
+    nfs.renew([str(_chains_dir(directory))])
+    found = (Chain.open(folder) for folder in sorted(_chains_dir(directory).glob("*")))
     return [
         chain
         for chain in found
         if chain
-        and (_is_same(directory, chain.order.directory) or _is_same(directory, chain.workdir))
+        and (
+            _is_same_folder(directory, chain.order.directory)
+            or _is_same_folder(directory, chain.workdir)
+        )
     ]
 
 
-def _root(directory: Path) -> Path:
+def _chains_dir(directory: Path) -> Path:
     return runs.state_dir(directory) / "controllers"
 
 
-def _is_same(directory: Path, other: Path | str) -> bool:
+def _is_same_folder(directory: Path, other: Path | str) -> bool:
     return os.path.exists(other) and directory.samefile(other)

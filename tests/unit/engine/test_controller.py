@@ -140,7 +140,7 @@ def test_a_controller_is_cancelled_only_on_two_witnesses(chain, monkeypatch, rea
     facts = {"partition": "short", "runtime": 120, "name": chain.job_name}
     slurm.queue.return_value = [SlurmStatus("7", "PENDING", reason, **facts)]
     monkeypatch.setattr(controller, "Slurm", lambda *_: slurm)
-    monkeypatch.setattr(controller, "queue", lambda *_: Accepted("7"))
+    monkeypatch.setattr(controller, "queue_controller", lambda *_: Accepted("7"))
 
     started = controller.submit(replace(chain.order, sbatch=("--mem=1G",)), warnings.append)
 
