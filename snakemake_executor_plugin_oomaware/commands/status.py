@@ -22,7 +22,7 @@ from .terminal import Exit, Styled, Subparsers, add_command
 _REFRESH_S = 2
 _JOB_SILENT_AFTER_S = 120  # allows for a shared file system's caches
 _MOST_FAILURES = 3
-_NOT_RETRIED = (Cause.SUCCESS, Cause.CANCELLED)
+_NOT_RETRIED = (Cause.SUCCESS, Cause.CANCELLED)  # even where `gave_up` is not set
 _LINES_BESIDES_JOBS = 16
 _JOB_HEADERS = (
     *("job", "SLURM id", "attempt", "granted", "in use", "of limit", "peak"),

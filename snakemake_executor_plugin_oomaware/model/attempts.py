@@ -79,7 +79,9 @@ class Sizing:
     lowered: bool = False  # by us, below the Snakefile's memory
     lowered_runtime: bool = False
     asked_runtime: int | None = None  # the Snakefile's value for this attempt
-    values_of: int | None = None  # the attempt whose Snakefile values it had, if a later one
+    values_of: int | None = (
+        None  # the attempt whose Snakefile values it had, if earlier ones failed
+    )
     follows_mem: bool = True  # its command may depend on the memory that it is granted
     mem_per: str = "node"  # how the rule states its memory
     asked_cpus: int | None = None  # on its node

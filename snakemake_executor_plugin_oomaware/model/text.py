@@ -1,34 +1,53 @@
-"""Words and figures as every report prints them."""
+"""Words, colours and figures as every report shows them."""
 
 import math
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from .attempts import AttemptRecord, Cause, was_refused
 
 MISSING = "-"
-CAUSE_NAMES = {
-    Cause.SUCCESS: "succeeded",
-    Cause.OOM: "out of memory",
-    Cause.TIMEOUT: "out of time",
-    Cause.PREEMPTED: "preempted",
-    Cause.NODE_FAIL: "node failed",
-    Cause.CANCELLED: "cancelled",
-    Cause.GPU_OOM: "out of GPU memory",
-    Cause.FAILED: "failed",
-    Cause.LOST: "lost",
+
+
+class Ending(NamedTuple):
+    """How reports show one way in which an attempt can end."""
+
+    name: str
+    colour: str
+    remedy: str = "Run Snakemake again."  # for a job that failed for good
+
+
+# In the order of the page's legend. The colours are after Okabe and Ito, and can be told apart
+# with any kind of colour blindness.
+ENDINGS = {
+    Cause.SUCCESS: Ending("succeeded", "#0072b2"),
+    Cause.OOM: Ending(
+        "out of memory", "#d55e00", "Give the rule more memory, then run Snakemake again."
+    ),
+    Cause.TIMEOUT: Ending(
+        "out of time", "#e69f00", "Give the rule a longer runtime, then run Snakemake again."
+    ),
+    Cause.GPU_OOM: Ending("out of GPU memory", "#cc79a7"),
+    Cause.PREEMPTED: Ending("preempted", "#56b4e9"),
+    Cause.NODE_FAIL: Ending("node failed", "#009e73"),
+    Cause.FAILED: Ending("failed", "#30343b", "Fix what the log shows, then run Snakemake again."),
+    Cause.CANCELLED: Ending("cancelled", "#8a919c"),
+    Cause.LOST: Ending("lost", "#b5a642"),
 }
-TOOL_ERROR = "tool's own memory error"
-REFUSED = "not submitted"
+TOOL_ERROR = Ending("tool's own memory error", "#7b4fa6", ENDINGS[Cause.OOM].remedy)
+REFUSED = Ending(
+    "not submitted", "#6b4a2b", "Change the rule's resources, then run Snakemake again."
+)
 
 
 def ending_name(record: AttemptRecord) -> str:
     """Name how an attempt ended. A tool's memory error and a refusal have names of their own."""
     if record.outcome is Cause.OOM and record.by_tool:
-        return TOOL_ERROR
+        return TOOL_ERROR.name
     if record.outcome is Cause.FAILED and was_refused(record):
-        return REFUSED
-    return CAUSE_NAMES[record.outcome]
+        return REFUSED.name
+    return ENDINGS[record.outcome].name
 
 
 def escape_controls(text: str) -> str:

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from ..jobstep.spool import RUN_MARK
 from ..model.attempts import AttemptRecord, Cause, in_order, job_key, was_refused
-from ..model.text import ending_name, escape_controls, shorten
+from ..model.text import ENDINGS, REFUSED, ending_name, escape_controls, shorten
 from ..store import logs
 from ..units import counted
 
@@ -179,13 +179,7 @@ def _wildcards_text(record: AttemptRecord) -> str:
 
 
 def _remedy(record: AttemptRecord) -> str:
-    if was_refused(record):
-        return "Change the rule's resources, then run Snakemake again."
-    return {
-        Cause.OOM: "Give the rule more memory, then run Snakemake again.",
-        Cause.TIMEOUT: "Give the rule a longer runtime, then run Snakemake again.",
-        Cause.FAILED: "Fix what the log shows, then run Snakemake again.",
-    }.get(record.outcome, "Run Snakemake again.")
+    return (REFUSED if was_refused(record) else ENDINGS[record.outcome]).remedy
 
 
 # The ends of logs.

@@ -17,7 +17,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from ..model import text
 from ..model.attempts import AttemptRecord, Cause, by_rule, in_order, jobs_of
-from ..model.text import CAUSE_NAMES, REFUSED, TOOL_ERROR, ending_name, escape_controls, shorten
+from ..model.text import ENDINGS, REFUSED, TOOL_ERROR, ending_name, escape_controls, shorten
 from ..sizing.suggestions import profile_block, suggest
 from ..units import counted
 from .summary import TABLES, Summary, summarize, summarize_rules
@@ -31,26 +31,11 @@ _MOST_CURVE_POINTS = 200
 _TIME_SLICES = 300
 _SCATTER_CELLS = 32  # along each side of a scatter plot; a cell shows one point at most
 
-# After Okabe and Ito, whose colours can be told apart with any kind of colour blindness.
-_BY_CAUSE = {
-    Cause.SUCCESS: "#0072b2",
-    Cause.OOM: "#d55e00",
-    Cause.TIMEOUT: "#e69f00",
-    Cause.GPU_OOM: "#cc79a7",
-    Cause.PREEMPTED: "#56b4e9",
-    Cause.NODE_FAIL: "#009e73",
-    Cause.FAILED: "#30343b",
-    Cause.CANCELLED: "#8a919c",
-    Cause.LOST: "#b5a642",
-}
-COLOURS = {CAUSE_NAMES[cause]: colour for cause, colour in _BY_CAUSE.items()} | {
-    TOOL_ERROR: "#7b4fa6",
-    REFUSED: "#6b4a2b",
-}
-SUCCESS, KILL = CAUSE_NAMES[Cause.SUCCESS], CAUSE_NAMES[Cause.OOM]
+COLOURS = {each.name: each.colour for each in (*ENDINGS.values(), TOOL_ERROR, REFUSED)}
+SUCCESS, KILL = ENDINGS[Cause.SUCCESS].name, ENDINGS[Cause.OOM].name
 GRANT_COLOUR = "#c9d0da"
 _INK = "#4a5260"
-_MARKS = {SUCCESS: ("o", 5), KILL: ("X", 8), TOOL_ERROR: ("^", 7)}  # shape and size
+_MARKS = {SUCCESS: ("o", 5), KILL: ("X", 8), TOOL_ERROR.name: ("^", 7)}  # shape and size
 _WIDE_INCHES = 10.5
 _SMALL_INCHES = (3.5, 2.3)
 _STYLE = {
