@@ -18,9 +18,8 @@ from .job_view import JobView, rule_of
 from .loading import Upcoming
 from .workflow import WorkflowView, check_before_submitting
 
-_MOST_REASONS = 3
-
-_MOST_TESTS = 6  # requests of one rule
+_MOST_REASONS = 3  # shown for one rule
+_MOST_TESTS = 6  # calls of `sbatch --test-only` for one rule
 _SIZES = frozenset({"mem_mb", "runtime"})
 
 
@@ -207,7 +206,7 @@ class _DryRun:
         return [replace(job, **found.get(job.request, {})) for job in jobs]
 
     def _to_test(self, requests: list[Request]) -> list[Request]:
-        """One that we doubt, and for each partition, account and so on, the largest."""
+        """The requests to try: one that we doubt, and the largest of each kind."""
         kinds: dict[Request, list[Request]] = {}
         for request in requests:
             kind = replace(request, node_mem_mb=None, runtime=None, threads=1, cpus_per_task=None)

@@ -74,7 +74,7 @@ class JobView:
             guard_updates(job, self.members, self._keep_updates, self.restore_updates)
 
     def resources(self, attempt: int) -> list[Resources]:
-        """Each member's, as the Snakefile has them."""
+        """Each member's resources, as the Snakefile has them."""
         return [known_resources(each) for each in self._as_written(attempt)]
 
     def grant(self, attempt: int, request: Request) -> list[dict[str, int | str]]:
@@ -281,7 +281,7 @@ def _identify(job: Any, members: Sequence[Any], input_mb: float | None) -> Ident
 
 @lru_cache(maxsize=1024)
 def _shared(request: Request, oom: OomOptions, others: tuple[tuple[str, Any], ...]) -> Declared:
-    """Most jobs of a rule declare the same."""
+    """One object for equal values, to save memory: most jobs of a rule declare the same."""
     return Declared(request, oom, dict(others))
 
 

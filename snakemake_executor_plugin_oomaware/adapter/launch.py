@@ -66,7 +66,7 @@ def grant_for(member: Request, asked: Request, granted: Request) -> dict[str, in
 
 
 def scaled(grant: Resources, granted_mb: int, asked_mb: int) -> dict[str, int | str]:
-    """For a job that SLURM gave more or less memory than its Ticket says."""
+    """The grant of a job that SLURM gave more or less memory than its Ticket says."""
     return {
         name: max(1, int(value) * granted_mb // asked_mb) if name.startswith("mem_mb") else value
         for name, value in grant.items()

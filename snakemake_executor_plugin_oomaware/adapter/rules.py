@@ -53,7 +53,7 @@ def depends_on_attempt(rule: Any) -> bool:
 
 
 def _takes_attempt(resource: Any) -> bool:
-    """True if in doubt."""
+    """Whether a resource's value may depend on `attempt`. True if in doubt."""
     function = _function(resource)
     if not callable(function):
         plain = function is None or isinstance(function, int | float | str)
@@ -100,7 +100,7 @@ def _function(value: Any) -> Any:
 
 
 def _takes(function: Callable[..., object], name: str) -> bool:
-    """True if in doubt."""
+    """Whether the function has a parameter of this name. True if in doubt."""
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
@@ -125,7 +125,10 @@ def may_ask_checkpoints(job: Any) -> bool:
 
 
 def add_up_group(group: Any, members: Mapping[Any, Declared], rule: str) -> Declared:
-    """Snakemake knows which members run side by side, so it adds up stand-ins for them."""
+    """What a group declares: the sum over its members that run side by side.
+
+    Snakemake knows which those are, so it is given stand-ins for them to add up.
+    """
     levels = [
         [
             SimpleNamespace(resources=_addable(members[member]), pipe_group=member.pipe_group)
@@ -168,7 +171,7 @@ def _oom_options(members: Sequence[Declared], total_mb: int | None) -> OomOption
 
 @once
 def code_digest(rule: Any) -> str:
-    """What the rule runs, and with which software."""
+    """A digest of what the rule runs, and with which software."""
     return digest(code_parts(rule))
 
 
@@ -182,7 +185,7 @@ def code_parts(rule: Any) -> list[object]:
 
 
 def digest(value: object) -> str:
-    """For small values."""
+    """A short hash of a small value, which is the same in every process."""
     return hashlib.sha256(json.dumps(_plain(value)).encode()).hexdigest()[:16]
 
 
@@ -194,7 +197,7 @@ def _content(folder: Path, name: object) -> object:
 
 
 def _plain(value: object) -> object:
-    """The same in every process: no memory addresses, no order of sets, no line numbers."""
+    """The value in JSON's types, without memory addresses, the order of sets or line numbers."""
     match value:
         case str() | int() | float() | None:
             return value

@@ -111,7 +111,7 @@ class WorkflowView:
     def ticket(
         self, view: JobView, attempt: int, request: Request, done: Collection[str] = ()
     ) -> Ticket:
-        """`done` are the definitions' keys of members that must not run again."""
+        """What a job needs to run an attempt. `done` names the outputs that are already made."""
         members = view.leave_out(done)
         view.recover_updates()
         keep_incomplete = self._workflow.execution_settings.keep_incomplete
@@ -159,7 +159,10 @@ class WorkflowView:
         )
 
     def _not_passed_on(self, resources: Resources) -> dict[str, int | str]:
-        """A job has other limits than the run, and gets overridden sizes in the wrong unit."""
+        """The resources that the Snakemake in a job can't work out rightly by itself.
+
+        It has other limits than the run, and gets overridden sizes in the wrong unit.
+        """
         return {
             name: value
             for name, value in resources.items()
@@ -167,7 +170,7 @@ class WorkflowView:
         }
 
     def _unneeded_temp(self, view: JobView) -> list[str]:
-        """What a group may remove itself. The submit host waits for a single job's outputs."""
+        """The `temp()` files that a group may remove itself. A single job may remove none."""
         workflow = self._workflow
         # A job that a checkpoint has yet to reveal may need them too.
         if not view.group or workflow.storage_settings.notemp or any(workflow.dag.checkpoint_jobs):

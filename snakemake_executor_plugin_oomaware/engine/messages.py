@@ -14,10 +14,9 @@ from ..slurm.answers import State, is_held, lasting_reason, may_wait_long
 from ..units import counted
 from .states import Attempt
 
-_PROGRESS_S = 30.0
-
-_MOST_NAMED = 5
-_DEFAULT = "the site's default"
+_PROGRESS_S = 30.0  # between two progress lines
+_MOST_NAMED = 5  # job ids in one message
+_SITE_DEFAULT = "the site's default"
 _WHAT_HAPPENED = {
     Cause.OOM: "ran out of memory",
     Cause.TIMEOUT: "reached its time limit",
@@ -41,6 +40,8 @@ class _Shortage:
 
 
 class Messages:
+    """Writes to Snakemake's log, and keeps the counts for the progress line and the summary."""
+
     def __init__(self, logger: Any, *, quiet: bool) -> None:
         self._logger, self._quiet = logger, quiet
         self._said: set[object] = set()
@@ -70,6 +71,7 @@ class Messages:
             self.info(describe_new_size(rule, plan))
 
     def held(self, rule: str, why: Callable[[str], str]) -> None:
+        """Say once that a rule's jobs wait for its scouts. `why` gives the text for a rule."""
         if self._is_first_time((rule, "scouts")):
             self.info(why(rule))
 
@@ -100,6 +102,7 @@ class Messages:
             )
 
     def ended(self, record: AttemptRecord) -> None:
+        """Count an attempt's end."""
         self._done += record.outcome == Cause.SUCCESS
         if record.gave_up:
             self.failures.append(record)
@@ -207,7 +210,7 @@ def describe_next_step(last: Plan, step: Plan | Stop, cause: Cause, retries: int
 def describe_new_size(rule: str, plan: Plan) -> str:
     asked, request = plan.declared.request, plan.request
     changes = [
-        f"{new} {unit} instead of {f'{old} {unit}' if old else _DEFAULT}"
+        f"{new} {unit} instead of {f'{old} {unit}' if old else _SITE_DEFAULT}"
         for old, new, unit in (
             (asked.node_mem_mb, request.node_mem_mb, "MB"),
             (asked.runtime, request.runtime, "min"),
@@ -232,6 +235,7 @@ def advice_after_refusal(job: JobSpec, words: str, advice: str, doubt: str) -> s
 
 
 def name_some(ids: list[str]) -> str:
+    """The first few ids, and how many more there are."""
     more = f" and {len(ids) - _MOST_NAMED} more" if len(ids) > _MOST_NAMED else ""
     return ", ".join(ids[:_MOST_NAMED]) + more
 

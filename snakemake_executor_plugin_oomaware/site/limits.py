@@ -25,13 +25,10 @@ TRES_SCOPES = {
 # Each of our findings comes with a pattern for the pending reasons that it would explain.
 _Finding = tuple[str, str]
 
-_SHAPE = "PartitionConfig|BadConstraints|PartitionNodeLimit|MaxMemPerLimit"
-# SLURM may add CPUs for memory, and then names a limit on CPUs.
-_CPUS, _MEMORY, _TIME = (
-    f"{_SHAPE}|Cpu",
-    f"{_SHAPE}|Mem|Cpu",
-    "PartitionTimeLimit|PartitionConfig|MaxWall",
-)
+_SHAPE_REASONS = "PartitionConfig|BadConstraints|PartitionNodeLimit|MaxMemPerLimit"
+_CPU_REASONS = f"{_SHAPE_REASONS}|Cpu"
+_MEMORY_REASONS = f"{_CPU_REASONS}|Mem"  # SLURM may add CPUs for memory, and then blame the CPUs
+_TIME_REASONS = "PartitionTimeLimit|PartitionConfig|MaxWall"
 _NAME_IN_REASON = {"cpu": "Cpu", "mem": "Mem", "node": "Node", "billing": "Billing"}
 
 
@@ -135,11 +132,12 @@ def mb_per_cpu(partition: Partition) -> int | None:
 
 
 def cpu_step(request: Request) -> int:
-    """CPUs can be added only to all of a node's tasks or GPUs alike."""
+    """The fewest CPUs that can be added on a node: one for each of its tasks or GPUs."""
     return max(1, request.node_gpus) if request.cpus_per_gpu else request.node_tasks
 
 
 def whole_nodes(partition: Partition, request: Request) -> bool:
+    """Whether the job gets all CPUs of its nodes."""
     return partition.allocates == "node" or "--exclusive" in request.extra
 
 
@@ -261,6 +259,9 @@ def _may_exceed_max_time(
     return bool(request.qos or cluster.default_qos) and cluster.has_accounting
 
 
+# Why a pending job can never start.
+
+
 def pending_objection(cluster: Cluster, request: Request, status: SlurmStatus) -> str:
     """What keeps the job out of all its partitions, if that is also the reason SLURM gives."""
     if status.reason == "DependencyNeverSatisfied":
@@ -276,6 +277,7 @@ def pending_objection(cluster: Cluster, request: Request, status: SlurmStatus) -
 
 
 def asks_for(request: Request) -> str:
+    """The request in words, as in "it asks for 500 MB and 2 CPUs"."""
     amounts = [
         f"{request.node_mem_mb} MB" if request.node_mem_mb else "",
         counted(request.runtime, "minute") if request.runtime else "",
@@ -303,6 +305,7 @@ def _as_shown(request: Request, status: SlurmStatus) -> Request:
 
 
 def _findings(cluster: Cluster, name: str, job: Request, status: SlurmStatus) -> Iterator[_Finding]:
+    """What keeps the job out of the partition `name`."""
     partition = cluster.partitions.get(name)
     if partition is None:
         return
@@ -310,14 +313,14 @@ def _findings(cluster: Cluster, name: str, job: Request, status: SlurmStatus) ->
     # A QOS that we can't read might lift MaxTime, but then SLURM would not give that reason.
     known = cluster if quotas else replace(cluster, qos={}, default_qos=None)
     broken = limits_in(known, name, job if quotas else replace(job, qos=None)).broken(job)
-    for reasons, limits in zip((_CPUS, _MEMORY, _TIME), broken, strict=True):
+    for reasons, limits in zip((_CPU_REASONS, _MEMORY_REASONS, _TIME_REASONS), broken, strict=True):
         if limits:
             yield reasons, min(limits, key=lambda limit: limit.value).text
     amounts = tres(status.tres)
     exempt = any("PartitionMaxNodes" in quota.flags for quota in quotas)
     if partition.max_nodes and amounts.get("node", 0) > partition.max_nodes and not exempt:
         most = counted(partition.max_nodes, "node")
-        yield _SHAPE, f"partition {name} allows at most {most} (MaxNodes)"
+        yield _SHAPE_REASONS, f"partition {name} allows at most {most} (MaxNodes)"
     if not any(broken):
         yield from _other_quotas(quotas, amounts, job.runtime or 0)
     yield from _access(cluster, partition, job)
@@ -346,6 +349,7 @@ def _other_quotas(
 
 
 def _access(cluster: Cluster, partition: Partition, job: Request) -> Iterator[_Finding]:
+    """Why the job's account or QOS may not use the partition."""
     account, qos = (job.account or "").lower(), (job.qos or "").lower()
     if account and cluster.associations and all(a.account != account for a in cluster.associations):
         yield "InvalidAccount", f"you are no member of account {account}"

@@ -23,7 +23,7 @@ from .limits import (
 )
 from .partition_file import PartitionFile, PartitionSpec
 
-_MOST_SUGGESTED = 3
+_MOST_SUGGESTED = 3  # partitions, in one message
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +44,8 @@ class _Origin(Enum):
 
 @dataclass(frozen=True, slots=True)
 class _Option:
+    """A partition that a job could go to, with the limits that it would have there."""
+
     name: str
     origin: _Origin
     limits: PartitionLimits
@@ -65,23 +67,28 @@ class Placer:
         self._memory_as, self._ignore_limits = memory_as, ignore_limits
         self._plugin_may_help = cluster.may_reroute
         self._disproved: dict[str, set[Source]] = {}  # by partition
-        self._cached_place = functools.lru_cache(maxsize=4096)(self._place_in_form)
+        self._cached_place = functools.lru_cache(maxsize=4096)(self._place)
 
     @property
     def may_reroute(self) -> bool:
+        """Whether a plugin of the site may pick the partition or QOS of a job that names none."""
         return self._cluster.may_reroute
 
     def shaped(self, request: Request) -> Request:
         """A request as written, with its memory in the site's form."""
         request = replace(request, mem_as=self._memory_as)
-        return in_form(request, self._partitions(request))
+        return _in_form(request, self._partitions(request))
 
     def expected_mb(self, request: Request) -> int | None:
         """The memory per node that a placed request gets, also if it asks for none."""
-        return request.node_mem_mb or default_mb(request, self._partitions(request))
+        return request.node_mem_mb or _default_mb(request, self._partitions(request))
 
     def place(self, request: Request, previous: Request | None = None) -> Placement:
-        """With `previous`, a request that fits nowhere is lowered, but never below that."""
+        """The request with its partition chosen.
+
+        Pass `previous` for a request that has grown from it. If that fits nowhere, it is made
+        smaller, but never smaller than `previous`.
+        """
         return self._cached_place(request, previous)
 
     def accepted(self, request: Request) -> None:
@@ -113,11 +120,9 @@ class Placer:
 
     def unknown_partition(self, request: Request) -> str:
         """A warning if the request names a partition that SLURM does not list, or no text."""
-        return (
-            ""
-            if self._file_chooses(request)
-            else self._unlisted_note(_split_names(request.partition))
-        )
+        if self._file_chooses(request):
+            return ""
+        return self._unlisted_note(_split_names(request.partition))
 
     def check_fallbacks(self) -> None:
         """Raise UsageError for an unknown fallback partition, unless a site plugin may know it."""
@@ -126,43 +131,44 @@ class Placer:
 
     def avoidable(self, request: Request, nodes: Collection[str]) -> tuple[str, ...]:
         """Those of `nodes` that the placed request can do without; earlier ones go first."""
-        return dispensable(self._cluster, self._home(request), request, nodes)
+        return _dispensable(self._cluster, self._home(request), request, nodes)
 
     # Placing a request.
 
-    def _place_in_form(self, request: Request, previous: Request | None) -> Placement:
+    def _place(self, request: Request, previous: Request | None) -> Placement:
         """Choose the partition first, since the way to write the memory depends on it."""
         if request.mem_as in ("cpus", "none"):
             return self._place_without_memory_flag(request, previous)
-        placement = self._place(request, previous)
+        placement = self._choose_partition(request, previous)
         return replace(placement, request=self._recount_cpus(request, placement.request, previous))
 
     def _place_without_memory_flag(self, request: Request, previous: Request | None) -> Placement:
         """For a site where memory is asked for as a number of CPUs, or not at all."""
         total = request.with_node_mem(request.node_mem_mb if request.mem_as == "cpus" else None)
-        placement = self._place(total, previous)
-        placed = in_form(placement.request, self._partitions(placement.request))
+        placement = self._choose_partition(total, previous)
+        placed = _in_form(placement.request, self._partitions(placement.request))
         if request.node_mem_mb and not placed.node_mem_mb:
             note = f"with --oomaware-memory-as {request.mem_as}, the site chooses its memory"
             placement = replace(placement, note=note)
         return replace(placement, request=placed)
 
     def _recount_cpus(self, request: Request, placed: Request, previous: Request | None) -> Request:
-        """Another partition may round up to other CPUs, which changes a memory per CPU's total."""
+        """Count the CPUs again for a job with memory per CPU that has moved to another partition.
+
+        That partition may hand out whole cores or nodes where the first did not, or the reverse.
+        """
         if placed.mem_per != "cpu" or placed.partition == request.partition:
             return placed
         before, after = (
-            granted_cpus(replace(each, granted_cpus=None), self._partitions(each))
-            for each in (request, placed)
+            _granted_cpus(each.on_cpus(None), self._partitions(each)) for each in (request, placed)
         )
         if request.granted_cpus != before:  # a count that SLURM was seen to grant beats our own
             return placed
-        moved = placed.on_cpus(after)
-        if previous or request.mem_as:  # the amount per CPU was worked out from a total: keep that
-            return moved.with_node_mem(placed.node_mem_mb, at_most=bool(previous))
-        return moved
+        if not (previous or request.mem_as):  # the rule's own amount per CPU stays
+            return placed.on_cpus(after)
+        return placed.on_cpus(after).with_node_mem(placed.node_mem_mb, at_most=bool(previous))
 
-    def _place(self, request: Request, previous: Request | None) -> Placement:
+    def _choose_partition(self, request: Request, previous: Request | None) -> Placement:
         """The first partition that fits. If none does, only a grown request is made smaller."""
         options = list(self._options(request, growing=previous is not None))
         if previous is None:
@@ -172,47 +178,58 @@ class Placer:
         fit = self._first_fit(request, options, previous)
         return fit or self._largest_fit(request, options, previous)
 
+    def _first_fit(
+        self, request: Request, options: list[_Option], previous: Request | None
+    ) -> Placement | None:
+        """The whole request in the first of the options that holds it, if any does."""
+        chosen = next((option for option in options if option.limits.holds(request)), None)
+        if chosen is None:
+            return None
+        partition, note = self._destination(request, chosen, options, previous)
+        notes = filter(None, (self._outdated_file_note(request), note))
+        return Placement(replace(request, partition=partition), "; ".join(notes))
+
     def _largest_fit(
         self, request: Request, options: list[_Option], previous: Request
     ) -> Placement:
         """As much of the request as any partition allows, but no less than `previous`."""
-        floor = _lowered(request, previous.node_mem_mb, previous.runtime, at_most=False)
+        floor = _cut_to(request, previous.node_mem_mb, previous.runtime, at_most=False)
         held = [
             (smaller, option)
             for option in options
-            for smaller in [_lowered(request, option.limits.max_mem_mb, option.limits.max_runtime)]
+            for smaller in [_cut_to(request, option.limits.max_mem_mb, option.limits.max_runtime)]
             if option.limits.holds(smaller) and _reaches(smaller, floor, previous)
         ]
         if not held:
-            return replace(self._place(floor, None), note=self._explain(request, options))
+            placement = self._choose_partition(floor, None)
+            return replace(placement, note=self._explain(request, options))
         smaller, best = max(held, key=lambda pair: _gain(pair[0], previous))
         placement = self._first_fit(smaller, options, previous) or Placement(smaller)
         return replace(placement, note=self._explain(request, [best]))
 
-    def _first_fit(
-        self, request: Request, options: list[_Option], previous: Request | None
-    ) -> Placement | None:
-        chosen = next((option for option in options if option.limits.holds(request)), None)
-        if chosen is None:
-            return None
+    def _destination(
+        self, request: Request, chosen: _Option, options: list[_Option], previous: Request | None
+    ) -> tuple[str | None, str]:
+        """The partition to name to sbatch for the chosen option, and a note for the log."""
         home = [option for option in options if option.origin is _Origin.HOME]
-        partition: str | None = chosen.name
-        note = ""
+        name, own = chosen.name, request.partition
+        # The partition file has picked it.
         if chosen.origin is _Origin.FILE:
-            if previous and previous.partition not in (None, partition):
-                note = f"the partition file moves it from {previous.partition} to {partition}"
-        elif chosen.origin is _Origin.FALLBACK:
-            note = f"{_objections(request, home)}, so it goes to partition {partition}"
-        elif chosen.origin is _Origin.HOME and (misfits := self._must_drop(request, home)):
-            partition = ",".join(option.name for option in home if option not in misfits)
-            note = f"{_objections(request, misfits)}, so it goes to partition {partition}"
-        else:
-            partition = request.partition
-            if self._file and self._file_chooses(request):
-                where = f"partition {partition}" if partition else "the default partition"
-                note = f"no partition in {self._file.path} fits, so it goes to {where}"
-        notes = filter(None, (self._outdated_file_note(request), note))
-        return Placement(replace(request, partition=partition), "; ".join(notes))
+            if previous and previous.partition not in (None, name):
+                return name, f"the partition file moves it from {previous.partition} to {name}"
+            return name, ""
+        # The job's own partitions are too small.
+        if chosen.origin is _Origin.FALLBACK:
+            return name, f"{_objections(request, home)}, so it goes to partition {name}"
+        # Some of its own are, and SLURM would refuse the whole list for them.
+        if chosen.origin is _Origin.HOME and (misfits := self._must_drop(request, home)):
+            rest = ",".join(option.name for option in home if option not in misfits)
+            return rest, f"{_objections(request, misfits)}, so it goes to partition {rest}"
+        # It stays where it is.
+        if self._file and self._file_chooses(request):
+            where = f"partition {own}" if own else "the default partition"
+            return own, f"no partition in {self._file.path} fits, so it goes to {where}"
+        return own, ""
 
     def _must_drop(self, request: Request, home: list[_Option]) -> list[_Option]:
         """Under EnforcePartLimits=ALL, SLURM refuses a list with a partition that does not fit."""
@@ -223,7 +240,7 @@ class Placer:
     # The partitions that are open to a request.
 
     def _options(self, request: Request, *, growing: bool) -> Iterator[_Option]:
-        """In order of preference."""
+        """The partitions that the request may go to, in order of preference."""
         entries = self._file.ranked(request) if self._file and self._file_chooses(request) else []
         yield from self._file_options(entries, request)
         yield from self._home_options(entries if growing else [], request)
@@ -301,6 +318,7 @@ class Placer:
         return f"{file.path} lists partition {best.name}, which the cluster does not have"
 
     def _blocked(self, request: Request, options: list[_Option]) -> Placement:
+        """The request as it is, with the reason why none of the options holds it."""
         why = self._explain(request, options)
         return Placement(request, obstacle=f"{asks_for(request)}, but {why}")
 
@@ -358,9 +376,10 @@ def _objections(request: Request, options: list[_Option]) -> str:
     return "; ".join(dict.fromkeys(texts))
 
 
-def _lowered(
+def _cut_to(
     request: Request, mem_mb: int | None, runtime: int | None, *, at_most: bool = True
 ) -> Request:
+    """The request with no more than this memory and time. `at_most` says how memory is rounded."""
     if mem_mb and mem_mb < (request.node_mem_mb or 0):
         request = request.with_node_mem(mem_mb, at_most=at_most)
     if runtime and runtime < (request.runtime or 0):
@@ -381,7 +400,94 @@ def _gain(request: Request, previous: Request) -> tuple[int, int, int]:
     return grown, memory, runtime
 
 
-def dispensable(
+# Writing memory as the site wants it.
+
+
+def _in_form(request: Request, partitions: Sequence[Partition]) -> Request:
+    """A request as written, in the form of its `mem_as`, for a job in these partitions."""
+    form = request.mem_as
+    if form == "none":
+        return replace(request, node_mem_mb=None, mem_per="node")
+    if form == "cpus":
+        return _as_cpus(request, partitions)
+    if form == "node":
+        return _per_node(request, partitions)
+    if request.mem_per == "cpu":  # the CPUs that SLURM adds bring memory too
+        return request.on_cpus(_granted_cpus(request, partitions))
+    if form == "per-cpu":
+        return _per_cpu(request, partitions)
+    if request.node_mem_mb:
+        return request
+    # It asks for no memory. If it must grow, that is written as the site's default is.
+    default_is_per_cpu = any(each.default_mem_per_cpu for each in partitions)
+    return (_per_cpu if default_is_per_cpu else _per_node)(request, partitions)
+
+
+def _per_node(request: Request, partitions: Sequence[Partition]) -> Request:
+    """For --mem: enough for all the tasks that SLURM may put on one node."""
+    packed = request.on_cpus(_packed_cpus(request, partitions))
+    return replace(request, node_mem_mb=packed.node_mem_mb, mem_per="node")
+
+
+def _per_cpu(request: Request, partitions: Sequence[Partition]) -> Request:
+    """For --mem-per-cpu: the total, shared among all the CPUs that the job gets on a node."""
+    cpus = _granted_cpus(request.on_cpus(_packed_cpus(request, partitions)), partitions)
+    return replace(request, mem_per="cpu", granted_cpus=cpus).with_node_mem(request.node_mem_mb)
+
+
+def _as_cpus(request: Request, partitions: Sequence[Partition]) -> Request:
+    """Enough CPUs for its memory in any of the partitions; no memory if we can't tell how many."""
+    per_cpu = min(filter(None, map(mb_per_cpu, partitions)), default=None)
+    if not (per_cpu and request.node_mem_mb):
+        return replace(request, node_mem_mb=None, mem_per="node", granted_cpus=None)
+    step = cpu_step(request)
+    enough = request.on_cpus(math.ceil(request.node_mem_mb / per_cpu / step) * step)
+    given = enough.on_cpus(max(enough.mem_cpus, _granted_cpus(enough, partitions) or 0))
+    return replace(given, node_mem_mb=per_cpu * given.mem_cpus, mem_per="cpu")
+
+
+def _granted_cpus(request: Request, partitions: Sequence[Partition]) -> int | None:
+    """The CPUs that SLURM is sure to give on a node, if more than the job asks for."""
+    rounded = (
+        _rounded_up(request, partition, kind)
+        for partition in partitions
+        for kind in capable_nodes(partition, request)
+    )
+    cpus = min(rounded, default=request.mem_cpus)
+    return cpus if cpus > request.node_cpus else None
+
+
+def _default_mb(request: Request, partitions: Sequence[Partition]) -> int | None:
+    """What a job that asks for no memory gets on its node, at the least."""
+    cpus = max(request.mem_cpus, _granted_cpus(request, partitions) or 0)
+    defaults = [p.default_mem_per_node or cpus * (p.default_mem_per_cpu or 0) for p in partitions]
+    return min(defaults, default=0) or None
+
+
+def _rounded_up(request: Request, partition: Partition, kind: NodeKind) -> int:
+    """The job's CPUs on such a node, rounded up to the core, socket or node that SLURM gives."""
+    if whole_nodes(partition, request):
+        return kind.cpus
+    # With one thread per core, SLURM counts no memory for the others.
+    options = (take(request.extra, flag)[0] for flag in ("--threads-per-core", "--hint"))
+    if any(value in ("1", "nomultithread", "compute_bound") for value in options):
+        return request.mem_cpus
+    unit = {"core": kind.core_cpus, "socket": kind.socket_cpus}.get(partition.allocates, 1)
+    return math.ceil(request.mem_cpus / unit) * unit
+
+
+def _packed_cpus(request: Request, partitions: Sequence[Partition]) -> int | None:
+    """The CPUs on one node if SLURM packs the tasks tightly; None if the job fixes its layout."""
+    if request.nodes or request.tasks_per_node:
+        return None
+    sizes = [kind.cpus for partition in partitions for kind in capable_nodes(partition, request)]
+    return min([request.job_cpus, *sizes])
+
+
+# Avoiding nodes on which jobs have failed.
+
+
+def _dispensable(
     cluster: Cluster, partitions: Sequence[str], request: Request, nodes: Collection[str]
 ) -> tuple[str, ...]:
     """Those of `nodes` that can be excluded, earlier ones first; none in unknown partitions."""
@@ -424,72 +530,3 @@ def _needed(request: Request, cpus_by_node: dict[str, int]) -> int:
     if request.tasks_per_node or request.gpus or request.mem_per != "node":
         return max(shares, request.gpus)
     return math.ceil(shares / (min(cpus_by_node.values()) // request.node_cpus))
-
-
-def in_form(request: Request, partitions: Sequence[Partition]) -> Request:
-    """A request as written, in the form of its `mem_as`, for a job in these partitions."""
-    form = request.mem_as
-    if form == "none":
-        return replace(request, node_mem_mb=None, mem_per="node")
-    if form == "cpus":
-        return as_cpus(request, partitions)
-    if request.mem_per == "cpu" and form != "node":
-        return request.on_cpus(granted_cpus(request, partitions))
-    if form is None and not request.node_mem_mb:
-        form = "per-cpu" if any(each.default_mem_per_cpu for each in partitions) else "node"
-    packed = request.on_cpus(_packed_cpus(request, partitions))
-    if form == "node":
-        return replace(request, node_mem_mb=packed.node_mem_mb, mem_per="node")
-    if form == "per-cpu":
-        per_cpu = replace(packed, mem_per="cpu", granted_cpus=granted_cpus(packed, partitions))
-        return per_cpu.with_node_mem(request.node_mem_mb)
-    return request
-
-
-def as_cpus(request: Request, partitions: Sequence[Partition]) -> Request:
-    """Enough CPUs for its memory in any of the partitions; no memory if we can't tell how many."""
-    per_cpu = min(filter(None, map(mb_per_cpu, partitions)), default=None)
-    if not (per_cpu and request.node_mem_mb):
-        return replace(request, node_mem_mb=None, mem_per="node", granted_cpus=None)
-    step = cpu_step(request)
-    cpus = math.ceil(request.node_mem_mb / per_cpu / step) * step
-    cpus = max(cpus, granted_cpus(replace(request, granted_cpus=cpus), partitions) or 0)
-    request = request.on_cpus(cpus)
-    return replace(request, node_mem_mb=per_cpu * request.mem_cpus, mem_per="cpu")
-
-
-def granted_cpus(request: Request, partitions: Sequence[Partition]) -> int | None:
-    """The CPUs that SLURM is sure to give on a node, if more than the job asks for."""
-    rounded = (
-        _rounded_up(request, partition, kind)
-        for partition in partitions
-        for kind in capable_nodes(partition, request)
-    )
-    cpus = min(rounded, default=request.mem_cpus)
-    return cpus if cpus > request.node_cpus else None
-
-
-def default_mb(request: Request, partitions: Sequence[Partition]) -> int | None:
-    """What a job that asks for no memory gets on its node, at the least."""
-    cpus = max(request.mem_cpus, granted_cpus(request, partitions) or 0)
-    defaults = [p.default_mem_per_node or cpus * (p.default_mem_per_cpu or 0) for p in partitions]
-    return min(defaults, default=0) or None
-
-
-def _rounded_up(request: Request, partition: Partition, kind: NodeKind) -> int:
-    if whole_nodes(partition, request):
-        return kind.cpus
-    # With one thread per core, SLURM counts no memory for the others.
-    options = (take(request.extra, flag)[0] for flag in ("--threads-per-core", "--hint"))
-    if any(value in ("1", "nomultithread", "compute_bound") for value in options):
-        return request.mem_cpus
-    unit = {"core": kind.core_cpus, "socket": kind.socket_cpus}.get(partition.allocates, 1)
-    return math.ceil(request.mem_cpus / unit) * unit
-
-
-def _packed_cpus(request: Request, partitions: Sequence[Partition]) -> int | None:
-    """The CPUs on one node if SLURM packs the tasks tightly; None if the job fixes its layout."""
-    if request.nodes or request.tasks_per_node:
-        return None
-    sizes = [kind.cpus for partition in partitions for kind in capable_nodes(partition, request)]
-    return min([request.job_cpus, *sizes])

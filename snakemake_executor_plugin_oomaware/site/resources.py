@@ -19,6 +19,7 @@ _T = TypeVar("_T")
 _SIZED = re.compile(r"(mem|disk)(_mb|_mib|_mb_per_cpu)?|runtime|tmpdir|oom_\w+|_nodes")
 _GRES = re.compile(r"[\w/.-]+(:[\w.=-]+){0,3}")
 
+# Names of resources that have no effect, each with the one that was probably meant.
 MISTAKEN = {
     **dict.fromkeys(["mem_gb", "mem_gib", "memory", "mem_per_node", "slurm_mem"], "mem_mb"),
     **dict.fromkeys(["mem_per_cpu", "mem_gb_per_cpu"], "mem_mb_per_cpu"),

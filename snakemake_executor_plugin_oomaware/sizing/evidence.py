@@ -13,9 +13,9 @@ from ..model.attempts import AttemptRecord, Cause, Sizing
 from ..model.job import LaunchKind, Request
 from ..units import counted
 
-MUCH = 2.0  # an input this many times larger or smaller makes a different job
-STEP = 2  # a job that has only run out is taken to need this many times more
-WELL_BELOW = 0.75
+OTHER_JOB_RATIO = 2.0  # an input this many times larger or smaller makes a different job
+GUESS_STEP = 2  # a job that has only run out is taken to need this many times more
+WELL_BELOW = 0.75  # a peak is well below a size if it is under this share of it
 LOW_RUNS = 2  # so many successes in a row, well below a job's past, replace that past
 SNAKEMAKE_MB = 50  # the least that a Snakemake in the job adds to its peak
 IMPORTED = "imported"  # stands for the version of a rule's code in imported records
@@ -31,6 +31,7 @@ KILL_OVERHEAD_MB = 1000  # so that a kill is not cheap just because the job is s
 EARLY_HEADROOM = 0.25  # x the need / n
 SPREAD_HEADROOM = 3  # x the distance from the median to the need / sqrt(n)
 
+# What it takes to size jobs by a trend over their inputs.
 FEWEST_JOBS = 5
 LEAST_CORRELATION = 0.7
 
@@ -124,7 +125,7 @@ class Bounds:
 
     def then(self, new: Self) -> Self:
         """These bounds after one more attempt. Where the two disagree, the newer counts."""
-        if not 1 / MUCH <= input_ratio(new.input_mb, self.input_mb) <= MUCH:
+        if not 1 / OTHER_JOB_RATIO <= input_ratio(new.input_mb, self.input_mb) <= OTHER_JOB_RATIO:
             return new
         old = self.with_overhead(new.overhead)
         measured = max(old.measured, new.measured)
@@ -325,7 +326,11 @@ class Siblings:
     def above(self, size: int, input_mb: float | None) -> Advice | None:
         """A larger size, if these jobs show that `size` will fail."""
         outgrew, need = self.count - bisect_left(self.outgrown, size), self.need(input_mb)
-        if outgrew < WITNESSES or need <= size or input_ratio(self.inputs[0], input_mb) > MUCH:
+        if (
+            outgrew < WITNESSES
+            or need <= size
+            or input_ratio(self.inputs[0], input_mb) > OTHER_JOB_RATIO
+        ):
             return None
         # More than any job was given would let a tool that fills its memory climb for ever.
         most = max(math.ceil(need), self.proven) if self.guessed else self.proven

@@ -10,11 +10,11 @@ from typing import NamedTuple, Self
 from ..model.attempts import AttemptRecord, Cause, Identity, Sizing
 from ..model.job import Definition, JobSpec, LaunchKind, Request
 from .evidence import (
+    GUESS_STEP,
     IMPORTED,
     MEMORY,
-    MUCH,
+    OTHER_JOB_RATIO,
     RESOURCES,
-    STEP,
     WELL_BELOW,
     WITNESSES,
     Advice,
@@ -26,7 +26,7 @@ from .evidence import (
 
 RECENT_JOBS = 200
 FREE_KILLS = 2  # below the Snakefile's value, before the job goes back to it
-NOTABLE = 1.1  # a smaller rise of an input, or of what a running job uses, is ignored
+NOTABLE_RISE = 1.1  # a smaller rise of an input, or of what a running job uses, is ignored
 
 # Searching upward in steps of g costs g / ln g times the need, which is least near 3.
 BLIND_STEP = 3
@@ -101,7 +101,7 @@ class Learner:
         if record.outcome is Cause.OOM and record.loading:
             if (killed := record.mem_mb or 0) > self.killed_loading_mb:
                 reason = f"a job ran out of {killed} MB while the Snakefile was still loading"
-                self.killed_loading_mb, self.loading = killed, Advice(STEP * killed, reason)
+                self.killed_loading_mb, self.loading = killed, Advice(GUESS_STEP * killed, reason)
         elif self.loading and record.outcome is Cause.SUCCESS and record.peak_mb:
             if record.peak_mb < WELL_BELOW * self.killed_loading_mb:
                 self.killed_loading_mb, self.loading = 0, None
@@ -151,11 +151,11 @@ class _RuleEvidence:
 
     def observe_running(self, key: _JobKey, so_far: Bounds) -> bool:
         before = self._running.get(key)
-        if so_far.at_least <= (NOTABLE * before.at_least if before else 0):
+        if so_far.at_least <= (NOTABLE_RISE * before.at_least if before else 0):
             return False
         self._running[key] = so_far
         self._summaries.clear()
-        if so_far.at_least <= NOTABLE * self._most_running:
+        if so_far.at_least <= NOTABLE_RISE * self._most_running:
             return False
         self._most_running = so_far.at_least
         return True
@@ -163,7 +163,11 @@ class _RuleEvidence:
     def own(self, job: Identity) -> Bounds | None:
         """This very job's bounds, unless its input or, by an edit, its need has shrunk a lot."""
         bounds = self._jobs.get(_key(job))
-        if not bounds or not bounds.is_telling or input_ratio(bounds.input_mb, job.input_mb) > MUCH:
+        if (
+            not bounds
+            or not bounds.is_telling
+            or input_ratio(bounds.input_mb, job.input_mb) > OTHER_JOB_RATIO
+        ):
             return None
         return (
             bounds if bounds.version == job.code or job.code not in self._proved_smaller else None
@@ -244,7 +248,7 @@ class JobEvidence:
         siblings = Siblings.of(self.resource, larger, step) if larger else None
         if siblings and (advice := siblings.above(max(planned, failed), self.job.input_mb)):
             return advice
-        if step == STEP:
+        if step == GUESS_STEP:
             return None
         if failed < (asked or 0):
             tries_left = own is not None and own.failures < FREE_KILLS
@@ -263,7 +267,9 @@ class JobEvidence:
         if self._own and self._own.outgrown >= size:
             return 1.0
         selection = self._selection._replace(band=_band(asked))
-        known = (self._rule.siblings(version, selection, STEP) for version in self._versions())
+        known = (
+            self._rule.siblings(version, selection, GUESS_STEP) for version in self._versions()
+        )
         return max(
             (each.risk(size, failed, self.job.input_mb) for each in known if each), default=0
         )
@@ -273,7 +279,7 @@ class JobEvidence:
         if self._own and self._own.is_measured and self._same_input(self._own):
             return self._own.need
         for version in self._versions():
-            siblings = self._rule.siblings(version, self._selection, STEP)
+            siblings = self._rule.siblings(version, self._selection, GUESS_STEP)
             if siblings and siblings.measured:
                 return siblings.need(self.job.input_mb) * siblings.beyond(self.job.input_mb)
         return None
@@ -306,7 +312,7 @@ class JobEvidence:
         failure = f"ran out of {self.resource.noun} at {own.too_little} {unit}"
         whose = "this job" if own.version in (self.job.code, IMPORTED) else "before an edit, it"
         if not own.enough:
-            size = STEP * own.too_little
+            size = GUESS_STEP * own.too_little
             return Advice(size if ran_out else min(size, written), f"{whose} {failure}")
         # More than it passed with would let a tool that fills its memory climb from run to run.
         proven = own.stretched if self._rule.leaves_room and own.is_measured else own.enough
@@ -333,20 +339,20 @@ class JobEvidence:
     def _free_retry(self, larger: Siblings | None, failed: int) -> Advice:
         """One more try below the Snakefile's value."""
         advice = larger.enough(self.job.input_mb) if larger else None
-        if advice and advice.size > STEP * failed:
+        if advice and advice.size > GUESS_STEP * failed:
             return Advice(advice.size, f"of those that needed over {failed} MB, {advice.reason}")
-        return Advice(STEP * failed, f"the fitted {failed} MB was too little")
+        return Advice(GUESS_STEP * failed, f"the fitted {failed} MB was too little")
 
     def _versions(self) -> Iterable[str]:
         prior_version = self._rule.prior_version(self.job.code)
         return (self.job.code,) if prior_version is None else (self.job.code, prior_version)
 
     def _same_input(self, own: Bounds) -> bool:
-        return input_ratio(self.job.input_mb, own.input_mb) <= NOTABLE
+        return input_ratio(self.job.input_mb, own.input_mb) <= NOTABLE_RISE
 
     def _step(self, lower: bool) -> int:
         """The factor after a kill: larger under `fit`, which later takes back any excess."""
-        return BLIND_STEP if lower and self.resource is MEMORY else STEP
+        return BLIND_STEP if lower and self.resource is MEMORY else GUESS_STEP
 
 
 def _blind_retry(others: list[Bounds], failed: int) -> Advice | None:
@@ -419,7 +425,10 @@ class _Tries:
 
 
 class LaterValues:
-    """Give it this project's own records, oldest first."""
+    """Learns which jobs need the threads or other resources of a later attempt.
+
+    Give it this project's own records, oldest first.
+    """
 
     def __init__(self) -> None:
         self._tries: dict[tuple[str, frozenset[tuple[str, str]]], _Tries] = {}
@@ -448,7 +457,7 @@ class LaterValues:
 
 
 def _ran_out_by_itself(record: AttemptRecord, sizing: Sizing) -> bool:
-    """Not at a size that we had lowered, and not before the rule's work began."""
+    """Whether it ran out in the rule's own work, at a size that we had not lowered."""
     if sizing.lowered or record.loading:
         return False
     timed_out = record.outcome is Cause.TIMEOUT and not sizing.lowered_runtime

@@ -5,8 +5,8 @@ change nothing. `_with_request` applies the ceilings and the cluster's limits to
 """
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 from ..model.attempts import AttemptRecord, Cause, Sizing
 from ..model.job import Declared, JobSpec, LaunchKind, Request
@@ -30,7 +30,26 @@ MAX_INTERRUPTIONS = 10
 _Wishes = Mapping[Resource, Advice | None]  # None stands for the written size
 
 
+@dataclass(frozen=True, slots=True)
+class _Choice:
+    """What becomes of the wish for one resource."""
+
+    resource: Resource
+    size: int | None  # None keeps the written size
+    reason: str
+    lowers: bool  # the wish is to save on the written size
+    ceiling: Ceiling | None
+
+    def applied_to(self, request: Request) -> Request:
+        """Round a saving up, to be safe, and any other size down, to stay within its ceiling."""
+        if not self.size:
+            return request
+        return self.resource.put(request, self.size, at_most=not self.lowers)
+
+
 class Planner:
+    """Decides each attempt's request, and learns from the attempts of one run."""
+
     def __init__(
         self, options: SizingOptions, learner: Learner, placer_for: Callable[[Request], Placer]
     ) -> None:
@@ -140,7 +159,7 @@ class Planner:
         return set() if self._options.learn == "off" else rules
 
     def resize(self, job: JobSpec, plan: Plan) -> Plan | None:
-        """Another plan for an attempt that has not started, if that is worth its turn.
+        """Another plan for a pending attempt, if that is worth losing its place in the queue.
 
         Once memory or time is worth it, the other is brought up to date as well.
         """
@@ -171,7 +190,10 @@ class Planner:
     def _is_worth_a_turn(
         self, job: JobSpec, plan: Plan, resource: Resource, size: int | None
     ) -> bool:
-        """A smaller `size` is worth it for a large saving, a larger if the job may well run out."""
+        """Whether `size` is worth a pending job's place in the queue.
+
+        A smaller size is if it saves much, and a larger one if the job may well run out.
+        """
         written = self._written(job, plan, resource)
         old, new = resource.of(plan.request) or written, size or written
         if not (old and new) or old == new:
@@ -195,6 +217,7 @@ class Planner:
             return _after_interruption(plan)
         last = FailedAttempt.of(cause, plan.request, had, plan.last)
         failed = plan.after(last)
+        # A size that we lowered may be to blame, so going back on it uses no retry.
         if cause == Cause.TIMEOUT and TIME in plan.lowered:
             return self._with_request(job, failed, {**plan.wishes, TIME: None})
         if MEMORY in plan.lowered:
@@ -206,7 +229,7 @@ class Planner:
         return self._retry(job, failed, last, before=plan.last)
 
     def _after_lowered_memory(self, job: JobSpec, plan: Plan, last: FailedAttempt) -> Plan:
-        """Go back towards the Snakefile's memory. The failure may be ours, so it uses no retry."""
+        """Go back towards the Snakefile's memory."""
         written = self._written(job, plan, MEMORY) or 0
         advice = self._retry_advice(job, plan, MEMORY, written) if last.cause == Cause.OOM else None
         wishes = {**plan.wishes, MEMORY: advice}
@@ -231,6 +254,7 @@ class Planner:
             for each in RESOURCES
         }
         others_change = declared.other_resources != failed.declared.other_resources
+        # A tool that gave up at its own limit, such as -Xmx, gains nothing from our growth.
         if last.at_own_limit(job) and (others_change or last.used_no_more_than(before)):
             asks_more = (self._written(job, plan, MEMORY) or 0) > last.size(MEMORY)
             if not (others_change or asks_more):
@@ -284,7 +308,7 @@ class Planner:
         return Advice(math.ceil(round(had * growth, 6)), reason)
 
     def _stop_unless_grown(self, plan: Plan) -> Plan | Stop:
-        """An attempt with no more of what the last ran out of would end in the same way."""
+        """Stop the job if the plan has no more of what the last attempt ran out of."""
         for resource in RESOURCES:
             if (last := plan.last) and last.cause == resource.cause:
                 size = resource.of(plan.request)
@@ -343,36 +367,42 @@ class Planner:
 
     def _with_request(self, job: JobSpec, plan: Plan, wishes: _Wishes) -> Plan:
         """The plan with the request that these wishes come to, within all ceilings and limits."""
+        # 1. Start from the Snakefile's values.
         wanted = written = _floored(job, plan.declared.request)
-        reasons, ceilings, below, last = [], {}, set(), plan.last
-        if written != plan.declared.request and not wishes.get(MEMORY):
-            reasons.append("the least that a job can start in")
-        if plan.values_of > plan.attempt:
-            reasons.append(f"it has the values of attempt {plan.values_of}, as history advises")
-        for resource in RESOURCES:
-            unchanged = self._written(job, plan, resource) or 0
-            ceiling = lowest_ceiling(job, plan.declared, resource, self._options.ceilings(resource))
-            wish = wishes.get(resource) or Advice(unchanged, "")
-            if wish.size < unchanged and (not last or resource in plan.lowered):
-                below.add(resource)
-            wish = self._capped(job, plan, resource, wish, ceiling)
-            if wish.size not in (unchanged, 0):
-                wanted = resource.put(wanted, wish.size, at_most=resource not in below)
-            if wish.size != unchanged or (last and last.cause == resource.cause):
-                reasons.append(wish.reason)
-            if ceiling:
-                ceilings[resource] = ceiling.amount
+        # 2. Put in each wish, held to its ceiling.
+        choices = [self._choose(job, plan, each, wishes.get(each)) for each in RESOURCES]
+        for choice in choices:
+            wanted = choice.applied_to(wanted)
+        # 3. Fit that to the cluster.
         placed = self._place(plan, written, _floored(job, wanted))
-        sizes = {resource: resource.of(placed.request) or 0 for resource in RESOURCES}
-        limits = {each: size for each, size in sizes.items() if 0 < size < (each.of(wanted) or 0)}
+        # 4. Note why, and what later plans need to know.
+        reasons = [*_other_reasons(job, plan, wishes), *(c.reason for c in choices), placed.note]
+        smaller = _smaller_sizes(placed.request, than=written)
+        ceilings = {c.resource: c.ceiling.amount for c in choices if c.ceiling}
         return replace(
             plan,
             request=placed.request,
-            reason="; ".join(each.rstrip(".") for each in (*reasons, placed.note) if each),
+            reason="; ".join(each.rstrip(".") for each in reasons if each),
             doubt=placed.obstacle,
             wishes={each: wish for each, wish in wishes.items() if wish},
-            lowered=frozenset(each for each in below if sizes[each] < (each.of(written) or 0)),
-            ceilings=ceilings | limits,
+            lowered=frozenset(c.resource for c in choices if c.lowers and c.resource in smaller),
+            ceilings=ceilings | _limits_met(placed.request, wanted),
+        )
+
+    def _choose(self, job: JobSpec, plan: Plan, resource: Resource, wish: Advice | None) -> _Choice:
+        """The size to ask for, before the cluster's limits are applied."""
+        written = self._written(job, plan, resource) or 0
+        wish = wish or Advice(written, "")
+        ceiling = lowest_ceiling(job, plan.declared, resource, self._options.ceilings(resource))
+        capped = self._capped(job, plan, resource, wish, ceiling)
+        changes = capped.size != written
+        just_ran_out = plan.last is not None and plan.last.cause == resource.cause
+        return _Choice(
+            resource,
+            size=capped.size if changes else None,
+            reason=capped.reason if changes or just_ran_out else "",
+            lowers=wish.size < written and (not plan.last or resource in plan.lowered),
+            ceiling=ceiling,
         )
 
     def _capped(
@@ -395,7 +425,7 @@ class Planner:
     def _place(self, plan: Plan, written: Request, wanted: Request) -> Placement:
         """Hold growth to the cluster's limits, but not below the last or the written request."""
         placer = self._placer_for(written)
-        grows = any((each.of(wanted) or 0) > (each.of(written) or 0) for each in RESOURCES)
+        grows = bool(_smaller_sizes(written, than=wanted))
         if plan.last and (plan.attempt > 1 or grows):
             return placer.place(wanted, plan.last.request)
         return placer.place(wanted, placer.place(written).request if grows else None)
@@ -469,6 +499,24 @@ def _floored(job: JobSpec, request: Request) -> Request:
     """The request with at least the memory in which the job can start."""
     floor = job.launch.floor_mb
     return request.with_node_mem(floor) if (MEMORY.of(request) or floor) < floor else request
+
+
+def _other_reasons(job: JobSpec, plan: Plan, wishes: _Wishes) -> Iterator[str]:
+    """Why a request differs from the Snakefile's, apart from the wishes."""
+    if _floored(job, plan.declared.request) != plan.declared.request and not wishes.get(MEMORY):
+        yield "the least that a job can start in"
+    if plan.values_of > plan.attempt:
+        yield f"it has the values of attempt {plan.values_of}, as history advises"
+
+
+def _smaller_sizes(request: Request, than: Request) -> list[Resource]:
+    """The resources of which the request names less than the other does, or nothing at all."""
+    return [each for each in RESOURCES if (each.of(request) or 0) < (each.of(than) or 0)]
+
+
+def _limits_met(placed: Request, wanted: Request) -> dict[Resource, int]:
+    """The sizes to which the cluster's limits have cut a request."""
+    return {each: size for each in _smaller_sizes(placed, wanted) if (size := each.of(placed))}
 
 
 def _others_may_change(job: JobSpec, attempt: int) -> bool:

@@ -19,6 +19,8 @@ _SIZE = re.compile(r"\b\d{1,9}(?:\.\d{1,3})? ?(?:[MGT]i?B?)?\b", re.IGNORECASE)
 
 @dataclass(frozen=True, slots=True)
 class Ceiling:
+    """A size that growth stops at, and the setting that says so."""
+
     amount: int
     source: str
 
@@ -65,6 +67,8 @@ class Allocated:
 
 @dataclass(frozen=True, slots=True)
 class FailedAttempt:
+    """How an attempt ended, what it asked for and what it had."""
+
     cause: Cause
     request: Request
     had: Allocated
@@ -83,7 +87,7 @@ class FailedAttempt:
         return (self.had.mem_mb if resource is MEMORY else self.had.runtime) or 0
 
     def ran_out_of(self, resource: Resource) -> bool:
-        """False also if it did, but at an unknown size."""
+        """Whether it ran out of this resource, at a size that is known."""
         return self.cause == resource.cause and bool(self.size(resource))
 
     def kept(self, resource: Resource, because: str) -> Advice | None:
@@ -203,7 +207,7 @@ class Stop:
 
 @dataclass(frozen=True, slots=True)
 class _Cap:
-    """A limit that lies between these two sizes."""
+    """A limit of the site that SLURM does not show. It lies between these two sizes."""
 
     accepted: int = 0
     refused: int = 0
@@ -215,6 +219,8 @@ class _Cap:
 
 
 class SiteEvidence:
+    """What this run has seen the site do to each rule: sizes refused, and CPUs added."""
+
     def __init__(self) -> None:
         self._caps: dict[tuple[str, Resource], _Cap] = {}
         self._too_small: dict[tuple[str, Resource], int] = {}
@@ -238,7 +244,7 @@ class SiteEvidence:
                 self._caps[rule, resource] = cap
 
     def counting_cpus(self, rule: str, request: Request, last: Request | None) -> Request:
-        """The request, noting any extra CPUs that SLURM was seen to grant: each brings memory."""
+        """A request for memory per CPU, with any extra CPUs that SLURM was seen to grant it."""
         if request.mem_per != "cpu" or request.mem_as == "cpus" or request.may_span_nodes:
             return request
         partition, cpus = self._cpus.get((rule, request.node_cpus), ("", 0))

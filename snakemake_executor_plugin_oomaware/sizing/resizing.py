@@ -9,11 +9,14 @@ from ..model.job import JobSpec
 from ..units import counted
 from .evidence import MEMORY, Resource
 
-RISK_WORTH_A_TURN = 0.1  # far below a half: a kill costs the turn too, and a run and a retry
+# A pending job gives up its place in the queue for a larger size if its chance of running out is
+# this high. That is far below a half, as a kill costs that place too, and a run and a retry.
+RISK_WORTH_A_TURN = 0.1
 _MEMORY_SAVING = 1.5  # old size over new size
 _LEAST_SAVING_MB = 500
 _TIME_SAVING = 4  # a shorter limit frees nothing; it only makes backfill more likely
 
+# Waiting jobs are reviewed when a rule's count of results, or its peak, has grown by these factors.
 _MORE_RESULTS = 1.5
 _HIGHER_PEAK = 1.02
 

@@ -15,7 +15,7 @@ from ..model.attempts import AttemptRecord, Cause, Sizing, by_rule, gb_hours, in
 from ..model.job import LaunchKind
 from ..model.text import escape_controls, figure, megabytes, percent, span
 from ..units import counted
-from .evidence import MEMORY, STEP, TIME, Bounds, Resource, Trend, crashed
+from .evidence import GUESS_STEP, MEMORY, TIME, Bounds, Resource, Trend, crashed
 
 _FEWEST_JOBS = 3  # to fit a line; few will do, as the line is lifted above them all
 _LEAST_INPUT_SPREAD = 1.5
@@ -30,7 +30,7 @@ _INPUT_EXISTS = "all(map(__import__('os').path.exists, input))"
 
 
 @dataclass(frozen=True, slots=True)
-class Line:
+class SizeLine:
     """`base + slope * input size`, but at least `least` and at most `most`."""
 
     base: int
@@ -68,13 +68,13 @@ def size_for(bounds: Bounds, resource: Resource) -> int:
         size = min(resource.padded(max(bounds.need, bounds.at_least)), bounds.enough)
         return size if size > bounds.too_little else bounds.enough
     if bounds.too_little:
-        return bounds.too_little if bounds.doubtful else STEP * bounds.too_little
+        return bounds.too_little if bounds.doubtful else GUESS_STEP * bounds.too_little
     return resource.padded(bounds.at_least) if bounds.at_least else 0
 
 
-def covering(jobs: Sequence[Bounds], sizes: Sequence[int], most: int | None) -> Line:
+def covering(jobs: Sequence[Bounds], sizes: Sequence[int], most: int | None) -> SizeLine:
     """The cheaper of a constant and the learner's trend, each lifted to give every job its size."""
-    constant = Line(min(max(sizes), most or max(sizes)))
+    constant = SizeLine(min(max(sizes), most or max(sizes)))
     measured = [bounds for bounds in jobs if bounds.is_measured]
     trend, inputs = Trend.of(measured, _FEWEST_JOBS), [bounds.input_mb or 0 for bounds in jobs]
     if not trend.slope or max(inputs) < _LEAST_INPUT_SPREAD * min(inputs):
@@ -83,7 +83,7 @@ def covering(jobs: Sequence[Bounds], sizes: Sequence[int], most: int | None) -> 
     usual = fmean(size for bounds, size in zip(jobs, sizes, strict=True) if bounds.is_measured)
     slope = float(f"{trend.slope * usual:.3g}")
     base = 1 + math.ceil(max(size - slope * mb for mb, size in zip(inputs, sizes, strict=True)))
-    line = Line(base, slope, min(sizes), most)
+    line = SizeLine(base, slope, min(sizes), most)
     return line if fmean(map(line.at, inputs)) < (1 - _LEAST_GAIN) * constant.base else constant
 
 
@@ -250,7 +250,7 @@ class _RuleAdviser:
         granted = round(record.mem_mb / per_cpu) if per_cpu and record.mem_mb else record.cpus
         return max(1, threads or granted)
 
-    def _gb_hours(self, line: Line, cpus: Sequence[int]) -> tuple[float, float]:
+    def _gb_hours(self, line: SizeLine, cpus: Sequence[int]) -> tuple[float, float]:
         """The GB-hours of the finished jobs with their kills, and with the sizes of `line`."""
         spent = expected = 0.0
         for attempts, count in zip(self._jobs, cpus, strict=True):
@@ -278,7 +278,7 @@ class _RuleAdviser:
         ):
             yield (
                 f"A guess: {counted(ran_out, 'job')} ran out and never finished, so this allows "
-                f"up to {STEP} times what was too little."
+                f"up to {GUESS_STEP} times what was too little."
             )
         if others := len(unfinished) - ran_out:
             yield f"{counted(others, 'job')} never finished for other reasons, and may need more."
@@ -311,7 +311,7 @@ def _was_missized(record: AttemptRecord) -> bool:
     return bool(record.reason) and record.mem_mb != record.asked_mb and not was_refused(record)
 
 
-def _formula(line: Line, jobs: Sequence[Bounds]) -> int | str:
+def _formula(line: SizeLine, jobs: Sequence[Bounds]) -> int | str:
     if not line.slope:
         return line.base
     offset = f"{'-' if line.base < 0 else '+'} {abs(line.base)}"
@@ -320,7 +320,7 @@ def _formula(line: Line, jobs: Sequence[Bounds]) -> int | str:
     return f"{text} if {_INPUT_EXISTS} else {max(line.at(bounds.input_mb) for bounds in jobs)}"
 
 
-def _caveats(line: Line, jobs: Sequence[Bounds], sizes: Sequence[int]) -> Iterator[str]:
+def _caveats(line: SizeLine, jobs: Sequence[Bounds], sizes: Sequence[int]) -> Iterator[str]:
     if line.slope:
         inputs = [bounds.input_mb for bounds in jobs if bounds.input_mb is not None]
         yield f"Fitted to inputs of {figure(min(inputs))} to {figure(max(inputs))} MB."

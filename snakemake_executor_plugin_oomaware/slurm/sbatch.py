@@ -18,7 +18,7 @@ _LAST_WORD = re.compile(r"submission failed|allocation failure")  # the latter w
 
 # Where /bin/sh is dash, it drops the functions that bash exports, such as `module`. They are still
 # in its /proc entry. This prints each as a quoted word, to be given to `env`.
-_FUNCTIONS = (
+_PRINT_BASH_FUNCTIONS = (
     r"""LC_ALL=C sed -zn "/^BASH_FUNC_/{s/'/'\\\\''/g;s/.*/'&' /p}" /proc/$$/environ"""
     r" 2>/dev/null | tr -d '\000'"
 )
@@ -40,11 +40,12 @@ while again=; wait $companion; status=$?; [ "$again" ]; do :; done
 exit $status
 """
 # The spare task does nothing. Nor does a real one that has got the array's id in the spare's place.
-_IN_ARRAY = """\
+_PICK_TOKEN = """\
 shift $SLURM_ARRAY_TASK_ID
 [ $# -gt 0 ] && [ "$SLURM_JOB_ID" != "$SLURM_ARRAY_JOB_ID" ] || {{ rm -f -- {log}; exit 0; }}
 """
 
+# The options that the executor sets itself, each with what to tell a user who sets it.
 OWNED = {
     "--job-name": "jobs are found by name; use --oomaware-jobname",
     "--output": "use --oomaware-logdir",
@@ -61,17 +62,18 @@ OWNED = {
     "--quiet": "sbatch must name the job",
     "--test-only": "sbatch must submit the job",
 }
-_SHORT = (
+_SHORT_OPTIONS = (
     "a:array A:account b:begin B:extra-node-info c:cpus-per-task C:constraint d:dependency D:chdir "
     "e:error F:nodefile G:gpus H:hold i:input J:job-name k:no-kill L:licenses m:distribution "
     "M:clusters n:ntasks N:nodes o:output O:overcommit p:partition q:qos Q:quiet s:oversubscribe "
     "S:core-spec t:time v:verbose w:nodelist W:wait x:exclude"
 )
-_LONG = {f"-{each[0]}": f"--{each[2:]}" for each in _SHORT.split()} | {"--cluster": "--clusters"}
+_LONG_OPTION = {f"-{each[0]}": f"--{each[2:]}" for each in _SHORT_OPTIONS.split()}
+_LONG_OPTION["--cluster"] = "--clusters"
 _VALUE_IS_OPTIONAL = {"--nice", "--exclusive", "--propagate", "--no-kill", "--oom-kill-step"}
 
-_FIELD = re.compile(r"\{(rule|name|wildcards(?:\.\w+)?)\}")
-_LONGEST = 150  # accounting keeps 255 bytes of a name, and a staged log is named after it
+_NAME_FIELD = re.compile(r"\{(rule|name|wildcards(?:\.\w+)?)\}")
+_LONGEST_JOB_NAME = 150  # bytes; accounting keeps 255, and a staged log is named after the job
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +96,8 @@ class Accepted:
 
 
 class Trouble(Enum):
+    """Why sbatch gave no job id."""
+
     UNCERTAIN = auto()  # the job may have been accepted
     TRANSIENT = auto()
     TOO_MANY = auto()  # a limit on submitted jobs
@@ -110,33 +114,15 @@ class Refusal:
 
     @property
     def may_be_the_request(self) -> bool:
-        """Rather than the moment: only then could another request help."""
+        """Whether the request itself may be the cause, so that another could be accepted."""
         return self.trouble in (Trouble.PERMANENT, Trouble.UNKNOWN)
 
 
-_TROUBLES = {
-    Trouble.UNCERTAIN: r"Socket timed out|Zero Bytes were|\((receive|send|shutdown) failure\)"
-    r"|Message (receive|send) failure|Connection (reset|timed out)|Unexpected message received",
-    Trouble.TOO_MANY: r"(QOS|Assoc)(Max|Grp)Submit|MaxSubmitJob",
-    Trouble.TRANSIENT: r"Unable to contact slurm controller|in standby mode|Rate limit exceeded"
-    r"|Resource temporarily unavailable|Unable to create job record|MaxJobCount limit"
-    r"|Requested nodes are busy|Required partition not available|Connection refused"
-    r"|Communication connection failure|problem talking to the database"
-    r"|System submissions disabled|Required node not available",
-    Trouble.BAD_ARRAY: r"Invalid job array specification",
-    Trouble.PERMANENT: r"Invalid (partition name|account or account|node name|time specified)"
-    r"|Invalid (qos|feature|license|wckey|generic resource \(gres\)|--[\w-]+) specification"
-    r"|Invalid (Trackable RESource|GRES specification|numeric value)|No partition specified"
-    r"|(Node|Task|CPU) count specification invalid|More processors requested than permitted"
-    r"|Requested (node configuration is not|nodes not in|time limit is invalid|reservation is inv)"
-    r"|Memory required by task is not|group not permitted to use|Access denied to requested res"
-    r"|Pathname of a file|Job dependency problem|are mutually exclusive"
-    r"|(unrecognized|invalid) option|option \S+ (is ambiguous|requires an arg|doesn't allow)"
-    r"|(QOS|Assoc)Max\w+Per(Job|Node)|QOSMin|Max(Cpu|Memory|Node|GRES|Billing)Per(User|Account)",
-}
+# The call of sbatch.
 
 
 def arguments(submission: Submission, workdir: str) -> list[str]:
+    """The options for sbatch. Here the request's total memory is written in the site's form."""
     request = _with_cpus_for_memory(submission.request)
     own_exclude, extra = take(request.extra, "--exclude")
     tasks = len(submission.tokens)
@@ -171,33 +157,6 @@ def arguments(submission: Submission, workdir: str) -> list[str]:
     return ["--parsable", *(f"--{k}={value}" for k, value in options.items() if value), *extra]
 
 
-def parse_reply(stdout: str, stderr: str = "") -> Accepted | Refusal:
-    """A banner may hold numbers too. If more than one line could be the id, we don't guess."""
-    pattern = r"(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )([\w.-]+))?"
-    matches = (re.fullmatch(pattern, line.strip()) for line in stdout.splitlines())
-    candidates = {Accepted(match[1], match[2]) for match in matches if match}
-    if len(candidates) == 1:
-        return candidates.pop()
-    if not candidates:
-        said = dict.fromkeys(" ".join(text.split()) for text in (stdout, stderr))
-        words = "; ".join(filter(None, said))[-_LONGEST_REPLY:] or "it printed no job id"
-        return Refusal(Trouble.UNCERTAIN, words, exited_with_0=True)
-    return Refusal(Trouble.UNCERTAIN, f"{len(candidates)} lines of its output look like a job id")
-
-
-def classify(stderr: str) -> Refusal:
-    """A site's banner may speak of errors too, so sbatch's own lines count if there are any."""
-    lines = [line.strip() for line in stderr.splitlines() if line.strip()]
-    lines = list(filter(_OWN_LINE.match, lines)) or lines
-    words = "; ".join(dict.fromkeys(line.removeprefix("sbatch: error: ") for line in lines))
-    # sbatch reports its own retries as errors too, so only its last word on the job counts.
-    # When a policy refuses, an earlier line names the limit.
-    last = next((line for line in reversed(lines) if _LAST_WORD.search(line)), words)
-    decisive = words if "accounting/QOS policy" in last else last
-    found = (trouble for trouble, pattern in _TROUBLES.items() if re.search(pattern, decisive))
-    return Refusal(next(found, Trouble.UNKNOWN), words)
-
-
 def _with_cpus_for_memory(request: Request) -> Request:
     """Under `mem_as="cpus"`, sbatch is asked for CPUs, and for no memory."""
     if request.mem_as not in ("cpus", "none"):
@@ -211,7 +170,11 @@ def _with_cpus_for_memory(request: Request) -> Request:
 
 
 def _output(submission: Submission) -> str:
-    """One backslash turns all of SLURM's patterns off; such a log is staged, and never shared."""
+    """The value of --output.
+
+    A backslash in a path turns off all of SLURM's patterns. Such a job has a staged log, and is
+    never in an array.
+    """
     if "\\" in submission.log:
         return submission.log.replace("\\", "\\\\") + ".0"
     literal = submission.log.replace("%", "%%")
@@ -221,22 +184,86 @@ def _output(submission: Submission) -> str:
 
 
 def script(submission: Submission, companion: Sequence[str], spool: str) -> str:
+    """The batch script, which starts `companion` for the job's or the array task's token."""
     array = len(submission.tokens) > 1
     task = "$SLURM_ARRAY_TASK_ID" if array else "0"
     staged_log = f"{shlex.quote(submission.log)}.{task}" if submission.staged else "''"
     return _SCRIPT.format(
         tokens=" ".join(submission.tokens),
-        pick_token=_IN_ARRAY.format(log=staged_log) if array else "",
+        pick_token=_PICK_TOKEN.format(log=staged_log) if array else "",
         companion=shlex.join(for_env(companion)),
         slurmd_spool=SLURMD_SPOOL,
-        functions=_FUNCTIONS,
+        functions=_PRINT_BASH_FUNCTIONS,
         spool=shlex.quote(spool),
         staged_log=staged_log,
     )
 
 
+# What sbatch answers.
+
+
+_TROUBLE_PATTERNS = {
+    Trouble.UNCERTAIN: r"Socket timed out|Zero Bytes were|\((receive|send|shutdown) failure\)"
+    r"|Message (receive|send) failure|Connection (reset|timed out)|Unexpected message received",
+    Trouble.TOO_MANY: r"(QOS|Assoc)(Max|Grp)Submit|MaxSubmitJob",
+    Trouble.TRANSIENT: r"Unable to contact slurm controller|in standby mode|Rate limit exceeded"
+    r"|Resource temporarily unavailable|Unable to create job record|MaxJobCount limit"
+    r"|Requested nodes are busy|Required partition not available|Connection refused"
+    r"|Communication connection failure|problem talking to the database"
+    r"|System submissions disabled|Required node not available",
+    Trouble.BAD_ARRAY: r"Invalid job array specification",
+    Trouble.PERMANENT: r"Invalid (partition name|account or account|node name|time specified)"
+    r"|Invalid (qos|feature|license|wckey|generic resource \(gres\)|--[\w-]+) specification"
+    r"|Invalid (Trackable RESource|GRES specification|numeric value)|No partition specified"
+    r"|(Node|Task|CPU) count specification invalid|More processors requested than permitted"
+    r"|Requested (node configuration is not|nodes not in|time limit is invalid|reservation is inv)"
+    r"|Memory required by task is not|group not permitted to use|Access denied to requested res"
+    r"|Pathname of a file|Job dependency problem|are mutually exclusive"
+    r"|(unrecognized|invalid) option|option \S+ (is ambiguous|requires an arg|doesn't allow)"
+    r"|(QOS|Assoc)Max\w+Per(Job|Node)|QOSMin|Max(Cpu|Memory|Node|GRES|Billing)Per(User|Account)",
+}
+
+
+def parse_reply(stdout: str, stderr: str = "") -> Accepted | Refusal:
+    """Read the job's id from an sbatch that exited with 0.
+
+    A site's banner may hold numbers too. If several lines could be the id, the result is uncertain.
+    """
+    pattern = r"(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )([\w.-]+))?"
+    matches = (re.fullmatch(pattern, line.strip()) for line in stdout.splitlines())
+    candidates = {Accepted(match[1], match[2]) for match in matches if match}
+    if len(candidates) == 1:
+        return candidates.pop()
+    if not candidates:
+        said = dict.fromkeys(" ".join(text.split()) for text in (stdout, stderr))
+        words = "; ".join(filter(None, said))[-_LONGEST_REPLY:] or "it printed no job id"
+        return Refusal(Trouble.UNCERTAIN, words, exited_with_0=True)
+    return Refusal(Trouble.UNCERTAIN, f"{len(candidates)} lines of its output look like a job id")
+
+
+def classify(stderr: str) -> Refusal:
+    """Tell from its error output why sbatch failed.
+
+    A site's banner may speak of errors too, so only sbatch's own lines count, if there are any.
+    """
+    lines = [line.strip() for line in stderr.splitlines() if line.strip()]
+    lines = list(filter(_OWN_LINE.match, lines)) or lines
+    words = "; ".join(dict.fromkeys(line.removeprefix("sbatch: error: ") for line in lines))
+    # sbatch reports its own retries as errors too, so only its last word on the job counts.
+    # When a policy refuses, an earlier line names the limit.
+    last = next((line for line in reversed(lines) if _LAST_WORD.search(line)), words)
+    decisive = words if "accounting/QOS policy" in last else last
+    found = (
+        trouble for trouble, pattern in _TROUBLE_PATTERNS.items() if re.search(pattern, decisive)
+    )
+    return Refusal(next(found, Trouble.UNKNOWN), words)
+
+
+# The user's own options, from `slurm_extra`.
+
+
 def split_extra(text: str) -> tuple[str, ...]:
-    """Return sbatch arguments, or raise ValueError."""
+    """Split `slurm_extra` into words. Raise ValueError if it is malformed or sets what we set."""
     words = _split(text)
     if len(words) == 1 and text.strip()[0] in "'\"":  # a layer that a profile left over
         words = _split(words[0])
@@ -266,14 +293,6 @@ def signal_batch_step(words: Sequence[str]) -> tuple[str, ...]:
     return (*rest, f"--signal={'R' if 'R' in where.upper() else ''}B:{what}")
 
 
-def _split(text: str) -> list[str]:
-    try:
-        return shlex.split(text)
-    except ValueError as error:
-        example = "--nice=5 --comment='two words'"
-        raise ValueError(f"{str(error).lower()}; write for example {example}") from error
-
-
 def parse_options(words: Sequence[str]) -> Iterator[tuple[str, str, list[str]]]:
     """Each option's long name, its value and the words that spell it."""
     waiting = list(words)
@@ -286,12 +305,23 @@ def parse_options(words: Sequence[str]) -> Iterator[tuple[str, str, list[str]]]:
         if spelled[0] == flag and waiting and not re.match(r"--?[A-Za-z]", waiting[0]):
             value = waiting.pop(0)
             spelled.append(value)
-        yield _LONG.get(flag, flag), value, spelled
+        yield _LONG_OPTION.get(flag, flag), value, spelled
 
 
 def which_of(options: Collection[str], flag: str) -> str | None:
-    """The one that the flag means. sbatch accepts any unambiguous start of a long option."""
+    """Which of the long `options` the flag stands for. sbatch accepts the start of a name."""
     return next((each for each in sorted(options) if len(flag) > 3 and each.startswith(flag)), None)
+
+
+def _split(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        example = "--nice=5 --comment='two words'"
+        raise ValueError(f"{str(error).lower()}; write for example {example}") from error
+
+
+# A job's name and comment.
 
 
 @dataclass(frozen=True, slots=True)
@@ -304,7 +334,7 @@ class JobName:
     @classmethod
     def parse(cls, template: str) -> Self:
         """Raises ValueError."""
-        if re.search("[{}]", _FIELD.sub("", template)):
+        if re.search("[{}]", _NAME_FIELD.sub("", template)):
             raise ValueError(
                 "write text with {rule}, {wildcards} and {wildcards.NAME}, such as "
                 "{rule}-{wildcards.sample}"
@@ -312,7 +342,7 @@ class JobName:
         return cls(template)
 
     def of(self, job: Identity) -> str:
-        """A wildcard that the rule does not have is left out."""
+        """The name for this job. A wildcard that its rule does not have is left out."""
 
         def value(field: re.Match[str]) -> str:
             if field[1] == "wildcards":
@@ -320,11 +350,11 @@ class JobName:
             kind, _, name = field[1].partition(".")
             return job.wildcards.get(name, "") if kind == "wildcards" else job.rule
 
-        name = re.sub(r"[^\w+=,.:@-]", "_", _FIELD.sub(value, self.template)) or job.rule
-        return (self.prefix + name).encode()[:_LONGEST].decode(errors="ignore")
+        name = re.sub(r"[^\w+=,.:@-]", "_", _NAME_FIELD.sub(value, self.template)) or job.rule
+        return (self.prefix + name).encode()[:_LONGEST_JOB_NAME].decode(errors="ignore")
 
 
 def job_comment(job: Identity) -> str:
-    """As the `slurm` executor writes it, which admins' scripts may expect."""
+    """The job's --comment, as the `slurm` executor writes it: admins' scripts may expect that."""
     values = "_".join(job.wildcards.values()).replace("/", "_")
     return f"rule_{job.rule}_wildcards_{values}" if values else f"rule_{job.rule}"
