@@ -21,7 +21,7 @@ from ..store.chains import Ledger
 from ..store.journal import Journal, JournalEntry
 from .messages import Messages, name_attempts
 from .poller import match_rows
-from .states import Allocation, Attempt, AttemptState, EndEvent, Pack, Seen, SlurmJob, unstarted
+from .states import Allocation, Attempt, AttemptState, EndEvent, Seen, SlurmJob, unstarted
 from .tracker import Tracker
 
 
@@ -129,11 +129,14 @@ def _attempts_in(journal: Journal) -> Iterator[Attempt]:
     allocations: dict[str, Allocation] = {}
     for entry in journal.open_entries():
         token = entry.pack or entry.token
+        log_dir = entry.log_dir if token == entry.token else os.path.dirname(entry.log_dir)
         if token not in allocations:
             where = (entry.name, entry.task, entry.slurm_id, entry.cluster, entry.submitted)
             allocations[token] = Allocation(
-                *(journal, entry.request, [], token, SlurmJob(*where, inherited=True)),
-                pack=Pack(open=False, entry=entry) if entry.pack else None,
+                *(journal, entry.request, entry.job, log_dir),
+                token=token,
+                job=SlurmJob(*where, inherited=True),
+                staged_log=entry.staged_log,
             )
         yield allocations[token].add(entry)
 

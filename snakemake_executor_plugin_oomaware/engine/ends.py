@@ -61,14 +61,14 @@ def last_run(attempt: Attempt) -> EndEvent:
     allocation, token = attempt.allocation, attempt.entry.token
     spool, restart = allocation.spool, allocation.job.restart
     status = allocation.status
-    if allocation.pack and spool.withdraw(token):
-        # Whoever cancels a pack means all of its jobs. After any other end, they go on elsewhere.
+    if spool.withdraw(token):
+        # A user's scancel means the waiting jobs too. After any other end, they go on elsewhere.
         cancelled = status and status.state == State.CANCELLED and not allocation.cancelled
         return EndEvent(attempt, status=status, unstarted=True, void=not cancelled)
-    verdict = (None if allocation.pack else allocation.verdict) or spool.verdict(token, restart)
-    bystander = allocation.pack and allocation.cancelled and attempt.state is AttemptState.SUBMITTED
+    verdict = attempt.verdict()
+    bystander = allocation.cancelled and attempt.state is AttemptState.SUBMITTED
     if bystander and not (verdict and verdict.conclusive):
-        return EndEvent(attempt, void=True)  # we cancelled its pack for the sake of another
+        return EndEvent(attempt, void=True)  # we cancelled its allocation for the sake of another
     pulse = verdict.pulse if verdict else spool.pulse(token)
     if pulse and pulse.restart < restart:
         # A job that SLURM requeued when its work had already ended reruns as a no-op.
@@ -80,9 +80,8 @@ def last_run(attempt: Attempt) -> EndEvent:
 
 
 def lacks_a_verdict(allocation: Allocation) -> bool:
-    """Whether an attempt that a pack has started has yet to report its end."""
-    started = allocation.occupants() if allocation.pack else []
-    return not all(allocation.spool.verdict(a.entry.token, allocation.job.restart) for a in started)
+    """Whether an attempt that the allocation has started has yet to report its end."""
+    return not all(attempt.verdict() for attempt in allocation.occupants())
 
 
 def diagnosis_of(end: EndEvent, job: JobSpec | None, matchers: OomMatchers) -> Diagnosis:
@@ -119,8 +118,8 @@ def _logs_to_search(end: EndEvent) -> list[str]:
     if end.pulse is None and end.attempt.allocation.job.restart > end.requeued:
         return []  # it was requeued and did not start again, so they are about an earlier run
     if not (verdict and verdict.conclusive):
-        return list(dict.fromkeys([entry.log, entry.slurm_log]))
-    # A pack's log may tell of a later job by now, and with a cgroup SLURM has nothing to add.
+        return list(dict.fromkeys([entry.log, end.attempt.allocation.log]))
+    # The allocation's log may tell of a later job by now. With a cgroup, SLURM has nothing to add.
     return [] if verdict.enforced and (verdict.clean or verdict.oom) else [entry.log]
 
 

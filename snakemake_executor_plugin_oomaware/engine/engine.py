@@ -27,7 +27,7 @@ from .messages import (
     name_attempts,
     still_running,
 )
-from .packing import Launcher
+from .packing import Launcher, is_not_the_jobs_fault
 from .poller import Background
 from .run_files import RunFiles
 from .states import (
@@ -40,8 +40,8 @@ from .states import (
     Identified,
     JobEvent,
     JobState,
+    LogClosed,
     Notice,
-    PackEnded,
     Polled,
     Submitted,
     Succeeded,
@@ -259,7 +259,7 @@ class Engine:
         """Take an attempt of ours back. False if it has started, or sbatch is under way."""
         if withdrawn := self._tracker.withdraw(attempt):
             del self._owners[attempt]
-            self._launcher.left(attempt)
+            self._launcher.release_slot(attempt)
         return withdrawn
 
     def _give_up(self, job: ActiveJob, why: str) -> Failed:
@@ -344,8 +344,10 @@ class Engine:
                         f"Job {job.spec.number} has been submitted with SLURM jobid "
                         f"{entry.slurm_id} (log: {entry.log})."
                     )
-                case PackEnded(entry, clean):
-                    self._files.logs.pack_ended(entry, clean=clean)
+                case LogClosed(path, clean=True):
+                    self._files.logs.succeeded(path)
+                case LogClosed(path):
+                    self._files.logs.keep(path)
                 case EndEvent(requeued=True):
                     self._requeued(event)
                 case EndEvent():
@@ -372,8 +374,7 @@ class Engine:
 
     def _ended(self, end: EndEvent) -> _Events:
         attempt, job = end.attempt, self._owners.pop(end.attempt, None)
-        self._launcher.left(attempt)
-        self._files.logs.ended(attempt.entry)
+        self._launcher.release_slot(attempt)
         diagnosis = (
             None if end.void or attempt.entry.cancelled else self._recorder.diagnose(end, job)
         )
@@ -386,7 +387,7 @@ class Engine:
         job.ran_in.append(attempt.allocation)
         if self._cancelling and end.unstarted:
             yield self._drop(job)
-        elif diagnosis is None or _is_the_packs_trouble(end, diagnosis):
+        elif diagnosis is None or is_not_the_jobs_fault(end, diagnosis):
             job.passed_over += 1
             job.alone |= bool(end.refusal) or job.passed_over >= _MOST_FALSE_STARTS
             self._again(job, job.plan)
@@ -467,9 +468,3 @@ class Engine:
             self._scouts.ended(job)
         if state not in (JobState.DONE, JobState.FAILED):
             self._jobs[state][job] = None
-
-
-def _is_the_packs_trouble(end: EndEvent, diagnosis: Diagnosis) -> bool:
-    """SLURM refused the pack, or killed it for memory that this job had yet to use."""
-    unused = end.unstarted and diagnosis.cause == Cause.OOM
-    return end.attempt.allocation.pack is not None and (bool(end.refusal) or unused)

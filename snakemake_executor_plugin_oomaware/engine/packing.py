@@ -7,13 +7,14 @@ from itertools import islice
 
 from ..jobstep.job_variables import can_hide_array
 from ..jobstep.spool import Ticket
+from ..model.attempts import Cause, Diagnosis, Identity
 from ..model.job import JobSpec, OomOptions, Request
 from ..sizing.plans import Plan
 from ..slurm.sbatch import signal_batch_step, take
 from ..store.journal import JournalEntry
 from .config import ClusterCache, Config
 from .run_files import RunFiles
-from .states import ActiveJob, Allocation, Attempt, Pack
+from .states import ActiveJob, Allocation, Attempt, EndEvent
 from .tracker import Tracker
 
 _PACKS_TRIED = 8  # for each job, so that the cost does not grow with their number
@@ -67,16 +68,16 @@ class Launcher:
             runtime=plan.request.runtime,
             acts_on_own_job=_acts_on_own_job(job.spec),
         )
-        arrayable = self._may_be_in_array(job.spec, entry.request)
         if packing := self._packing(job, plan, usual_s, entry.request):
             request, seconds = packing
             ticket = ticket._replace(expected_s=seconds)
             if attempt := self._join_a_pack(job, request, entry, ticket):
                 return attempt
-            allocation = Allocation(self._files.journal, request, arrayable=arrayable, pack=Pack())
-            self._packs.setdefault((entry.job.rule, request), {})[allocation] = None
+            allocation = self._open_a_pack(request, entry, ticket)
         else:
-            allocation = Allocation(self._files.journal, entry.request, arrayable=arrayable)
+            journal = self._files.journal
+            allocation = Allocation(journal, entry.request, entry.job, entry.log_dir, ticket)
+        allocation.arrayable = self._may_be_in_array(job.spec, entry.request)
         proven = job.proven or plan.declared.request
         if _size(proven) != _size(allocation.request):
             allocation.proven = proven
@@ -84,11 +85,11 @@ class Launcher:
         self._tracker.submit(allocation)
         return attempt
 
-    def left(self, attempt: Attempt) -> None:
-        """Its pack, if it had one, has room again."""
+    def release_slot(self, attempt: Attempt) -> None:
+        """Let the allocation of an ended or withdrawn attempt take another job, if it may."""
         allocation = attempt.allocation
-        if allocation.pack and allocation.pack.open:
-            self._packs[attempt.entry.job.rule, allocation.request][allocation] = None
+        if allocation.takes_more:
+            self._packs[allocation.named_for.rule, allocation.request][allocation] = None
 
     def _may_be_in_array(self, job: JobSpec, request: Request) -> bool:
         """Not a job that asks for mail: SLURM would send one for the array, or for its spare."""
@@ -127,9 +128,27 @@ class Launcher:
                 return attempt
         return None
 
+    def _open_a_pack(self, request: Request, entry: JournalEntry, first: Ticket) -> Allocation:
+        """An empty allocation for jobs of the entry's rule. Its own Ticket has no command."""
+        rule, log_dir = Identity(entry.job.rule), os.path.dirname(entry.log_dir)
+        own = Ticket([], first.workdir, {}, first.mem_mb, first.mem_per, first.use_srun)
+        own = own._replace(log_dir=log_dir, runtime=request.runtime, pack=True)
+        allocation = Allocation(self._files.journal, request, rule, log_dir, own, takes_more=True)
+        self._packs.setdefault((rule.rule, request), {})[allocation] = None
+        return allocation
+
     def _uses_srun(self, plan: Plan) -> bool:
         """srun fails a step in which the kernel killed anything, even if the rule does not mind."""
         return not (self._config.settings.no_srun or plan.request.mpi or plan.declared.oom.ignore)
+
+
+def is_not_the_jobs_fault(end: EndEvent, diagnosis: Diagnosis) -> bool:
+    """Whether an attempt lost its place in an allocation that was not made for it alone.
+
+    SLURM refused that allocation, or killed it for memory before the attempt had started.
+    """
+    killed_before = end.unstarted and diagnosis.cause == Cause.OOM
+    return not end.attempt.shares_ticket and (bool(end.refusal) or killed_before)
 
 
 def _acts_on_own_job(job: JobSpec) -> bool:

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from ..jobstep import nfs
 from ..jobstep.spool import Pulse, Spool, Ticket, Verdict
-from ..model.attempts import Diagnosis, SlurmStatus
+from ..model.attempts import Diagnosis, Identity, SlurmStatus
 from ..model.job import JobSpec, Request
 from ..sizing.plans import Plan
 from ..slurm.answers import number, split_id
@@ -56,7 +56,10 @@ class Attempt:
     entry: JournalEntry
     allocation: "Allocation"
     ticket: Ticket | None = None  # until it is written to the spool
-    booked_s: float = 0.0  # of its pack's time
+    # Its Ticket is the one that the batch script claims. Then it starts and ends with the
+    # allocation, and the two have one Pulse and one Verdict.
+    shares_ticket: bool = True
+    booked_s: float = 0.0  # how much of the allocation's time is set aside for it
     state: AttemptState = AttemptState.QUEUED
     cancelled_for: Diagnosis | None = None  # then SLURM's CANCELLED is not the cause
 
@@ -78,10 +81,15 @@ class Attempt:
         allocation.journal.opened([replace(self.entry, slurm_id=slurm_id, cancelled=True)])
         return slurm_id
 
+    def verdict(self) -> Verdict | None:
+        """Its Verdict from the allocation's latest run, if it has written one."""
+        allocation = self.allocation
+        known = allocation.verdict if self.shares_ticket else None
+        return known or allocation.spool.verdict(self.entry.token, allocation.job.restart)
+
     def is_gone(self) -> bool:
         """Whether none of its processes is left, as far as its own files show."""
-        spool, restart = self.allocation.spool, self.allocation.job.restart
-        return self.is_over or spool.verdict(self.entry.token, restart) is not None
+        return self.is_over or self.verdict() is not None
 
     @property
     def is_over(self) -> bool:
@@ -110,27 +118,23 @@ class Seen(Enum):
     ENDED = auto()
 
 
-@dataclass(slots=True)
-class Pack:
-    """What an allocation has besides if it runs one attempt after another."""
-
-    open: bool = True  # more attempts may join
-    booked_s: float = 0.0  # for those that are not over
-    started: float | None = None  # as far as we know
-    entry: JournalEntry | None = None  # of one of its attempts, once it is submitted
-
-
 @dataclass(eq=False, slots=True)
 class Allocation:
-    """One SLURM job or array task: what is submitted, polled and cancelled."""
+    """One SLURM job or array task, which runs a list of attempts one after another."""
 
     journal: Journal
-    request: Request
+    request: Request  # what sbatch is asked for; each attempt has its own in its entry
+    named_for: Identity  # the job or the rule that SLURM's name and comment show
+    log_dir: str  # the folder of the log that SLURM writes
+    ticket: Ticket | None = None  # what its batch script claims; None once SLURM has it
+    token: str = ""  # of that Ticket
     attempts: list[Attempt] = field(default_factory=list)  # those that are not over
-    token: str = ""  # of the Ticket that its batch script claims
+    takes_more: bool = False  # further attempts may join
+    booked_s: float = 0.0  # the sum over `attempts`
+    started: float | None = None  # as far as we know
+
     job: SlurmJob = SlurmJob()
     staged_log: str = ""  # where sbatch has SLURM write, if that is not the log's final name
-    pack: Pack | None = None
     arrayable: bool = False
     said_instead_of_id: str = ""  # by an sbatch that exited with 0
     proven: Request | None = None  # a smaller or earlier request, to tell why this one is refused
@@ -140,7 +144,7 @@ class Allocation:
     status: SlurmStatus | None = None
     was_alive: bool = False
     cancelled: bool = False  # by us
-    verdict: Verdict | None = None  # of its latest run; for a pack, not that of any attempt
+    verdict: Verdict | None = None  # under its own token, from its latest run
     # True while its outcome depends on what sacct has yet to say of its steps; False afterwards.
     awaits_steps: bool | None = None
     last_heard: float = 0.0
@@ -149,30 +153,33 @@ class Allocation:
     def spool(self) -> Spool:
         return self.journal.spool
 
+    @property
+    def log(self) -> str:
+        """The log that SLURM writes, or "" while the job's id is unknown."""
+        slurm_id = self.job.slurm_id
+        return f"{self.log_dir}/{slurm_id}.log" if slurm_id and self.log_dir else ""
+
     def add(self, entry: JournalEntry, ticket: Ticket | None = None) -> Attempt:
-        attempt = Attempt(entry, self, ticket, (ticket and ticket.expected_s) or 0.0)
+        """Append an attempt. One from an earlier run's journal has a token and no `ticket`."""
+        shares_ticket = ticket is self.ticket if ticket else entry.token == self.token
+        attempt = Attempt(entry, self, ticket, shares_ticket, (ticket and ticket.expected_s) or 0.0)
         self.attempts.append(attempt)
-        if self.pack:
-            self.pack.booked_s += attempt.booked_s
+        self.booked_s += attempt.booked_s
         return attempt
 
     def remove(self, attempt: Attempt) -> None:
         self.attempts.remove(attempt)
-        if self.pack:
-            self.pack.booked_s -= attempt.booked_s
+        self.booked_s -= attempt.booked_s
 
     def has_room(self, seconds: float, now: float) -> bool:
-        if not (self.pack and self.pack.open):
-            return False
-        used_s = 0.0 if self.pack.started is None else now - self.pack.started
-        return used_s + self.pack.booked_s + seconds <= 60 * (self.request.runtime or 0)
+        used_s = 0.0 if self.started is None else now - self.started
+        limit_s = 60 * (self.request.runtime or 0)
+        return self.takes_more and used_s + self.booked_s + seconds <= limit_s
 
     def identify(self, slurm_id: str, cluster: str | None) -> None:
         self.job = replace(self.job, slurm_id=slurm_id, cluster=cluster)
         for attempt in self.attempts:
             attempt.entry = replace(attempt.entry, slurm_id=slurm_id, cluster=cluster)
-        if self.pack and self.attempts:
-            self.pack.entry = self.attempts[0].entry
 
     def spare(self) -> SlurmJob | None:
         """The spare task of its array, if it has one and the array's id is known.
@@ -186,9 +193,14 @@ class Allocation:
         task = job.task + end - token
         return replace(job, task=task, slurm_id=f"{split_id(job.slurm_id)[0]}_{task}", restart=0)
 
+    def listed_tokens(self) -> list[str]:
+        """The Tickets that the companion is to claim after the allocation's own, in order."""
+        return [each.entry.token for each in self.attempts if each.entry.token != self.token]
+
     def occupants(self) -> list[Attempt]:
-        """The attempts that share its fate: of a pack's, only those that it has started."""
-        waiting = self.spool.unclaimed() if self.pack else ()
+        """The attempts that a kill or a requeue hits: all but those that wait on its list."""
+        listed = set(self.listed_tokens())
+        waiting = listed and listed & self.spool.unclaimed()
         return [attempt for attempt in self.attempts if attempt.entry.token not in waiting]
 
     def last_pulse(self) -> Pulse | None:
@@ -234,9 +246,11 @@ class EndEvent:
 
 
 @dataclass(frozen=True, slots=True)
-class PackEnded:
-    entry: JournalEntry  # of one of its attempts
-    clean: bool
+class LogClosed:
+    """An allocation has ended, and the log that SLURM wrote for it belongs to no attempt."""
+
+    path: str
+    clean: bool  # the allocation ended without trouble
 
 
 @dataclass(frozen=True, slots=True)
@@ -251,7 +265,7 @@ class Notice:
     text: str
 
 
-TrackerEvent = Identified | EndEvent | PackEnded | Polled | Notice
+TrackerEvent = Identified | EndEvent | LogClosed | Polled | Notice
 
 
 class JobState(Enum):

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
-from ..jobstep.spool import Ticket
 from ..model.attempts import Identity
 from ..model.job import Request
 from ..slurm.client import Slurm
@@ -100,19 +99,18 @@ class Submitter:
 
     def is_waiting(self, allocation: Allocation) -> bool:
         """False once its sbatch is under way."""
-        queue = self._queues.get(self._kind(allocation)) if allocation.attempts else None
+        queue = self._queues.get(self._kind(allocation))
         return queue is not None and allocation in queue.waiting
 
     def remove(self, allocation: Allocation) -> None:
         del self._queues[self._kind(allocation)].waiting[allocation]
 
-    def issue_in_pack(self, attempt: Attempt, now: float) -> None:
-        """Add an attempt to a pack that SLURM has already. Raises OSError."""
+    def issue_late(self, attempt: Attempt, now: float) -> None:
+        """Add an attempt to an allocation that SLURM has already. Raises OSError."""
         allocation = attempt.allocation
         self._label(attempt, now)
-        self._journal.opened([attempt.entry])  # first, as the pack may claim it at once
-        self._write_ticket(attempt)
-        allocation.spool.add_to_pack(allocation.token, [attempt.entry.token])
+        self._journal.opened([attempt.entry])  # first, as the companion may claim it at once
+        self._write_tickets(allocation, [attempt])
 
     def job_ended(self, now: float) -> None:
         """A submit limit may now let another job in."""
@@ -172,7 +170,7 @@ class Submitter:
         self._journal.keep_whole()
         for allocation in batch:
             try:
-                self._write_tickets(allocation)
+                self._write_tickets(allocation, allocation.attempts)
             except OSError as error:
                 failed.append(Answered(allocation, f"its files can't be written: {error}"))
                 del queue.waiting[allocation]
@@ -228,20 +226,19 @@ class Submitter:
         (queue.idle_tries if counts else self._backoff).failed(now)
         yield Notice(f"Waiting to submit more jobs, as sbatch says: {refusal.words}")
 
-    def _write_tickets(self, allocation: Allocation) -> None:
+    def _write_tickets(self, allocation: Allocation, attempts: list[Attempt]) -> None:
+        """Write the attempts' Tickets and list them, then the allocation's if it is not out yet."""
         spool = self._journal.spool
-        for attempt in allocation.attempts:
-            self._write_ticket(attempt)
-        if allocation.pack and (first := allocation.attempts[0].ticket):
-            spool.add_to_pack(allocation.token, [a.entry.token for a in allocation.attempts])
-            own = Ticket([], first.workdir, {}, first.mem_mb, first.mem_per, first.use_srun)
-            log_dir, minutes = os.path.dirname(first.log_dir), allocation.request.runtime
-            spool.issue(allocation.token, own._replace(pack=True, log_dir=log_dir, runtime=minutes))
-
-    def _write_ticket(self, attempt: Attempt) -> None:
-        assert attempt.ticket is not None
-        os.makedirs(attempt.entry.log_dir, exist_ok=True)
-        self._journal.spool.issue(attempt.entry.token, attempt.ticket)
+        for attempt in attempts:
+            os.makedirs(attempt.entry.log_dir, exist_ok=True)
+        listed = {each.entry.token: each.ticket for each in attempts if not each.shares_ticket}
+        for token, ticket in listed.items():
+            assert ticket is not None
+            spool.issue(token, ticket)
+        if listed:
+            spool.add_to_pack(allocation.token, listed)
+        if allocation.ticket:
+            spool.issue(allocation.token, allocation.ticket)
 
     def _withdraw(self, allocation: Allocation) -> bool:
         """False if it runs in spite of a refusal."""
@@ -256,12 +253,12 @@ class Submitter:
 
     def _prepare(self, batch: list[Allocation], now: float) -> Submission:
         """Tokens and name are new at each try, so no leftover of an earlier one can be taken."""
-        request, first = batch[0].request, batch[0].attempts[0].entry
+        request, named_for, log = batch[0].request, batch[0].named_for, batch[0].log_dir
         array, tokens = len(batch) > 1, [str(next(self._serial)) for _ in batch]
         last = next(self._serial) if array else tokens[0]  # see `Allocation.spare`
         name = f"{self._kind(batch[0]).name}.{self._journal.run_id[-6:]}.{last}"
-        shared = array or batch[0].pack is not None
-        log = os.path.dirname(first.log_dir) if shared and first.job.wildcards else first.log_dir
+        if array and named_for.wildcards:  # its tasks have only the rule in common
+            named_for, log = Identity(named_for.rule), os.path.dirname(log)
         if staged := array or "\\" in log:  # one backslash turns off sbatch's %j and %a
             log = f"{log}/.{name}"
         for index, (allocation, token) in enumerate(zip(batch, tokens, strict=True)):
@@ -270,17 +267,17 @@ class Submitter:
             allocation.staged_log = f"{log}.{index}" if staged else ""
             for attempt in allocation.attempts:
                 self._label(attempt, now)
-        about = job_comment(Identity(first.job.rule) if shared else first.job)
-        about = re.sub(r"[^\w.,+=@ -]", "_", about)[:200]
+        about = re.sub(r"[^\w.,+=@ -]", "_", job_comment(named_for))[:200]
         return Submission(name, request, tokens, log, staged, about, self._limits.exclude(request))
 
     def _label(self, attempt: Attempt, now: float) -> None:
         """Put into its entry how a later run can find it."""
         allocation, job = attempt.allocation, attempt.allocation.job
+        token = allocation.token if attempt.shares_ticket else str(next(self._serial))
         attempt.entry = replace(
             attempt.entry,
-            token=str(next(self._serial)) if allocation.pack else allocation.token,
-            pack=allocation.token if allocation.pack else "",
+            token=token,
+            pack="" if token == allocation.token else allocation.token,
             name=job.name,
             task=job.task,
             slurm_id=job.slurm_id,
@@ -290,10 +287,9 @@ class Submitter:
         )
 
     def _kind(self, allocation: Allocation) -> _Kind:
-        entry = allocation.attempts[0].entry
-        arrayable = allocation.arrayable and "\\" not in entry.log_dir
-        name = self._job_name.of(Identity(entry.job.rule) if allocation.pack else entry.job)
-        return _Kind(entry.job.rule, name, allocation.request, arrayable)
+        named_for = allocation.named_for
+        arrayable = allocation.arrayable and "\\" not in allocation.log_dir
+        return _Kind(named_for.rule, self._job_name.of(named_for), allocation.request, arrayable)
 
 
 def _submit(

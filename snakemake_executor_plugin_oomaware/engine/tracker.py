@@ -13,6 +13,7 @@ from ..slurm.answers import ENDED, STEP_KILLED, State
 from ..slurm.client import Slurm
 from ..slurm.sbatch import JobName
 from ..store.journal import Journal, JournalEntry
+from ..store.logs import unstage
 from .causes import REQUEUED, STEP_OOM
 from .ends import is_requeued_in_vain, lacks_a_verdict, last_run, requeued_run, stood_aside
 from .poller import (
@@ -33,8 +34,8 @@ from .states import (
     ClusterLimits,
     EndEvent,
     Identified,
+    LogClosed,
     Notice,
-    PackEnded,
     Polled,
     Seen,
     SlurmJob,
@@ -63,7 +64,7 @@ class Tracker:
         self._spares = Spares()
         self._limits, self._timing, self._clock = limits, timing, clock
         self._out: dict[Journal, dict[str, Allocation]] = {}  # what SLURM has, by run and token
-        self._packed: dict[tuple[Journal, str], Attempt] = {}  # the attempts in those packs
+        self._attempts: dict[tuple[Journal, str], Attempt] = {}  # theirs, by run and token
         self._joined: list[Attempt] = []  # not reported yet
         self._awaiting_verdict: dict[Allocation, None] = {}
         # Jobs that failed for us before SLURM was done with them. Some sites requeue those.
@@ -74,7 +75,7 @@ class Tracker:
         self._submitter.add(allocation)
 
     def join(self, allocation: Allocation, entry: JournalEntry, ticket: Ticket) -> Attempt | None:
-        """Add an attempt to a pack, whether that is queued, pending or running. None if full."""
+        """Add an attempt to a queued, pending or running allocation. None if it has no room."""
         waiting = self._submitter.is_waiting(allocation)
         out = self._is_out(allocation) and allocation.job.slurm_id
         if not ((waiting or out) and allocation.has_room(ticket.expected_s or 0, self._clock())):
@@ -83,8 +84,8 @@ class Tracker:
         if waiting:
             return attempt
         try:
-            self._submitter.issue_in_pack(attempt, self._clock())
-        except OSError:  # so no pack has it; on its own, it will be told what is wrong
+            self._submitter.issue_late(attempt, self._clock())
+        except OSError:  # the job then gets a new allocation, whose submission reports the error
             self._mark_submitted(attempt)
             self._close(attempt, AttemptState.WITHDRAWN)
             return None
@@ -96,6 +97,7 @@ class Tracker:
         """Track what SLURM has, or may have."""
         now, job = self._clock(), allocation.job
         self._out.setdefault(allocation.journal, {})[allocation.token] = allocation
+        allocation.ticket = None
         for attempt in allocation.attempts:
             self._mark_submitted(attempt)
         self._spares.watch(allocation)
@@ -141,7 +143,7 @@ class Tracker:
                 self._submitter.remove(allocation)
         elif not allocation.spool.withdraw(attempt.entry.token):
             return False
-        elif last and (not allocation.pack or allocation.spool.withdraw(allocation.token)):
+        elif last and (attempt.shares_ticket or allocation.spool.withdraw(allocation.token)):
             self._cancel(allocation)
             self._forget(allocation)
         self._close(attempt, AttemptState.WITHDRAWN)
@@ -160,8 +162,8 @@ class Tracker:
         return not self._poller.controller_down
 
     def settle(self) -> bool:
-        """True while a pack waits for more, or a job that has failed may yet be requeued."""
-        idle = [each for each in self._allocations() if each.pack and not each.attempts]
+        """End the idle allocations. True while one is left, or a failed job may be requeued."""
+        idle = [each for each in self._allocations() if not each.attempts]
         for allocation in idle:
             allocation.spool.release(allocation.token, allocation.job.slurm_id)
         if self._leftovers:
@@ -196,8 +198,7 @@ class Tracker:
     def _mark_submitted(self, attempt: Attempt) -> None:
         attempt.move(AttemptState.SUBMITTED)
         attempt.ticket = None
-        if attempt.allocation.pack:
-            self._packed[attempt.allocation.journal, attempt.entry.token] = attempt
+        self._attempts[attempt.allocation.journal, attempt.entry.token] = attempt
 
     def _take_replies(self, replies: Iterable[Answered | Notice]) -> _Events:
         for reply in replies:
@@ -214,44 +215,44 @@ class Tracker:
     def _read_verdicts(self) -> _Events:
         for journal, allocations in list(self._out.items()):
             journal.keep_whole()
-            verdicts = sorted(journal.spool.verdicts())
-            for token, restart in verdicts:
-                if attempt := self._packed.get((journal, token)):
-                    yield from self._take_packed_verdict(attempt, restart)
-            for token, restart in verdicts:
+            # An allocation's Verdict is the last that it writes, so it is read last.
+            for token, restart in sorted(
+                journal.spool.verdicts(), key=lambda found: (found[0] in allocations, found)
+            ):
                 if allocation := allocations.get(token):
-                    yield from self._take_verdict(allocation, restart)
+                    yield from self._take_final_verdict(allocation, restart)
+                elif attempt := self._attempts.get((journal, token)):
+                    yield from self._take_interim_verdict(attempt, restart)
 
-    def _take_packed_verdict(self, attempt: Attempt, restart: int) -> _Events:
-        """A conclusive one ends the attempt. After any other, SLURM's word on the pack decides."""
+    def _take_interim_verdict(self, attempt: Attempt, restart: int) -> _Events:
+        """End the attempt if its Verdict is conclusive. Otherwise it ends with its allocation."""
         allocation = attempt.allocation
         verdict = allocation.spool.verdict(attempt.entry.token, restart)
-        if verdict is None or allocation.pack is None:
+        if verdict is None:
             return
         yield from self._follow_claimant(allocation, verdict.pulse.slurm_id)
-        if allocation.pack.started is None:
-            allocation.pack.started = self._clock() - (verdict.pulse.heard - verdict.pulse.started)
+        if allocation.started is None:
+            allocation.started = self._clock() - (verdict.pulse.heard - verdict.pulse.started)
         self._await_steps(allocation, verdict)
-        allocation.pack.open &= verdict.conclusive and not verdict.oom
+        allocation.takes_more &= verdict.conclusive and not verdict.oom
         if verdict.conclusive:
             yield from self._report(EndEvent(attempt, verdict, verdict.pulse))
 
-    def _take_verdict(self, allocation: Allocation, restart: int) -> _Events:
+    def _take_final_verdict(self, allocation: Allocation, restart: int) -> _Events:
+        """The companion has exited. End the allocation now, unless SLURM may know more."""
         if restart < allocation.job.restart + bool(allocation.verdict):
             return
         verdict = allocation.spool.verdict(allocation.token, restart)
         if verdict is None:
             return  # not readable yet; the next listing tries again
-        yield from self._heed(allocation, verdict.pulse)
-        allocation.verdict = verdict
+        yield from self._update_from_pulse(allocation, verdict.pulse)
+        allocation.verdict, allocation.takes_more = verdict, False
         self._await_steps(allocation, verdict)
-        if allocation.pack:
-            allocation.pack.open = False
-            by_itself = verdict.conclusive and not verdict.terminated  # else, perhaps by scancel
-            for attempt in list(allocation.attempts) if by_itself else ():
-                if allocation.spool.withdraw(attempt.entry.token):
-                    yield from self._report(EndEvent(attempt, unstarted=True, void=True))
-        certain = not allocation.attempts if allocation.pack else verdict.conclusive
+        if verdict.conclusive and not verdict.terminated:  # so it was not ended by scancel
+            for token in filter(allocation.spool.withdraw, allocation.listed_tokens()):
+                passed_over = self._attempts[allocation.journal, token]
+                yield from self._report(EndEvent(passed_over, unstarted=True, void=True))
+        certain = all(verdict.conclusive and each.shares_ticket for each in allocation.attempts)
         if certain:
             self._forget_status(allocation)
         if certain or allocation in self._awaiting_verdict:
@@ -327,8 +328,7 @@ class Tracker:
         if seen is not allocation.seen:
             allocation.seen, allocation.since = seen, self._clock()
         allocation.status = status
-        if allocation.pack and seen is not Seen.ALIVE:
-            allocation.pack.open = False
+        allocation.takes_more &= seen is Seen.ALIVE
         self._awaiting_verdict.pop(allocation, None)
         if seen in (Seen.ABSENT, Seen.ENDED) and not allocation.verdict:
             yield from self._check_pulse(allocation)
@@ -338,7 +338,7 @@ class Tracker:
         pulse = allocation.last_pulse()
         if pulse is None or pulse.heard == allocation.last_heard:
             return
-        yield from self._heed(allocation, pulse)
+        yield from self._update_from_pulse(allocation, pulse)
         status = allocation.status
         if allocation.seen and pulse.heard > allocation.since:
             gone = "has given up the node of" if status else "does not list"
@@ -391,11 +391,13 @@ class Tracker:
             return  # it has just started after all
         self._cancel(allocation)
         yield from self._follow_claimant(allocation, claimant)
-        if allocation.seen:
-            objection = self._limits.objection(allocation.request, status)
-            why = f"it would pend for ever, with the reason {status.reason}: {objection}"
-            ends = [EndEvent(each, status=status, refusal=why) for each in allocation.attempts]
-            yield from self._finish(allocation, ends)
+        if allocation.seen is None:  # the cancelled job was a twin of the one that has the Ticket
+            allocation.cancelled = False
+            return
+        objection = self._limits.objection(allocation.request, status)
+        why = f"it would pend for ever, with the reason {status.reason}: {objection}"
+        ends = [EndEvent(each, status=status, refusal=why) for each in allocation.attempts]
+        yield from self._finish(allocation, ends)
 
     def _end(self, allocation: Allocation, *, certain: bool = False) -> _Events:
         """Report the end, unless the job's own files show that it runs under another id or anew."""
@@ -406,7 +408,7 @@ class Tracker:
         elif allocation.spool.withdraw(allocation.token):  # first: no Pulse can begin after this
             yield from self._end_unstarted(allocation)
         elif pulse := allocation.last_pulse():
-            yield from self._heed(allocation, pulse)
+            yield from self._update_from_pulse(allocation, pulse)
         else:
             yield from self._follow_claimant(allocation, allocation.claimant())
         if allocation.job is job and self._is_out(allocation):
@@ -427,21 +429,23 @@ class Tracker:
         return self._finish(allocation, ends)
 
     def _finish(self, allocation: Allocation, ends: Iterable[EndEvent]) -> _Events:
-        pack, verdict = allocation.pack, allocation.verdict
-        if pack:
-            pack.open = False
+        """Report the ends of the allocation's remaining attempts, and stop tracking it."""
+        log, verdict = allocation.log, allocation.verdict
+        allocation.takes_more = False
+        unstage(allocation.staged_log, log, allocation.job.name)
+        belongs_to_an_attempt = any(each.entry.log == log for each in allocation.attempts)
         for end in ends:
             yield from self._report(end)
         self._forget(allocation)
-        if pack and pack.entry:
-            yield PackEnded(pack.entry, clean=verdict is not None and verdict.clean)
+        if log and not belongs_to_an_attempt:
+            yield LogClosed(log, clean=verdict is not None and verdict.clean)
 
     def _report(self, end: EndEvent) -> _Events:
         yield end  # first, so that after a crash the journal lacks no job that history lacks
         self._close(end.attempt, AttemptState.ENDED)
         self._submitter.job_ended(self._clock())
 
-    def _heed(self, allocation: Allocation, pulse: Pulse) -> _Events:
+    def _update_from_pulse(self, allocation: Allocation, pulse: Pulse) -> _Events:
         """Take the job's id and its number of requeues from a Pulse."""
         yield from self._follow_claimant(allocation, pulse.slurm_id)
         yield from self._note_requeues(allocation, pulse.restart)
@@ -471,10 +475,8 @@ class Tracker:
 
     def _cancel(self, allocation: Allocation) -> None:
         """Without an id, scancel goes by name. That ends a whole array, so only the last may."""
-        job, allocation.cancelled = allocation.job, True
+        job, allocation.cancelled, allocation.takes_more = allocation.job, True, False
         self._spares.hasten()
-        if allocation.pack:
-            allocation.pack.open = False
         others = (each for each in self._out[allocation.journal].values() if each is not allocation)
         if job.slurm_id:
             self._canceller.add(job)
@@ -488,14 +490,14 @@ class Tracker:
         attempt.move(state)
         allocation.remove(attempt)
         if was_out:
-            self._packed.pop((allocation.journal, entry.token), None)
+            del self._attempts[allocation.journal, entry.token]
             allocation.journal.closed(entry.token)
-            allocation.spool.discard(entry.token, entry.slurm_id, allocation.job.restart)
+            if not attempt.shares_ticket:  # or else its files go with the allocation's
+                allocation.spool.discard(entry.token, entry.slurm_id, allocation.job.restart)
 
     def _forget(self, allocation: Allocation) -> None:
         job, theirs = allocation.job, self._out[allocation.journal]
-        if allocation.pack:
-            allocation.spool.discard(allocation.token, job.slurm_id, job.restart)
+        allocation.spool.discard(allocation.token, job.slurm_id, job.restart)
         del theirs[allocation.token]
         if not theirs:
             del self._out[allocation.journal]

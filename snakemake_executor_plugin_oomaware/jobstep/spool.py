@@ -28,7 +28,7 @@ _LARGEST = 1e11  # more than any size in MB, process id or time in seconds
 class Ticket(NamedTuple):
     """All that a job needs to run one attempt."""
 
-    command: list[str]
+    command: list[str]  # empty if the allocation only runs the Tickets that are added to its list
     workdir: str
     launch: dict[str, Any]  # opaque here; the command reads it
     mem_mb: int | None = None
@@ -42,7 +42,7 @@ class Ticket(NamedTuple):
     logs: tuple[str, ...] = ()  # likewise, but only for a short time
     runtime: int | None = None  # its own time limit, in minutes
     expected_s: float | None = None
-    pack: bool = False  # it has no command, and runs the Tickets that are added to it
+    pack: bool = False  # says that `command` is empty. Format 2 has it, so it is still written
     acts_on_own_job: bool = False  # its command may cancel or requeue its own SLURM job
 
 
@@ -78,7 +78,7 @@ class Verdict(NamedTuple):
     enforced: bool = False  # a cgroup limited its memory
     rule_exit_codes: tuple[int, ...] = ()
     curve: tuple[tuple[float, float], ...] = ()
-    timed_out: bool = False  # it was in a pack, and reached its own time limit
+    timed_out: bool = False  # the companion, not SLURM, ended it at its time limit
     node_oom: bool = False  # `oom` is a kill by the node's OOM killer, far below the job's limit
     startup_s: float | None = None  # until the rule's command began, if it did
     loading: bool = False  # it ended while the Snakefile was being loaded

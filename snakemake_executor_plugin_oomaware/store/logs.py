@@ -12,7 +12,6 @@ from pathlib import Path
 
 from ..jobstep.spool import RUN_MARK, owner_only, remove
 from ..model.attempts import Identity
-from .journal import JournalEntry
 
 TAIL_BYTES = 256 << 10
 LEDGER = "logs.txt"
@@ -59,14 +58,6 @@ class Logs:
         elif remove(path):
             self._emptied.add(os.path.dirname(path))
 
-    def ended(self, entry: JournalEntry) -> None:
-        if not entry.pack:
-            _unstage(entry)
-
-    def pack_ended(self, entry: JournalEntry, *, clean: bool) -> None:
-        _unstage(entry)
-        (self.succeeded if clean else self.keep)(entry.slurm_log)
-
     def delete_old(self, run_dirs: Iterable[Path]) -> None:
         if self.max_age_days > 0 and not self.keep_successful:
             for run_dir in run_dirs:
@@ -92,16 +83,15 @@ class Logs:
             ledger.unlink()
 
 
-def _unstage(entry: JournalEntry) -> None:
+def unstage(staged: str, final: str, job_name: str) -> None:
     """Give an array task's log its final name, in case its companion never ran to do so."""
-    staged = entry.staged_log
-    if not os.path.basename(staged).startswith(f".{entry.name}."):
+    if not os.path.basename(staged).startswith(f".{job_name}."):
         return  # none, or a damaged record
     if os.path.islink(staged):
         remove(staged)
-    elif entry.slurm_log:
+    elif final:
         with suppress(OSError):
-            os.rename(staged, entry.slurm_log)
+            os.rename(staged, final)
 
 
 def tail(path: str) -> str:

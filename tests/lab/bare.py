@@ -23,9 +23,12 @@ from tests.lab.project import Project
 TOKEN = "t1"
 
 
-def shell_ticket(project: Project, command: str, request: Request, **fields: object) -> Ticket:
+def shell_ticket(
+    project: Project, command: str | None, request: Request, **fields: object
+) -> Ticket:
     """The command finds its claim in $1 and its notes in $2."""
-    plain = Ticket(["sh", "-c", command, "sh"], str(project.path), {}, request.unit_mem_mb)
+    argv = [] if command is None else ["sh", "-c", command, "sh"]
+    plain = Ticket(argv, str(project.path), {}, request.unit_mem_mb)
     return plain._replace(**fields)
 
 
@@ -38,7 +41,7 @@ class BareJob:
     def __init__(
         self,
         project: Project,
-        command: str,
+        command: str | None,
         request: Request,
         *,
         prepare: Callable[[Spool], None] = lambda _: None,
@@ -104,7 +107,7 @@ class BarePack(BareJob):
             self._issue(spool, members)
             spool.add_to_pack(TOKEN, members)
 
-        super().__init__(project, "", request, prepare=prepare, pack=True, **ticket)
+        super().__init__(project, None, request, prepare=prepare, **ticket)
 
     def add(self, members: dict[str, Any]) -> None:
         self._issue(self.spool, members)

@@ -262,7 +262,7 @@ def test_a_kill_of_the_pack_counts_against_no_job_before_or_after(stage, state):
     stage.wait()
     stage.finish("1", 0)
     stage.claim("1", 1)
-    Path(first.attempt.entry.slurm_log).write_text("Job 1 exceeded memory limit (400 > 300)")
+    Path(first.attempt.allocation.log).write_text("Job 1 exceeded memory limit (400 > 300)")
     stage.jobs["1"].become(state)
 
     stage.wait(60)

@@ -28,7 +28,7 @@ def recorded(tmp_path, own_patterns=(), default=None, **seen):
     active = ActiveJob(spec, plan=replace(plan, declared=declared))
     entry = JournalEntry("1", spec.identity, 1, plan.request, 400, sizing=plan.sizing, slurm_id="7")
     pulse = Pulse("7", mem_mb=400, peak_mb=390, heard=5)
-    attempt = Attempt(entry, Allocation(None, plan.request))
+    attempt = Attempt(entry, Allocation(None, plan.request, spec.identity, ""))
     end = EndEvent(attempt, Verdict(pulse, 1, conclusive=True, **seen), pulse)
     config = read_config(ExecutorSettings(oom_patterns=default), {}, tmp_path)
     diagnosis = Recorder(config, *[None] * 5).diagnose(end, active)

@@ -39,10 +39,12 @@ class Site:
 
     def add(self, count, mem_mb=300, proven=None):
         for _ in range(count):
-            request = Request(mem_mb)
-            allocation = Allocation(self._journal, request, arrayable=True, proven=proven)
-            entry = JournalEntry("", Identity("work"), 1, request, log_dir=str(self._folder))
-            allocation.add(entry, Ticket([], "", {}))
+            request, job, logs = Request(mem_mb), Identity("work"), str(self._folder)
+            ticket = Ticket([], "", {})
+            allocation = Allocation(
+                self._journal, request, job, logs, ticket, arrayable=True, proven=proven
+            )
+            allocation.add(JournalEntry("", job, 1, request, log_dir=logs), ticket)
             self._submitter.add(allocation)
 
     def refusals(self, seconds, *, idle):

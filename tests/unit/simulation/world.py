@@ -303,7 +303,7 @@ class World:
         if ticket is None:
             job.exit_code = 1
             self._settle(job, "FAILED")
-        elif ticket.pack:
+        elif not ticket.command:
             self.note("pack started", job.id)
             job.state, job.pack_since, job.idle_since = "RUNNING", self.now, self.now
         else:
