@@ -34,12 +34,14 @@ class Action(Enum):
 
 
 class Decision(NamedTuple):
-    way: Action
+    action: Action
     attempts: tuple[Attempt, ...] = ()  # the earlier ones that it is about
     done: tuple[str, ...] = ()  # for a group to be submitted: what it need not make again
 
 
 class Adoption:
+    """Earlier runs' open attempts by what they make, and what follows for a job of this run."""
+
     def __init__(
         self, journals: Iterable[Journal], dead: Collection[str], elsewhere: Collection[str] = ()
     ) -> None:
@@ -174,6 +176,8 @@ class RunStart:
 
 
 class EarlierRuns:
+    """Carries out what `Adoption` decides: it tracks, cancels or waits for earlier attempts."""
+
     def __init__(
         self, adoption: Adoption, tracker: Tracker, messages: Messages, start: RunStart
     ) -> None:
@@ -244,19 +248,19 @@ class EarlierRuns:
         return [attempt for attempt in attempts if not attempt.is_over]
 
     def decide(self, job: JobSpec, adopted: Collection[Attempt]) -> Decision:
-        """Attempts that do something else than the job would are cancelled on the way."""
+        """Decide how to start the job, and cancel earlier attempts at a changed version of it."""
         self._adoption.claim_copies_of(job)
         self.want(job.definitions)
-        while (decision := self._adoption.decide(job, adopted)).way is Action.CANCEL:
+        while (decision := self._adoption.decide(job, adopted)).action is Action.CANCEL:
             for old in decision.attempts:
                 self._cancel(old)
-        if decision.way is Action.WAIT:
+        if decision.action is Action.WAIT:
             for old in decision.attempts:
                 self._explain_wait(old)
         return decision
 
     def adoptable(self) -> list[Attempt]:
-        """An id that SLURM has not confirmed is left out: it may be another job's by now."""
+        """Live attempts that this run wants. SLURM must have confirmed the id, as ids recur."""
         return [old for old in self._wanted if old.allocation.was_alive and not old.is_over]
 
     def maybe_alive(self) -> list[Attempt]:
@@ -266,7 +270,9 @@ class EarlierRuns:
         return [
             old
             for old in known
-            if not (old.is_over or old.allocation.verdict or old.allocation.seen is Seen.ENDED)
+            if not (
+                old.is_over or old.allocation.final_verdict or old.allocation.seen is Seen.ENDED
+            )
         ]
 
     def _follow(self, attempts: Iterable[Attempt]) -> None:

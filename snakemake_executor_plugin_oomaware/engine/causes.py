@@ -27,7 +27,7 @@ class Evidence:
     messages: LogMessages = field(default_factory=LogMessages)
     requeued: bool = False  # SLURM runs it again
     reported: bool = False  # its companion had written a Pulse
-    packed: bool = False  # it shared its allocation, and so that allocation's time limit
+    packed: bool = False  # `status` is about the allocation's other attempts too
     ignore_oom: bool = False
     unstarted: bool = False  # the rule is known not to have run
 
@@ -65,14 +65,14 @@ def diagnose(evidence: Evidence) -> Diagnosis:
 
 
 def _exited_cleanly(verdict: Verdict | None, status: SlurmStatus | None) -> bool:
-    """Our script exits 0 only after the rule did, so COMPLETED can stand in for a Verdict."""
+    """By the Verdict, or else by COMPLETED: the batch script exits 0 only after the rule did."""
     if verdict:
         return verdict.clean
     return status is not None and status.state == "COMPLETED" and status.exit_code == 0
 
 
 def _stopped(evidence: Evidence) -> Diagnosis | None:
-    """An end that came from outside the job."""
+    """The diagnosis, if something outside the job ended it."""
     verdict, status, messages = evidence.verdict, evidence.status, evidence.messages
     if verdict and verdict.conclusive:
         return None

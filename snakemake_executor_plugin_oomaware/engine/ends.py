@@ -21,20 +21,70 @@ from .states import ActiveJob, Allocation, Attempt, AttemptState, EndEvent
 
 _MOST_FILES = 20  # of a job's logs and outputs
 _LOG_TAIL_KEPT = 4000  # characters
-
-_CACHE_S = 65.0
+_NFS_CACHE_S = 65.0  # how long this host may see a stale size or absence
 
 _Sizes = dict[str, int | None]  # by path; None where the job has told no size
 
 
+class Recorder:
+    """Turns an attempt's end into a record, for sizing and for history."""
+
+    def __init__(
+        self,
+        config: Config,
+        files: RunFiles,
+        clusters: ClusterCache,
+        planner: Planner,
+        messages: Messages,
+        clock: Callable[[], float],
+    ) -> None:
+        self._config, self._files, self._clusters = config, files, clusters
+        self._planner, self._messages, self._clock = planner, messages, clock
+
+    def diagnose(self, end: EndEvent, job: ActiveJob | None) -> Diagnosis:
+        own = job.plan.declared.oom.matchers if job and job.plan else OomMatchers()
+        matchers = replace(own, patterns=own.patterns or self._config.oom_patterns)
+        return diagnosis_of(end, job.spec if job else None, matchers)
+
+    def learn(self, end: EndEvent, entry: JournalEntry, diagnosis: Diagnosis) -> AttemptRecord:
+        """Make an ended attempt's record and show it to sizing. The caller then stores it."""
+        run_id = end.attempt.allocation.journal.run_id
+        record = with_measurements(self._record(run_id, entry, diagnosis), end)
+        self._planner.observe(record)
+        if end.pulse:
+            self._clusters.accepted(entry.request)
+        if record.outcome == Cause.NODE_FAIL:
+            self._clusters.avoid((end.status and end.status.nodes) or record.node)
+        return record
+
+    def store(self, record: AttemptRecord, *, keep_log: bool = True) -> None:
+        """Add the record to history. With `keep_log`, its SLURM log stays until it is old."""
+        if record.log_tail:
+            path = self._files.logs.save_tail(record.log_tail)
+            record = replace(record, log_tail="", log_tail_file=path)
+        self._files.history.append(record)
+        if keep_log:
+            self._files.logs.keep(record.log)
+        self._messages.ended(record)
+
+    def gave_up(self, entry: JournalEntry, why: str, next_step: str = "") -> None:
+        """Record that a job failed for good, for a reason other than how an attempt ended."""
+        record = self._record(self._files.run.run_id, entry, Diagnosis(Cause.FAILED, why))
+        self.store(replace(record, next_step=next_step, gave_up=True))
+
+    def _record(self, run_id: str, entry: JournalEntry, diagnosis: Diagnosis) -> AttemptRecord:
+        record = record_of(run_id, entry, diagnosis, self._clock())
+        return replace(record, project=self._files.run.folder)
+
+
 def is_requeued_in_vain(allocation: Allocation, status: SlurmStatus) -> bool:
-    """SLURM runs it again, but its work had ended by itself and has given up the Ticket."""
+    """Whether SLURM has requeued a job whose work had ended and given up its Ticket."""
     if not status.restarts or any(
         attempt.entry.cancelled or attempt.state is AttemptState.CANCELLING
         for attempt in allocation.attempts
     ):
         return False
-    pulse = allocation.verdict.pulse if allocation.verdict else allocation.last_pulse()
+    pulse = allocation.final_verdict.pulse if allocation.final_verdict else allocation.last_pulse()
     if (pulse.restart if pulse else allocation.job.restart) >= status.restarts:
         return False
     return not (allocation.spool.ticket(allocation.token) or allocation.claimant())
@@ -49,6 +99,7 @@ def stood_aside(status: SlurmStatus | None) -> bool:
 
 
 def requeued_run(attempt: Attempt) -> EndEvent:
+    """Gather what is known of the run that SLURM has just requeued."""
     spool, restart = attempt.allocation.spool, attempt.allocation.job.restart
     verdict = spool.verdict(attempt.entry.token, restart)
     pulse = verdict.pulse if verdict else spool.pulse(attempt.entry.token)
@@ -58,6 +109,7 @@ def requeued_run(attempt: Attempt) -> EndEvent:
 
 
 def last_run(attempt: Attempt) -> EndEvent:
+    """Gather what is known of an attempt whose allocation has ended. Withdraw it if unstarted."""
     allocation, token = attempt.allocation, attempt.entry.token
     spool, restart = allocation.spool, allocation.job.restart
     status = allocation.status
@@ -195,68 +247,19 @@ def with_measurements(record: AttemptRecord, end: EndEvent) -> AttemptRecord:
     )
 
 
-class Recorder:
-    def __init__(
-        self,
-        config: Config,
-        files: RunFiles,
-        clusters: ClusterCache,
-        planner: Planner,
-        messages: Messages,
-        clock: Callable[[], float],
-    ) -> None:
-        self._config, self._files, self._clusters = config, files, clusters
-        self._planner, self._messages, self._clock = planner, messages, clock
-
-    def diagnose(self, end: EndEvent, job: ActiveJob | None) -> Diagnosis:
-        own = job.plan.declared.oom.matchers if job and job.plan else OomMatchers()
-        matchers = replace(own, patterns=own.patterns or self._config.oom_patterns)
-        return diagnosis_of(end, job.spec if job else None, matchers)
-
-    def learn(self, end: EndEvent, entry: JournalEntry, diagnosis: Diagnosis) -> AttemptRecord:
-        """Make an ended attempt's record and show it to sizing. The caller then stores it."""
-        run_id = end.attempt.allocation.journal.run_id
-        record = with_measurements(self._record(run_id, entry, diagnosis), end)
-        self._planner.observe(record)
-        if end.pulse:
-            self._clusters.accepted(entry.request)
-        if record.outcome == Cause.NODE_FAIL:
-            self._clusters.avoid((end.status and end.status.nodes) or record.node)
-        return record
-
-    def store(self, record: AttemptRecord, *, keep_log: bool = True) -> None:
-        """Add the record to history. With `keep_log`, its SLURM log stays until it is old."""
-        if record.log_tail:
-            path = self._files.logs.save_tail(record.log_tail)
-            record = replace(record, log_tail="", log_tail_file=path)
-        self._files.history.append(record)
-        if keep_log:
-            self._files.logs.keep(record.log)
-        self._messages.ended(record)
-
-    def gave_up(self, entry: JournalEntry, why: str, next_step: str = "") -> None:
-        """Record that a job failed for good, for a reason other than how an attempt ended."""
-        record = self._record(self._files.run.run_id, entry, Diagnosis(Cause.FAILED, why))
-        self.store(replace(record, next_step=next_step, gave_up=True))
-
-    def _record(self, run_id: str, entry: JournalEntry, diagnosis: Diagnosis) -> AttemptRecord:
-        record = record_of(run_id, entry, diagnosis, self._clock())
-        return replace(record, project=self._files.run.folder)
-
-
 class OutputWait:
     def __init__(self, latency_wait: float) -> None:
-        self._patience = max(_CACHE_S, latency_wait)
+        self._patience = max(_NFS_CACHE_S, latency_wait)
         self._waiting: dict[ActiveJob, tuple[_Sizes, float]] = {}
 
     def add(self, job: ActiveJob, sizes: Mapping[str, int], now: float) -> None:
-        """`sizes` are those in the job's Verdict."""
+        """Wait for the job's outputs to show, with the `sizes` that its Verdict gives."""
         nfs.renew(job.spec.logs)
         awaited = {path: sizes.get(str(Path(path).absolute())) for path in job.spec.awaited_outputs}
         self._waiting[job] = (awaited, now + self._patience)
 
     def step(self, now: float) -> list[ActiveJob]:
-        """Those whose outputs are all there, or for which it is now Snakemake's turn to wait."""
+        """Return the jobs whose outputs all show, or that have waited long enough."""
         ready = []
         for job, (awaited, deadline) in list(self._waiting.items()):
             nfs.renew(awaited)

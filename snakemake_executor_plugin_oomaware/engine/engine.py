@@ -100,7 +100,7 @@ class Engine:
         self._owners: dict[Attempt, ActiveJob] = {}
         self._last_news = clock()
         self._review_wanted, self._next_review, self._next_unblock = False, 0.0, 0.0
-        self._missed: set[ActiveJob] = set()  # to be resized once their sbatch has answered
+        self._resize_later: set[ActiveJob] = set()  # sbatch was under way at their last resize
         self._draining = self._cancelling = False
 
     # What Snakemake's side calls.
@@ -120,7 +120,7 @@ class Engine:
             self._files.logs.succeeded(job.attempt.entry.log)
 
     def rejected(self, job: ActiveJob) -> None:
-        """We saw a success, but Snakemake finds fault with the outputs."""
+        """Fail a job whose attempt succeeded, but whose outputs Snakemake does not accept."""
         assert job.plan and job.attempt
         step = self._planner.after(job.spec, job.plan, Cause.FAILED, Allocated())
         self._files.logs.keep(job.attempt.entry.log)
@@ -156,7 +156,7 @@ class Engine:
         return min(longest, max(shortest, (self._clock() - self._last_news) / 60 * longest))
 
     def settle(self) -> bool:
-        """For the end of the run. True while more steps would leave SLURM's queue tidier."""
+        """Wind down after the last job. True while SLURM has a job that more steps would end."""
         return self._tracker.settle()
 
     def stop(self, *, cancel: bool) -> _Events:
@@ -180,18 +180,18 @@ class Engine:
 
     def _start_ready_jobs(self) -> _Events:
         if self._clock() >= self._next_unblock:
-            self._next_unblock = self._after_going_over(len(self._jobs[JobState.BLOCKED]))
+            self._next_unblock = self._next_pass_over(len(self._jobs[JobState.BLOCKED]))
             for job in list(self._jobs[JobState.BLOCKED]):
                 self._move(job, JobState.READY)
         for job in list(self._jobs[JobState.READY]):
-            way, earlier, done = self.earlier.decide(job.spec, self._owners)
-            if way is Action.WAIT:
+            action, earlier, done = self.earlier.decide(job.spec, self._owners)
+            if action is Action.WAIT:
                 self._move(job, JobState.BLOCKED)
-            elif way is Action.ADOPT:
+            elif action is Action.ADOPT:
                 yield self._adopt(job, earlier[0])
             elif job.plan:  # so this is not its first attempt, and nothing is done
                 yield from self._launch(job)
-            elif way is Action.ALREADY_DONE:
+            elif action is Action.ALREADY_DONE:
                 job.plan, job.attempt = self._plan_of(job, earlier[0].entry), earlier[0]
                 self._succeed(job)
             elif setback := self.earlier.setback(job.spec):
@@ -256,7 +256,7 @@ class Engine:
         return Dropped(job)
 
     def _withdraw(self, attempt: Attempt) -> bool:
-        """Take an attempt of ours back. False if it has started, or sbatch is under way."""
+        """Take an attempt of ours back. False if it has started, or sbatch is under action."""
         if withdrawn := self._tracker.withdraw(attempt):
             del self._owners[attempt]
             self._launcher.release_slot(attempt)
@@ -290,7 +290,7 @@ class Engine:
 
     def _review_sizes(self) -> None:
         self._review_wanted = False
-        self._next_review = self._after_going_over(len(self._owners))
+        self._next_review = self._next_pass_over(len(self._owners))
         waiting, read = self._waiting(), Counter[str]()
         for attempt, job in self._owners.items():
             identity = job.spec.identity
@@ -300,17 +300,22 @@ class Engine:
                     self._clusters.accepted(attempt.entry.request)
                     elapsed_s = pulse.heard - pulse.started
                     self._planner.observe_running(job.spec, job.plan, pulse.peak_mb, elapsed_s)
-        rules, missed, self._missed = self._planner.rules_to_resize(), self._missed, set()
+        rules, postponed, self._resize_later = (
+            self._planner.rules_to_resize(),
+            self._resize_later,
+            set(),
+        )
         for attempt in waiting:
             job = self._owners[attempt]
             # An adopted group may have members of other jobs, which a new Ticket would lack.
             whole = attempt.entry.definitions.keys() == job.spec.definitions.keys()
-            due = whole and (job.spec.identity.rule in rules or job in missed)
+            due = whole and (job.spec.identity.rule in rules or job in postponed)
             if due and job.plan and (plan := self._planner.resize(job.spec, job.plan)):
                 self._messages.resized(job.spec.identity.rule, plan)
                 self._replace(attempt, plan)
 
-    def _after_going_over(self, jobs: int) -> float:
+    def _next_pass_over(self, jobs: int) -> float:
+        """When to go through this many jobs again. The more there are, the later."""
         return self._clock() + max(1.0, jobs / _REVIEWED_PER_S)
 
     def _waiting(self) -> dict[Attempt, None]:
@@ -324,7 +329,7 @@ class Engine:
         if self._withdraw(attempt):
             self._again(job, plan)
         elif attempt.state is AttemptState.QUEUED:
-            self._missed.add(job)
+            self._resize_later.add(job)
             self._review_wanted = True
 
     # What follows an end.
@@ -355,7 +360,7 @@ class Engine:
                     yield from self._ended(event)
 
     def _requeued(self, end: EndEvent) -> None:
-        """SLURM runs the attempt again, which is right only after an interruption."""
+        """Record a run that SLURM has requeued. Cancel the rerun unless it was interrupted."""
         attempt, job = end.attempt, self._owners.get(end.attempt)
         diagnosis, restarts = self._recorder.diagnose(end, job), attempt.allocation.job.restart
         if attempt.entry.cancelled or diagnosis.cause == Cause.SUCCESS:
@@ -411,14 +416,14 @@ class Engine:
         return record
 
     def _note_outcome(self, entry: JournalEntry, record: AttemptRecord) -> None:
-        """For the next controller. It comes before the journal forgets the attempt."""
+        """Write the outcome to the ledger, so that the next controller of a `submit` knows it."""
         if self._ledger and record.outcome == Cause.SUCCESS:
             self._ledger.succeeded(entry.definitions)
         elif self._ledger:
             self._ledger.failed(Setback(tuple(entry.definitions), entry.attempt, entry, record))
 
     def _refused(self, job: ActiveJob, plan: Plan, end: EndEvent, why: Diagnosis) -> _Events:
-        """A size that we chose must not stop a job. Trying another uses no retry."""
+        """After SLURM's refusal, try another size without using a retry, or else fail the job."""
         step = self._planner.refused(job.spec, plan, end.refusal)
         if isinstance(step, Plan):
             self._messages.resized(job.spec.identity.rule, step)
@@ -445,7 +450,7 @@ class Engine:
             yield Failed(job, describe_failure(record), record.slurm_id, record.log)
 
     def _again(self, job: ActiveJob, plan: Plan) -> None:
-        """Another attempt that uses no retry, and of which Snakemake hears nothing."""
+        """Give the job another attempt, without using a retry or telling Snakemake."""
         job.plan = plan
         self._move(job, JobState.READY)
 

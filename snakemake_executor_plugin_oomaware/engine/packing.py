@@ -18,9 +18,8 @@ from .states import ActiveJob, Allocation, Attempt, EndEvent
 from .tracker import Tracker
 
 _PACKS_TRIED = 8  # for each job, so that the cost does not grow with their number
-_OWN_JOB_ID = re.compile(r"\b(scancel|scontrol +(?!show)).*SLURM_JOB_?ID")
-
-_LEAST_S = 0.5
+_LEAST_BOOKED_S = 0.5
+_ACTS_ON_OWN_JOB = re.compile(r"\b(scancel|scontrol +(?!show)).*SLURM_JOB_?ID")
 # These are about the SLURM job as a whole, and would not reach each job in a pack.
 _PER_ALLOCATION = ("--mail", "--signal", "--time-min", "--deadline")
 
@@ -59,7 +58,7 @@ class Launcher:
         )
 
     def launch(self, job: ActiveJob, plan: Plan, ticket: Ticket, usual_s: float | None) -> Attempt:
-        """`usual_s` is how long history says that it will run."""
+        """Put a new attempt into an allocation. `usual_s` is its run time according to history."""
         entry = self.entry(job.spec, plan)
         ticket = ticket._replace(
             use_srun=self._uses_srun(plan),
@@ -92,7 +91,7 @@ class Launcher:
             self._packs[allocation.named_for.rule, allocation.request][allocation] = None
 
     def _may_be_in_array(self, job: JobSpec, request: Request) -> bool:
-        """Not a job that asks for mail: SLURM would send one for the array, or for its spare."""
+        """A job that asks for mail may not: SLURM would send it for the array or its spare."""
         mail, _ = take(request.extra, "--mail-type")
         if job.group or (mail or "NONE").upper() != "NONE":
             return False
@@ -101,7 +100,7 @@ class Launcher:
     def _packing(
         self, job: ActiveJob, plan: Plan, usual_s: float | None, request: Request
     ) -> tuple[Request, float] | None:
-        """The request of a pack for the job, and the seconds to book in it."""
+        """The request of a pack for the job and the seconds to book in it; None to run alone."""
         minutes = self._config.pack_minutes
         if not minutes or job.alone or _acts_on_own_job(job.spec):
             return None
@@ -138,7 +137,7 @@ class Launcher:
         return allocation
 
     def _uses_srun(self, plan: Plan) -> bool:
-        """srun fails a step in which the kernel killed anything, even if the rule does not mind."""
+        """Whether to run in a step. Not with `oom_ignore`: srun fails a step after any kill."""
         return not (self._config.settings.no_srun or plan.request.mpi or plan.declared.oom.ignore)
 
 
@@ -152,7 +151,7 @@ def is_not_the_jobs_fault(end: EndEvent, diagnosis: Diagnosis) -> bool:
 
 
 def _acts_on_own_job(job: JobSpec) -> bool:
-    return any(map(_OWN_JOB_ID.search, job.commands))
+    return any(map(_ACTS_ON_OWN_JOB.search, job.commands))
 
 
 def _size(request: Request) -> tuple[int | None, int | None]:
@@ -173,4 +172,4 @@ def time_in_pack(
     if any(word.startswith(_PER_ALLOCATION) for word in request.extra):
         return None
     seconds = 60.0 * (request.runtime or pack_minutes) if usual_s is None else usual_s
-    return max(seconds, _LEAST_S) if 2 * seconds <= 60 * pack_minutes else None
+    return max(seconds, _LEAST_BOOKED_S) if 2 * seconds <= 60 * pack_minutes else None

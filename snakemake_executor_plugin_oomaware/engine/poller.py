@@ -65,7 +65,7 @@ class Backoff:
 
 @dataclass(frozen=True, slots=True)
 class Timing:
-    """Seconds."""
+    """The intervals and time-outs of tracking, in seconds."""
 
     poll: float = 20.0
     poll_gap: float = 2.0  # between polls that an attempt is waiting for
@@ -78,59 +78,9 @@ class Timing:
     late_arrival: float = 15.0  # of a job whose sbatch gave no clear answer
 
 
-class Move(Enum):
-    WAIT = auto()
-    LOOK_AGAIN = auto()  # sooner than the next regular poll
-    CANCEL_FOR_OOM = auto()  # SLURM has seen a step run out, and the job goes on
-    GIVE_UP_PENDING = auto()  # it can never start
-    GIVE_UP_LOOKING = auto()  # sbatch gave no id, and the job has not turned up
-    AWAIT_VERDICT = auto()  # it has ended, but its Verdict may yet show
-    END = auto()
-
-
-def seen_as(status: SlurmStatus | None, objection: str) -> Seen:
-    if status is None:
-        return Seen.ABSENT
-    if status.state in ENDED:
-        return Seen.ENDED
-    return Seen.STUCK if objection else Seen.ALIVE
-
-
-def after_poll(allocation: Allocation, asked: float, timing: Timing, patience: float) -> Move:
-    """`patience` stretches the wait for a job that only an unreachable database might know."""
-    status, waited = allocation.status, asked - allocation.since
-    over = allocation.seen in (Seen.ENDED, Seen.ABSENT)
-    if over and allocation.awaits_steps and waited < timing.late_accounting:
-        return Move.LOOK_AGAIN
-    if allocation.seen is Seen.ENDED:
-        return Move.END if allocation.verdict else Move.AWAIT_VERDICT
-    if status is None:
-        silence = timing.between_pulses if allocation.last_heard else 0
-        if allocation.verdict or waited >= max(timing.lost_after * patience, silence):
-            return Move.END
-        if allocation.job.slurm_id:
-            return Move.WAIT
-        return Move.GIVE_UP_LOOKING if waited >= timing.late_arrival else Move.LOOK_AGAIN
-    if allocation.seen is Seen.STUCK:
-        return Move.GIVE_UP_PENDING if waited >= timing.second_look else Move.LOOK_AGAIN
-    cancelling = any(attempt.state is AttemptState.CANCELLING for attempt in allocation.attempts)
-    if allocation.verdict or cancelling or status.state == State.COMPLETING:
-        return Move.LOOK_AGAIN
-    ignored = any(attempt.entry.ignore_oom for attempt in allocation.attempts)
-    if status.step_oom and status.state == State.RUNNING and not ignored:
-        return Move.CANCEL_FOR_OOM
-    return Move.WAIT
-
-
-def verdict_overdue(allocation: Allocation, now: float, timing: Timing) -> bool:
-    """For an allocation that SLURM says has ended."""
-    node_failed = allocation.status is not None and allocation.status.state == State.NODE_FAIL
-    return now - allocation.since >= (timing.dying_node if node_failed else timing.late_verdict)
-
-
 @dataclass(slots=True)
-class Answer:
-    """Jobs on a cluster that did not answer are left out."""
+class PollResult:
+    """What one poll has found. Jobs on a cluster that did not answer are left out."""
 
     asked: float
     statuses: dict[SlurmJob, SlurmStatus | None] = field(default_factory=dict)  # None: absent
@@ -151,7 +101,7 @@ class Poller:
         self._outage = Backoff(min(10.0, timing.poll), max(60.0, timing.poll))
         self._accounting_outage = Backoff(min(10.0, timing.poll), 60.0)
         self._last, self._due, self._gap = -math.inf, math.inf, timing.poll_gap
-        self._call: Future[Answer] | None = None
+        self._call: Future[PollResult] | None = None
         self.given_up: set[str] = set()  # names of submissions that may yet arrive
 
     @property
@@ -163,7 +113,7 @@ class Poller:
         return self._outage.failures > 0
 
     def expect(self, now: float) -> None:
-        """There is something to watch."""
+        """Make sure that a poll comes within the regular interval."""
         self._due = min(self._due, now + self._timing.poll)
 
     def hasten(self, now: float, *, news: bool = True) -> None:
@@ -175,7 +125,7 @@ class Poller:
         return self._call is None and now >= max(self._due, self._outage.until)
 
     def ask(self, jobs: Collection[SlurmJob], with_steps: set[SlurmJob], now: float) -> None:
-        """sacct is asked about the jobs that squeue lacks, and about ended ones `with_steps`."""
+        """Start a poll. sacct is asked about jobs that squeue lacks, and ended `with_steps`."""
         self._last, self._due = now, math.inf
         if jobs:
             accounting = self._use_accounting and now >= self._accounting_outage.until
@@ -184,7 +134,7 @@ class Poller:
             )
             self._call = self._background.start(query)
 
-    def collect(self, now: float) -> Iterator[Answer | Notice]:
+    def collect(self, now: float) -> Iterator[PollResult | Notice]:
         if self._call is None or not self._call.done():
             return
         answer, self._call = self._call.result(), None
@@ -215,9 +165,9 @@ def _query(
     given_up: set[str],
     accounting: bool,
     now: float,
-) -> Answer:
-    """Runs in the background, and so touches nothing that the engine may change."""
-    answer = Answer(now)
+) -> PollResult:
+    """Ask squeue and sacct. Runs in a thread, so it touches nothing that the engine changes."""
+    answer = PollResult(now)
     for cluster in {job.cluster for job in jobs}:
         try:
             rows = slurm.queue(cluster)
@@ -265,7 +215,7 @@ def match_rows(jobs: list[SlurmJob], rows: list[SlurmStatus]) -> dict[SlurmJob, 
     return {job: find(job) for job in jobs}
 
 
-def _recorded(slurm: Slurm, jobs: list[SlurmJob], answer: Answer) -> dict[str, SlurmStatus]:
+def _recorded(slurm: Slurm, jobs: list[SlurmJob], answer: PollResult) -> dict[str, SlurmStatus]:
     ids, since = [job.slurm_id for job in jobs], min(job.submitted for job in jobs)
     try:
         rows = slurm.accounting(ids, jobs[0].cluster, since)
@@ -274,6 +224,58 @@ def _recorded(slurm: Slurm, jobs: list[SlurmJob], answer: Answer) -> dict[str, S
         return {}
     answer.accounting_answered = True
     return {row.slurm_id: row for row in rows}
+
+
+class Move(Enum):
+    """What to do about an allocation after a poll."""
+
+    WAIT = auto()
+    LOOK_AGAIN = auto()  # sooner than the next regular poll
+    CANCEL_FOR_OOM = auto()  # SLURM has seen a step run out, and the job goes on
+    GIVE_UP_PENDING = auto()  # it can never start
+    GIVE_UP_LOOKING = auto()  # sbatch gave no id, and the job has not turned up
+    AWAIT_VERDICT = auto()  # it has ended, but its Verdict may yet show
+    END = auto()
+
+
+def seen_as(status: SlurmStatus | None, objection: str) -> Seen:
+    if status is None:
+        return Seen.ABSENT
+    if status.state in ENDED:
+        return Seen.ENDED
+    return Seen.STUCK if objection else Seen.ALIVE
+
+
+def after_poll(allocation: Allocation, asked: float, timing: Timing, patience: float) -> Move:
+    """Decide what follows a poll. `patience` multiplies the wait before a missing job is lost."""
+    status, waited = allocation.status, asked - allocation.since
+    over = allocation.seen in (Seen.ENDED, Seen.ABSENT)
+    if over and allocation.awaits_steps and waited < timing.late_accounting:
+        return Move.LOOK_AGAIN
+    if allocation.seen is Seen.ENDED:
+        return Move.END if allocation.final_verdict else Move.AWAIT_VERDICT
+    if status is None:
+        silence = timing.between_pulses if allocation.last_heard else 0
+        if allocation.final_verdict or waited >= max(timing.lost_after * patience, silence):
+            return Move.END
+        if allocation.job.slurm_id:
+            return Move.WAIT
+        return Move.GIVE_UP_LOOKING if waited >= timing.late_arrival else Move.LOOK_AGAIN
+    if allocation.seen is Seen.STUCK:
+        return Move.GIVE_UP_PENDING if waited >= timing.second_look else Move.LOOK_AGAIN
+    cancelling = any(attempt.state is AttemptState.CANCELLING for attempt in allocation.attempts)
+    if allocation.final_verdict or cancelling or status.state == State.COMPLETING:
+        return Move.LOOK_AGAIN
+    ignored = any(attempt.entry.ignore_oom for attempt in allocation.attempts)
+    if status.step_oom and status.state == State.RUNNING and not ignored:
+        return Move.CANCEL_FOR_OOM
+    return Move.WAIT
+
+
+def verdict_overdue(allocation: Allocation, now: float, timing: Timing) -> bool:
+    """Whether to stop waiting for the Verdict of an allocation that SLURM says has ended."""
+    node_failed = allocation.status is not None and allocation.status.state == State.NODE_FAIL
+    return now - allocation.since >= (timing.dying_node if node_failed else timing.late_verdict)
 
 
 class _Target(NamedTuple):
@@ -323,7 +325,7 @@ class Canceller:
 
 
 def _cancel(slurm: Slurm, targets: set[_Target]) -> set[_Target]:
-    """Return those that SLURM did not take."""
+    """Call scancel. Return the targets that could not be cancelled."""
     left = set(targets)
     with suppress(CommandError):
         for cluster, ids in _ids(targets).items():

@@ -15,7 +15,7 @@ from ..store.journal import Journal, JournalEntry
 
 
 class ClusterLimits(Protocol):
-    """Our own reading of the cluster."""
+    """What the tracker needs to know of the cluster's configuration."""
 
     def array_limit(self, request: Request) -> int: ...
 
@@ -70,9 +70,9 @@ class Attempt:
         self.state = state
 
     def disown(self) -> str:
-        """Take its claim away, so that it touches no file more. Return the job that had it.
+        """Remove its claim, so that it touches no more files. Return the id of the job that had it.
 
-        It may take KillWait to go, or miss the scancel, so it stays in the journal.
+        That job may take KillWait to end, or miss the scancel, so it stays in the journal.
         """
         allocation = self.allocation
         slurm_id = allocation.claimant() or self.entry.slurm_id
@@ -84,7 +84,7 @@ class Attempt:
     def verdict(self) -> Verdict | None:
         """Its Verdict from the allocation's latest run, if it has written one."""
         allocation = self.allocation
-        known = allocation.verdict if self.shares_ticket else None
+        known = allocation.final_verdict if self.shares_ticket else None
         return known or allocation.spool.verdict(self.entry.token, allocation.job.restart)
 
     def is_gone(self) -> bool:
@@ -144,7 +144,7 @@ class Allocation:
     status: SlurmStatus | None = None
     was_alive: bool = False
     cancelled: bool = False  # by us
-    verdict: Verdict | None = None  # under its own token, from its latest run
+    final_verdict: Verdict | None = None  # what the companion of its latest run wrote on exit
     # True while its outcome depends on what sacct has yet to say of its steps; False afterwards.
     awaits_steps: bool | None = None
     last_heard: float = 0.0
@@ -209,7 +209,7 @@ class Allocation:
         return max(filter(None, pulses), key=lambda pulse: pulse.heard, default=None)
 
     def claimant(self) -> str:
-        """The job that has claimed its Ticket: another than sbatch named, if it was sent twice."""
+        """The id of the job that has its Ticket, or "". One sbatch call can queue two jobs."""
         pulse = self.spool.pulse(self.token)  # only that job writes one, so it saves a listing
         slurm_id = pulse.slurm_id if pulse else self.job.slurm_id
         if nfs.exists(self.spool.claim_path(self.token, slurm_id)):
@@ -218,7 +218,7 @@ class Allocation:
 
 
 def unstarted(attempts: Collection[Attempt]) -> list[Attempt]:
-    """Those whose Ticket is in the spool and unclaimed, from one listing for each run."""
+    """The attempts whose Tickets are in the spool and unclaimed. Lists each spool once."""
     journals = {attempt.allocation.journal for attempt in attempts}
     tickets = {journal: journal.spool.unclaimed() for journal in journals}
     return [a for a in attempts if a.entry.token in tickets[a.allocation.journal]]
@@ -296,7 +296,7 @@ JOB_TRANSITIONS = {
 
 @dataclass(eq=False, slots=True)
 class ActiveJob:
-    """Only the engine changes its state."""
+    """A job that Snakemake has handed over. Only the engine changes its state."""
 
     spec: JobSpec
     state: JobState = JobState.READY
@@ -321,14 +321,14 @@ class Submitted:
 
 @dataclass(frozen=True, slots=True)
 class Succeeded:
-    """To be answered with `Engine.accepted` or `Engine.rejected`."""
+    """The job has succeeded. Answer with `Engine.accepted` or `Engine.rejected`."""
 
     job: ActiveJob
 
 
 @dataclass(frozen=True, slots=True)
 class Failed:
-    """The job's state says whether it is to be retried."""
+    """An attempt has failed. The job's state says whether it is to be retried."""
 
     job: ActiveJob
     message: str

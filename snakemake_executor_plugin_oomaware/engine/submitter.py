@@ -23,8 +23,7 @@ from .states import Allocation, Attempt, ClusterLimits, Notice, SlurmJob
 
 _IDLE_TRIES = 4  # after a refusal that we don't understand, while SLURM has no job of ours
 _SMALLEST_ARRAY = 3  # an array costs two calls: sbatch, and scancel for its spare task
-
-_LOOK_EVERY_S = 1.0
+_SPARES_CHECKED_EVERY_S = 1.0
 
 
 class Answered(NamedTuple):
@@ -98,7 +97,7 @@ class Submitter:
         self._queues.setdefault(self._kind(allocation), _Queue()).waiting[allocation] = None
 
     def is_waiting(self, allocation: Allocation) -> bool:
-        """False once its sbatch is under way."""
+        """Whether the allocation is queued here. False once its sbatch is under way."""
         queue = self._queues.get(self._kind(allocation))
         return queue is not None and allocation in queue.waiting
 
@@ -113,12 +112,12 @@ class Submitter:
         self._write_tickets(allocation, [attempt])
 
     def job_ended(self, now: float) -> None:
-        """A submit limit may now let another job in."""
+        """Try sbatch again soon, since a limit on submitted jobs may now let another in."""
         if not self._busy:
             self._backoff.until = min(self._backoff.until, now + 1)
 
     def step(self, now: float, *, idle: bool) -> Iterator[Answered | Notice]:
-        """`idle`: SLURM has no job of ours, whose end could lift a limit."""
+        """Take sbatch's answer and start the next call. `idle`: SLURM has no job of ours."""
         if self._call and self._call[0].done():
             yield from self.collect(now, idle=idle)
         while self._call is None and (kind := self._next_kind(now)):
@@ -151,7 +150,7 @@ class Submitter:
             yield from self._refused(kind, len(batch), reply, now, idle)
 
     def _next_kind(self, now: float) -> _Kind | None:
-        """One kind's refusals don't hold up another that has yet to be tried."""
+        """The queue to submit from next. Refusals of one don't hold up another that is untried."""
         paused = now < self._backoff.until
         due = (
             kind
@@ -241,7 +240,7 @@ class Submitter:
             spool.issue(allocation.token, allocation.ticket)
 
     def _withdraw(self, allocation: Allocation) -> bool:
-        """False if it runs in spite of a refusal."""
+        """Take back a refused allocation's Tickets. False if it runs in spite of the refusal."""
         spool, tokens = self._journal.spool, [a.entry.token for a in allocation.attempts]
         if not spool.withdraw(allocation.token):
             return False
@@ -252,7 +251,7 @@ class Submitter:
         return True
 
     def _prepare(self, batch: list[Allocation], now: float) -> Submission:
-        """Tokens and name are new at each try, so no leftover of an earlier one can be taken."""
+        """Give the batch new tokens and a new name, so that no earlier try's job can claim it."""
         request, named_for, log = batch[0].request, batch[0].named_for, batch[0].log_dir
         array, tokens = len(batch) > 1, [str(next(self._serial)) for _ in batch]
         last = next(self._serial) if array else tokens[0]  # see `Allocation.spare`
@@ -271,7 +270,7 @@ class Submitter:
         return Submission(name, request, tokens, log, staged, about, self._limits.exclude(request))
 
     def _label(self, attempt: Attempt, now: float) -> None:
-        """Put into its entry how a later run can find it."""
+        """Give the attempt a token, and note in its entry how a later run can find its job."""
         allocation, job = attempt.allocation, attempt.allocation.job
         token = allocation.token if attempt.shares_ticket else str(next(self._serial))
         attempt.entry = replace(
@@ -295,7 +294,7 @@ class Submitter:
 def _submit(
     slurm: Slurm, submission: Submission, spool: str, proven: Request | None
 ) -> Accepted | Refusal:
-    """A refusal in unknown words is about the request, if the site would take another now."""
+    """Call sbatch. An unknown refusal is permanent if the site would take `proven` instead."""
     reply = slurm.submit(submission, spool)
     unclear = isinstance(reply, Refusal) and reply.trouble is Trouble.UNKNOWN
     if unclear and proven and len(submission.tokens) == 1 and not slurm.test_only(proven):
@@ -306,6 +305,8 @@ def _submit(
 
 
 class Spares:
+    """Tells when the spare task of an array can be cancelled."""
+
     def __init__(self) -> None:
         self._arrays: dict[tuple[Journal, str], list[Allocation]] = {}  # by run and job name
         self._next_look = 0.0
@@ -322,7 +323,7 @@ class Spares:
         """Yield each spare once, when no task of its array waits any more."""
         if now < self._next_look:
             return
-        self._next_look = now + _LOOK_EVERY_S
+        self._next_look = now + _SPARES_CHECKED_EVERY_S
         journals = {journal for journal, _ in self._arrays}
         waiting = {journal: journal.spool.unclaimed() for journal in journals}
         for (journal, name), tasks in list(self._arrays.items()):

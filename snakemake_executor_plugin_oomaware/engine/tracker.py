@@ -17,11 +17,11 @@ from ..store.logs import unstage
 from .causes import REQUEUED, STEP_OOM
 from .ends import is_requeued_in_vain, lacks_a_verdict, last_run, requeued_run, stood_aside
 from .poller import (
-    Answer,
     Background,
     Canceller,
     Move,
     Poller,
+    PollResult,
     Timing,
     after_poll,
     seen_as,
@@ -68,8 +68,8 @@ class Tracker:
         self._joined: list[Attempt] = []  # not reported yet
         self._awaiting_verdict: dict[Allocation, None] = {}
         # Jobs that failed for us before SLURM was done with them. Some sites requeue those.
-        self._leftovers: dict[SlurmJob, None] = {}
-        self._swallowed: set[str] = set()  # jobs for which sbatch once succeeded to no effect
+        self._may_be_requeued: dict[SlurmJob, None] = {}
+        self._vanished_once: set[str] = set()  # jobs that sbatch accepted but never queued
 
     def submit(self, allocation: Allocation) -> None:
         self._submitter.add(allocation)
@@ -94,7 +94,7 @@ class Tracker:
         return attempt
 
     def follow(self, allocation: Allocation) -> None:
-        """Track what SLURM has, or may have."""
+        """Start tracking an allocation that SLURM has, or may have."""
         now, job = self._clock(), allocation.job
         self._out.setdefault(allocation.journal, {})[allocation.token] = allocation
         allocation.ticket = None
@@ -115,7 +115,7 @@ class Tracker:
         yield from (Identified(attempt) for attempt in joined if not attempt.is_over)
         yield from self._read_verdicts()
         for news in self._poller.collect(self._clock()):
-            yield from self._take_answer(news) if isinstance(news, Answer) else [news]
+            yield from self._take_poll(news) if isinstance(news, PollResult) else [news]
         now = self._clock()
         for allocation in list(self._awaiting_verdict):
             if verdict_overdue(allocation, now, self._timing):
@@ -128,7 +128,7 @@ class Tracker:
         if self._poller.is_due(now):
             jobs = [allocation.job for allocation in self._allocations()]
             with_steps = {each.job for each in self._allocations() if each.awaits_steps}
-            self._poller.ask([*jobs, *self._leftovers], with_steps, now)
+            self._poller.ask([*jobs, *self._may_be_requeued], with_steps, now)
         self._cancel_spares()
         self._canceller.step(now)
 
@@ -150,7 +150,7 @@ class Tracker:
         return True
 
     def cancel(self, attempt: Attempt, cause: Diagnosis | None = None) -> None:
-        """Cancel it, and follow it until it is gone."""
+        """Cancel the attempt's allocation, and track it until it is gone."""
         if attempt.state is AttemptState.SUBMITTED:
             attempt.move(AttemptState.CANCELLING)
             attempt.cancelled_for = cause
@@ -166,9 +166,9 @@ class Tracker:
         idle = [each for each in self._allocations() if not each.attempts]
         for allocation in idle:
             allocation.spool.release(allocation.token, allocation.job.slurm_id)
-        if self._leftovers:
+        if self._may_be_requeued:
             self._poller.hasten(self._clock())
-        return bool(idle or self._leftovers)
+        return bool(idle or self._may_be_requeued)
 
     def finish_submitting(self) -> _Events:
         return self._take_replies(self._submitter.collect(self._clock(), idle=False))
@@ -240,13 +240,13 @@ class Tracker:
 
     def _take_final_verdict(self, allocation: Allocation, restart: int) -> _Events:
         """The companion has exited. End the allocation now, unless SLURM may know more."""
-        if restart < allocation.job.restart + bool(allocation.verdict):
+        if restart < allocation.job.restart + bool(allocation.final_verdict):
             return
         verdict = allocation.spool.verdict(allocation.token, restart)
         if verdict is None:
             return  # not readable yet; the next listing tries again
         yield from self._update_from_pulse(allocation, verdict.pulse)
-        allocation.verdict, allocation.takes_more = verdict, False
+        allocation.final_verdict, allocation.takes_more = verdict, False
         self._await_steps(allocation, verdict)
         if verdict.conclusive and not verdict.terminated:  # so it was not ended by scancel
             for token in filter(allocation.spool.withdraw, allocation.listed_tokens()):
@@ -268,11 +268,11 @@ class Tracker:
             self._forget_status(allocation)
             self._poller.hasten(self._clock())
 
-    def _take_answer(self, answer: Answer) -> _Events:
+    def _take_poll(self, answer: PollResult) -> _Events:
         for cluster, stray in answer.strays:
             if stray.state not in ENDED:
                 self._canceller.add(SlurmJob("", None, stray.slurm_id, cluster and stray.cluster))
-        self._check_leftovers(answer)
+        self._cancel_requeued_failures(answer)
         patience = _PATIENCE_WITHOUT_ACCOUNTING if self._poller.accounting_down else 1.0
         unclaimed = {journal: journal.spool.unclaimed() for journal in self._out if answer.gaps}
         look_again = False
@@ -297,21 +297,21 @@ class Tracker:
             move = Move.LOOK_AGAIN
             if allocation.seen and self._is_out(allocation):
                 move = after_poll(allocation, answer.asked, self._timing, patience)
-                yield from self._make(move, allocation)
+                yield from self._carry_out(move, allocation)
             look_again |= move is Move.LOOK_AGAIN
         if look_again:
             self._poller.hasten(self._clock(), news=False)
         yield Polled([status for status in answer.statuses.values() if status])
 
-    def _check_leftovers(self, answer: Answer) -> None:
-        for job in [job for job in self._leftovers if job in answer.statuses]:
+    def _cancel_requeued_failures(self, answer: PollResult) -> None:
+        for job in [job for job in self._may_be_requeued if job in answer.statuses]:
             status = answer.statuses[job]
             alive = status is not None and status.state not in ENDED
             if status and alive and status.restarts <= job.restart:
                 continue
             if alive:
                 self._canceller.add(job)
-            del self._leftovers[job]
+            del self._may_be_requeued[job]
 
     def _observe(self, allocation: Allocation, status: SlurmStatus | None) -> _Events:
         """Note SLURM's status. `seen` is None afterwards if the job's own files are newer."""
@@ -330,7 +330,7 @@ class Tracker:
         allocation.status = status
         allocation.takes_more &= seen is Seen.ALIVE
         self._awaiting_verdict.pop(allocation, None)
-        if seen in (Seen.ABSENT, Seen.ENDED) and not allocation.verdict:
+        if seen in (Seen.ABSENT, Seen.ENDED) and not allocation.final_verdict:
             yield from self._check_pulse(allocation)
 
     def _check_pulse(self, allocation: Allocation) -> _Events:
@@ -349,7 +349,7 @@ class Tracker:
                 )
         allocation.since, allocation.last_heard = self._clock(), pulse.heard
 
-    def _make(self, move: Move, allocation: Allocation) -> _Events:
+    def _carry_out(self, move: Move, allocation: Allocation) -> _Events:
         spool, token = allocation.spool, allocation.token
         if move is Move.END and allocation.seen is Seen.ENDED and lacks_a_verdict(allocation):
             self._awaiting_verdict[allocation] = None
@@ -377,8 +377,8 @@ class Tracker:
         if not words or any(each.job.slurm_id for each in self._allocations()):
             return self._end_unstarted(allocation)
         jobs = {str(attempt.entry.job) for attempt in allocation.attempts}
-        if jobs.isdisjoint(self._swallowed):
-            self._swallowed |= jobs
+        if jobs.isdisjoint(self._vanished_once):
+            self._vanished_once |= jobs
             return self._end_unstarted(allocation)
         why = f"sbatch exited with 0 twice and submitted nothing: {words}"
         return self._finish(allocation, [EndEvent(a, refusal=why) for a in allocation.attempts])
@@ -391,7 +391,9 @@ class Tracker:
             return  # it has just started after all
         self._cancel(allocation)
         yield from self._follow_claimant(allocation, claimant)
-        if allocation.seen is None:  # the cancelled job was a twin of the one that has the Ticket
+        if (
+            allocation.seen is None
+        ):  # the cancelled job was a duplicate of the one that has the Ticket
             allocation.cancelled = False
             return
         objection = self._limits.objection(allocation.request, status)
@@ -401,7 +403,7 @@ class Tracker:
 
     def _end(self, allocation: Allocation, *, certain: bool = False) -> _Events:
         """Report the end, unless the job's own files show that it runs under another id or anew."""
-        job, verdict = allocation.job, allocation.verdict
+        job, verdict = allocation.job, allocation.final_verdict
         in_vain = allocation.seen is Seen.ENDED and allocation.status is None
         if certain:
             pass
@@ -419,7 +421,7 @@ class Tracker:
                     # So the requeue came first, as from the rule itself, and caused the failure.
                     allocation.status = SlurmStatus(job.slurm_id, REQUEUED)
             elif allocation.status is None and verdict and verdict.exit_code:
-                self._leftovers[job] = None
+                self._may_be_requeued[job] = None
             yield from self._finish(allocation, map(last_run, list(allocation.attempts)))
 
     def _end_unstarted(self, allocation: Allocation) -> _Events:
@@ -430,7 +432,7 @@ class Tracker:
 
     def _finish(self, allocation: Allocation, ends: Iterable[EndEvent]) -> _Events:
         """Report the ends of the allocation's remaining attempts, and stop tracking it."""
-        log, verdict = allocation.log, allocation.verdict
+        log, verdict = allocation.log, allocation.final_verdict
         allocation.takes_more = False
         unstage(allocation.staged_log, log, allocation.job.name)
         belongs_to_an_attempt = any(each.entry.log == log for each in allocation.attempts)
@@ -451,7 +453,7 @@ class Tracker:
         yield from self._note_requeues(allocation, pulse.restart)
 
     def _follow_claimant(self, allocation: Allocation, claimant: str) -> _Events:
-        """The job that holds the Ticket is ours: sbatch's answer was lost, or a twin won."""
+        """Track the job that has the Ticket, if sbatch's answer was lost or named a duplicate."""
         if claimant not in ("", allocation.job.slurm_id):
             self._forget_status(allocation)
             yield from self._identify(allocation, claimant, allocation.job.cluster)
@@ -460,7 +462,7 @@ class Tracker:
         while allocation.job.restart < restarts:
             ends = [requeued_run(attempt) for attempt in allocation.occupants()]
             allocation.job = replace(allocation.job, restart=allocation.job.restart + 1)
-            allocation.verdict = allocation.awaits_steps = None
+            allocation.final_verdict = allocation.awaits_steps = None
             self._forget_status(allocation)
             yield from ends
 
@@ -474,7 +476,7 @@ class Tracker:
         yield from map(Identified, list(allocation.attempts))
 
     def _cancel(self, allocation: Allocation) -> None:
-        """Without an id, scancel goes by name. That ends a whole array, so only the last may."""
+        """Cancel by id, or else by name. A name covers an array, so only its last task may."""
         job, allocation.cancelled, allocation.takes_more = allocation.job, True, False
         self._spares.hasten()
         others = (each for each in self._out[allocation.journal].values() if each is not allocation)

@@ -110,7 +110,7 @@ class Backup:
         return shutil.move(source, os.path.join(folder, os.path.basename(self.path)))
 
     def _put_back(self) -> None:
-        """As a new file, so that a process which has the old one open can't spoil it."""
+        """Restore it as a new file, so that no process with the old one open can spoil it."""
         os.makedirs(os.path.dirname(self.path), exist_ok=True)
         try:
             self._replace_with(self.copy)  # needs no free space, but fails between file systems
@@ -162,7 +162,7 @@ def _is_folder(path: str) -> bool:
 
 
 def _copy(source: str, draft: str) -> str:
-    """With its times, by which Snakemake sees that the update is still to be made."""
+    """Copy a file or folder with its times, which tell Snakemake that the update is still due."""
     _remove(draft)
     if _is_folder(source):
         shutil.copytree(source, draft, symlinks=True)

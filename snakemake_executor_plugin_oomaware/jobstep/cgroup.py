@@ -155,7 +155,7 @@ class JobCgroup:
         return {int(pid) for pid in listed} - {0}  # 0 is a process of another pid namespace
 
     def process_lists(self) -> list[str]:
-        """Not SLURM's own, nor the extern step's, where a user's own ssh may live."""
+        """The steps' `cgroup.procs` files, less SLURM's and the extern step's (a user's ssh)."""
         folders = (folder for folder in self._folders() if "/step_extern" not in folder)
         return [f"{folder}/cgroup.procs" for folder in folders if not folder.endswith("/slurm")]
 

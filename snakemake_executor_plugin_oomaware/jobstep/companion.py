@@ -20,9 +20,8 @@ from .outputs import remove_outputs
 from .spool import Spool, Ticket, Verdict, is_claimed, say
 from .supervisor import Node, Share, Supervisor, claim, first_pulse, pulse_interval
 
-_PULSE_GRACE_S = 10.0
+_PULSE_GRACE_S = 10.0  # a run whose Pulse is this late is taken to be dead
 _TICKET_WAIT_S = 5
-
 _LINGER_S = 3.0  # how long it waits for another attempt
 _POLL_S = 0.05
 _SHARED_MEMORY_NOISE_MB = 8.0
@@ -187,7 +186,10 @@ class Companion:
 
 
 def _wait_for_earlier_run(spool: Spool, token: str) -> None:
-    """SLURM requeues the jobs of a node that it can't reach, although they may still be running."""
+    """In a requeued job, wait until its earlier run has ended or has stopped reporting.
+
+    SLURM requeues the jobs of a node that it can't reach, although they may still be running.
+    """
     restart = int(os.environ.get("SLURM_RESTART_COUNT") or 0)
     while restart and (last := spool.pulse(token)) and last.restart < restart:
         overdue = last.heard + pulse_interval(last.heard - last.started) + _PULSE_GRACE_S
@@ -197,14 +199,14 @@ def _wait_for_earlier_run(spool: Spool, token: str) -> None:
 
 
 def _wait_for_ticket(spool: Spool, token: str) -> Ticket | None:
-    """A network file system may show the Ticket late; a listing refreshes its view."""
+    """Claim the Ticket, trying for a few seconds: a network file system may show it late."""
     for _ in range(_TICKET_WAIT_S):
         if ticket := claim(spool, token):
             return ticket
         if any(ended == token for ended, _ in spool.verdicts()):
             break
         time.sleep(1)
-        spool.unclaimed()
+        spool.unclaimed()  # a listing refreshes the cache
     return None
 
 
@@ -231,11 +233,11 @@ def _own_tmpdir(token: str) -> Iterator[str | None]:
         yield folder
     finally:
         if folder:
-            _remove_tree(folder)
+            _remove_tmpdir(folder)
 
 
-def _remove_tree(folder: str) -> None:
-    """Also the read-only folders in it, which tools such as Go and Apptainer leave."""
+def _remove_tmpdir(folder: str) -> None:
+    """Remove it even if it holds read-only folders, which tools such as Go and Apptainer leave."""
     for parent, names, _ in () if os.path.islink(folder) else os.walk(folder):
         for path in (f"{parent}/{name}" for name in names):
             if not os.path.islink(path):

@@ -76,7 +76,7 @@ def main(claim: str, notes: str) -> int:
         launch = read_launch(ticket.launch.get("direct"))
         os.chdir(launch.workdir)
         tmpdir = _tmpdir(launch)
-        if reason := _misfit(launch, ticket, tmpdir):
+        if reason := _why_not_direct(launch, ticket, tmpdir):
             say(f"starting Snakemake after all, since {reason}")
             os.chdir(ticket.workdir)
             os.execvp(launch.fallback[0], [*launch.fallback, claim, notes])
@@ -98,7 +98,7 @@ def read_launch(fields: Any) -> DirectLaunch:
     raise JobFailed(f"{problem}. Use the same release of oomaware on the submit host and the nodes")
 
 
-def _misfit(launch: DirectLaunch, ticket: Ticket, tmpdir: str) -> str:
+def _why_not_direct(launch: DirectLaunch, ticket: Ticket, tmpdir: str) -> str:
     """Why the command that the submit host built is wrong on this node; "" if it is right."""
     pulse = job_variables.describe(os.environ, ticket)
     is_less = pulse.nodes == 1 and 0 < (pulse.mem_mb or 0) < (launch.mem_mb or 0)
@@ -204,7 +204,7 @@ class DirectRunner:
             remove(marker)
 
     def _clean_up(self) -> None:
-        """The markers stay: they are right for whatever is left."""
+        """Remove a failed job's outputs. Their incomplete markers stay, for whatever is left."""
         with suppress(OSError):
             self._create_logs()
         remove_outputs(self._ticket.outputs, self._ticket.directories)
@@ -252,7 +252,7 @@ def _spawn(argv: list[str], environ: dict[str, str]) -> int:
 
 
 def _mark(marker: str) -> None:
-    """The submit host writes the marker too, but only once sbatch has answered."""
+    """Write an incomplete marker. The submit host does too, but only once sbatch has answered."""
     os.makedirs(os.path.dirname(marker), exist_ok=True)
     with suppress(FileExistsError), open(marker, "x") as file:
         file.write('{"external_jobid": null}')
@@ -305,7 +305,7 @@ def _check(file: File) -> None:
 
 
 def _touch(file: File) -> None:
-    """An output that was unpacked or copied may look older than its inputs."""
+    """Set the output's time to now: one that was unpacked or copied may look too old."""
     path = file.path
     if file.directory and not os.path.islink(path):
         path = os.path.join(path, _TIMESTAMP)

@@ -9,7 +9,7 @@ from .spool import Notes, Ticket, add_note, remove, say
 
 
 def remove_outputs(files: Iterable[str], directories: Iterable[str] = ()) -> None:
-    """A folder goes only if it is among `directories`. Of a symlink, only the link goes."""
+    """Remove these. A folder goes only if among `directories`, and a link without its target."""
     for path in files:
         _remove_file(path.rstrip("/"))
     for each in directories:
@@ -31,7 +31,7 @@ def undo_updates(ticket: Ticket, log: int) -> None:
 
 
 def is_protected(path: str) -> bool:
-    """As Snakemake judges it. No job may replace such an output."""
+    """Whether Snakemake would call the output write-protected. No job may replace it then."""
     return os.path.exists(path) and not os.access(path, os.W_OK) and not os.path.islink(path)
 
 
@@ -61,7 +61,7 @@ def _changed(path: str) -> int:
 
 
 def _remove_file(path: str) -> bool:
-    """Not a device, pipe or socket, nor a link of the system's such as /dev/stdout."""
+    """Remove a plain file or a link, but no device, pipe, socket or link such as /dev/stdout."""
     try:
         mode = os.lstat(path).st_mode
     except OSError:

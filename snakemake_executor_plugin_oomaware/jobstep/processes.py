@@ -16,7 +16,7 @@ _CONTAINER = re.compile(r"(Apptainer|Singularity) runtime parent")
 _CONTAINERS_HELPER = re.compile(r"appinit|sinit|gocryptfs|squashfuse\w*|fuse2fs|fuse-overlayfs")
 _SHELLS = ("bash", "sh")
 _RLIMIT_LOCKS = 10  # Linux has ignored this limit since 2.4.25
-_KILL_WAIT_S = 10.0
+_DEATH_WAIT_S = 10.0  # after SIGKILL
 _PARENT, _GROUP, _BORN = 1, 2, 19  # fields of /proc/PID/stat, counted from after the name
 
 
@@ -76,7 +76,7 @@ def mark_offspring() -> None:
 
 
 def without_containers(pids: set[int]) -> set[int]:
-    """Less what only runs a container. A signal would end it, or be passed on a second time."""
+    """Leave out container runtimes, which a signal would end or which would pass it on again."""
     commands = {pid: read_text(f"/proc/{pid}/cmdline") for pid in pids}
     runtimes = {pid for pid in pids if _CONTAINER.match(commands[pid])}
     holders = {pid for pid in pids if f"\0: {HOLDER_MARK};" in commands[pid]}
@@ -181,7 +181,7 @@ def send(pid: int, number: int) -> None:
 
 def kill_all(find: Callable[[], set[int]]) -> bool:
     """Kill the work among what `find` returns, until none is left. False if some would not die."""
-    deadline = time.monotonic() + _KILL_WAIT_S
+    deadline = time.monotonic() + _DEATH_WAIT_S
     while victims := [pid for pid in find() if is_work(pid)]:
         if time.monotonic() > deadline:
             return False

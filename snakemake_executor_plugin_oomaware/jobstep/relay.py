@@ -34,6 +34,7 @@ _MOST_NAMES = 20
 
 _daemons: set[int] = set()  # those that have had their time, so that no later rule waits again
 
+# The holder: a shell that keeps a container alive until the rule's last writer is done.
 # With the trap it outlives a SIGTERM, and so does a tool that is saving its work.
 _HOLDER = (
     f': {HOLDER_MARK}; trap : TERM; "$0" -c "$1" 8>&- 9<&-; code=$?; '
@@ -54,8 +55,9 @@ class Relay:
         add_note(self._notes, pid=os.getpid())
 
     def is_stopped(self, *, failed: bool = False) -> bool:
-        """If so the job must remove and mark nothing: the files may be a later run's by now.
+        """Whether the job got SIGTERM or lost its claim.
 
+        Then it must remove and mark nothing: the files may be a later run's by now.
         If the notes went with the claim, the spool was deleted and nobody cancelled. Then the
         job may still succeed.
         """
@@ -64,7 +66,7 @@ class Relay:
         return self._terminated or any(notes.terminated) or withdrawn
 
     def note_failure(self, exit_code: int | None, logs: Sequence[str]) -> None:
-        """With the ends of the rule's logs, which may lie where only this node sees them."""
+        """Note the exit code and the ends of the rule's logs, which only this node may see."""
         if exit_code:
             add_note(self._notes, rule_exit_code=exit_code)
         wait_for_writers((), logs)

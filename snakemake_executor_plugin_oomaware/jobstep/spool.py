@@ -4,7 +4,8 @@ A Ticket is an attempt's permit to run. The job claims it by renaming it and the
 withdraws it by deleting it. Only one of the two can succeed, so a withdrawn attempt is known
 never to have started and never to start, whatever SLURM has or has not told us.
 
-The claimed Ticket is the job's licence to touch outputs. The executor removes it when it cancels.
+A job may touch its outputs only while its claimed Ticket exists. The executor removes that file
+when it cancels the job.
 """
 
 import json
@@ -175,7 +176,7 @@ class Spool:
         return self.pack_members_after(pack, 0)[0]
 
     def pack_members_after(self, pack: str, offset: int) -> tuple[list[str], int]:
-        """Those listed after `offset`, and the offset to give next time."""
+        """The tokens listed after the byte `offset`, and the offset to give next time."""
         values, offset = _read_lines(self._pack_path(pack), offset)
         return [each for each in values if isinstance(each, str) and _is_name(each)], offset
 
@@ -232,12 +233,12 @@ class Spool:
 
 
 def read_ticket(path: str) -> Ticket | None:
-    """For a job's command. If the file is of no use, the job's log says why."""
+    """Read the Ticket at this path. If it is damaged, say why in the job's log and return None."""
     return _read(Ticket, path, say)
 
 
 def is_claimed(claim_path: str) -> bool:
-    """Whether the job still has its licence. Unlike `stat`, `open` gets past NFS's cache."""
+    """Whether the job's claim still exists. Unlike `stat`, `open` gets past NFS's cache."""
     try:
         os.close(os.open(claim_path, os.O_RDONLY | os.O_NONBLOCK))
     except OSError:

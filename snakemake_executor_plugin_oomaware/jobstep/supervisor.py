@@ -33,7 +33,6 @@ from .watch import NODE_OOM, TICK_S, Sentries, Watch
 
 SLURMD_SPOOL = "OOMAWARE_SLURMD_SPOOL"  # the variable in which the batch script names that folder
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch and extern steps have numbers above this
-
 _PULSE_S = (2.0, 30.0)  # a young job reports often, an old one seldom
 _SRUN_WAIT_S = 0.7
 _LATE_SIGTERM_S = (2.0, 10.0)  # the longest wait for any job, and for one that acts on itself
@@ -91,6 +90,7 @@ class Supervisor:
         return self._start_and_supervise()
 
     def take_over(self) -> Verdict | None:
+        """Watch work that a killed companion started. None if it had not started any."""
         last = self._spool.pulse(self._token)
         if last is None or last.restart != self._pulse.restart:
             return None
@@ -181,11 +181,11 @@ class Supervisor:
         return bool(self._find_in_log(pattern))
 
     def _find_in_log(self, pattern: str) -> str:
-        """Near the end of this attempt's part. SLURM opens a job's log only for writing."""
+        """Search the end of this attempt's log, by way of /proc: SLURM opens it write-only."""
         return _find_near_end(pattern, f"/proc/self/fd/{self._log}", self._log_start)
 
     def _said_by_srun(self, pattern: str) -> str:
-        """A rule may send the messages of its own srun to its log files."""
+        """Search the job's log, and the rule's, to which it may send its own srun's messages."""
         in_rule_logs = (_find_near_end(pattern, path) for path in self._ticket.logs)
         return self._find_in_log(pattern) or next(filter(None, in_rule_logs), "")
 
@@ -245,7 +245,7 @@ class Supervisor:
             self._signal_work(number)
 
     def _signal_work(self, number: int) -> None:
-        """srun answers SIGTERM by killing its step, so go round it."""
+        """Signal the command itself, since srun would answer SIGTERM by killing its step."""
         if not self._work_ended():
             processes.send([*read_notes(self._notes).pid, self._pulse.child][0], number)
 
@@ -355,7 +355,7 @@ class Supervisor:
             self._share.on_pulse()
 
     def _report(self, verdict: Verdict, *, release: bool) -> Verdict:
-        """A Verdict that could not be written settles nothing."""
+        """Write the Verdict, and return it. It is not conclusive if it could not be written."""
         self._steps.finish()
         if release:
             self._spool.release(self._token, self._pulse.slurm_id)
@@ -364,6 +364,8 @@ class Supervisor:
 
 
 class Node:
+    """What the attempts of one allocation share: its cgroup, memory watch and signals."""
+
     def __init__(self, spool: Spool) -> None:
         self.spool = spool
         self.cgroup = JobCgroup.find()
@@ -401,7 +403,7 @@ class Node:
         return False
 
     def _may_write(self) -> bool:
-        """A write makes a deleted spool again. Not once the job is cancelled or the run is gone."""
+        """Whether to write. A deleted spool is not made again after SIGTERM or the run's end."""
         folder = self.spool.folder
         return os.path.isdir(folder if self.terminated else os.path.dirname(folder))
 

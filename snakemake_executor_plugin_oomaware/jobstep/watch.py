@@ -15,21 +15,115 @@ from . import job_variables, processes
 from .cgroup import JobCgroup, MemoryHigh, OpenFiles, Sample, node_oom_kills, read_text
 from .spool import Pulse
 
+TICK_S = 0.2  # between samples
 CURVE_POINTS = 120
 THROTTLED_AFTER_S = 20.0
+NODE_OOM = "the node's own OOM killer"  # how the evidence of such a kill begins
+
+_THOROUGH_EVERY_S = 2.0  # between readings of the costlier counters
+_WELL_BELOW_LIMIT = 0.8  # a kill below this share of the job's limit may be the node's doing
+_RECENT_HIT_S = 10.0  # a kill this soon after the job hit its limit is the job's own
 _CACHE_NOISE_MB = 16.0
-_EVENT_GAP_S = 6.0  # the kernel puts a throttled task to sleep for up to 2 s at a time
-
+_THROTTLE_GAP_S = 6.0  # the kernel puts a throttled task to sleep for up to 2 s at a time
 _MLOCK_ONFAULT = 1  # lock the pages that are in use, and read in no others
+_SENTRY_PREFIX = "oom: "  # starts the line in which a sentry prints its evidence
+_SENTRY_EXIT_WAIT_S = 1.0
 
-TICK_S = 0.2
-NODE_OOM = "the node's own OOM killer"  # how the evidence of that begins
-_THOROUGH_S = 2.0
-_WELL_BELOW = 0.8  # of the job's limit
-_RECENT_S = 10.0
 
-_PREFIX = "oom: "
-_EXIT_WAIT_S = 1.0
+class Watch:
+    """Samples the job's cgroup on one node. `evidence` is set once memory has run out."""
+
+    def __init__(self, environ: Mapping[str, str], cgroup: JobCgroup | None) -> None:
+        self.cgroup = cgroup
+        self.evidence = ""
+        self._node = environ.get("SLURMD_NODENAME", "its node")
+        self._granted_mb = job_variables.granted_mb(environ)
+        self._throttle = ThrottleWatch()
+        self._guard = MemoryHighGuard(cgroup) if cgroup and cgroup.memory_high() else None
+        self._latest = Sample(0.0, 0.0, 0.0, None)
+        self._hits, self._last_hit = 0, -_RECENT_HIT_S
+        self._next_thorough = 0.0
+        self.meter = Meter()
+        self._began = time.monotonic()
+        self._kills_at_start = self._kills = node_oom_kills()
+
+    def start_over(self) -> None:
+        """Measure another attempt. The first sample takes in the kernel's peak so far."""
+        self.meter = Meter()
+        self._began = time.monotonic()
+        self._kills_at_start = node_oom_kills()
+        self.sample()
+
+    def sample(self, *, thorough: bool = False) -> None:
+        """Take one sample. The costlier counters are read when a cheap one has moved."""
+        if self.cgroup is None:
+            return
+        now = time.monotonic()
+        if sample := self.cgroup.sample():
+            self._latest = sample
+            self.meter.add(now - self._began, sample)
+        if (hits := self.cgroup.limit_hits()) != self._hits:
+            self._hits, self._last_hit = hits, now
+        kills = self.cgroup.oom_kills() if self.cgroup.v2 else node_oom_kills()
+        moved, self._kills = kills != self._kills, kills
+        if thorough or moved or now >= self._next_thorough:
+            self._next_thorough = now + (0 if moved else _THOROUGH_EVERY_S)
+            self.evidence = self.evidence or self._examine(self.cgroup, now)
+
+    @property
+    def throttling(self) -> bool:
+        """True at `memory.high`, where opening a file can put this process to sleep for seconds."""
+        return self._throttle.active
+
+    def lift_throttle(self, *spared: int) -> None:
+        if self._guard and self.throttling:
+            self._guard.kill_work(*spared)
+
+    @property
+    def kernel_quiet(self) -> bool:
+        """True if it is certain that the kernel has killed nothing of the job's on this node."""
+        if self.evidence:
+            return False
+        if self.cgroup and self.cgroup.v2:
+            return True
+        return self._kills_at_start is not None and node_oom_kills() == self._kills_at_start
+
+    @property
+    def counts_kills(self) -> bool:
+        """False on cgroup v1 before Linux 4.13. Then only SLURM learns of a kill."""
+        return self._kills is not None
+
+    def _examine(self, cgroup: JobCgroup, now: float) -> str:
+        if kills := cgroup.oom_kills():
+            return self._killed_by_node(cgroup, now) or (
+                f"the kernel's OOM counter on {self._node} shows {kills} killed"
+            )
+        if self._guard and not self.throttling:
+            self._guard.refresh()
+        high = cgroup.memory_high()
+        if high and self._throttle.throttled(now, high, self._latest):
+            return (
+                f"the kernel on {self._node} throttled it at memory.high "
+                f"({high.limit:.0f} MB) for {THROTTLED_AFTER_S:.0f} s"
+            )
+        return ""
+
+    def _killed_by_node(self, cgroup: JobCgroup, now: float) -> str:
+        """The evidence, if the job was well below its limit. The counter counts such kills too."""
+        limit = min(filter(None, (cgroup.limit_mb(), self._granted_mb)), default=0)
+        peak, hits = self.meter.peak or 0.0, cgroup.limit_hits()
+        if cgroup.v2:
+            own_limit = hits > 0
+        else:
+            own_limit = hits != self._hits or now - self._last_hit < _RECENT_HIT_S
+            # A step takes its counters with it, so see that the kill is still there afterwards.
+            own_limit = own_limit or cgroup.smaller_step_was_full() or not cgroup.oom_kills()
+        # Without a hit, no page cache has been dropped, and the kernel's peak shows any spike.
+        if not hits and (sample := cgroup.sample()) and sample.high_water:
+            peak = max(peak, sample.high_water - sample.cache)
+        if own_limit or peak >= _WELL_BELOW_LIMIT * limit:
+            return ""
+        return f"{NODE_OOM} on {self._node} killed it at {peak:.0f} of its {limit:.0f} MB"
 
 
 class Meter:
@@ -104,7 +198,7 @@ class ThrottleWatch:
         needed_mb = sample.needed
         if high.events > self._events:
             self._events, self._last_event = high.events, now
-        recent = self._events > 0 and now - self._last_event < _EVENT_GAP_S
+        recent = self._events > 0 and now - self._last_event < _THROTTLE_GAP_S
         self.active = recent and needed_mb >= 0.97 * high.limit
         if high.stalled is not None:
             stalled = high.stalled >= 50
@@ -120,6 +214,8 @@ class ThrottleWatch:
 
 
 class MemoryHighGuard:
+    """Keeps this process able to kill the work while the job is throttled at `memory.high`."""
+
     def __init__(self, cgroup: JobCgroup) -> None:
         self._cgroup = cgroup
         self._lists = OpenFiles()
@@ -138,7 +234,7 @@ class MemoryHighGuard:
 
 
 def _lock_code() -> None:
-    """Lock as much as `ulimit -l` allows, machine code first."""
+    """Keep this process's mapped files in memory, code first, as far as `ulimit -l` allows."""
     mappings = [line.split() for line in read_text("/proc/self/maps").splitlines()]
     files = [fields for fields in mappings if fields[-1].startswith("/")]
     try:
@@ -151,100 +247,6 @@ def _lock_code() -> None:
     for span, *_ in sorted(files, key=lambda fields: "x" not in fields[1]):
         start, end = (int(address, 16) for address in span.split("-"))
         lock(start, end - start, _MLOCK_ONFAULT)
-
-
-class Watch:
-    def __init__(self, environ: Mapping[str, str], cgroup: JobCgroup | None) -> None:
-        self.cgroup = cgroup
-        self.evidence = ""
-        self._node = environ.get("SLURMD_NODENAME", "its node")
-        self._granted_mb = job_variables.granted_mb(environ)
-        self._throttle = ThrottleWatch()
-        self._guard = MemoryHighGuard(cgroup) if cgroup and cgroup.memory_high() else None
-        self._latest = Sample(0.0, 0.0, 0.0, None)
-        self._hits, self._last_hit = 0, -_RECENT_S
-        self._next_thorough = 0.0
-        self.meter = Meter()
-        self._began = time.monotonic()
-        self._kills_at_start = self._kills = node_oom_kills()
-
-    def start_over(self) -> None:
-        """Measure another attempt. The first sample takes in the kernel's peak so far."""
-        self.meter = Meter()
-        self._began = time.monotonic()
-        self._kills_at_start = node_oom_kills()
-        self.sample()
-
-    def sample(self, *, thorough: bool = False) -> None:
-        """Take one sample. The costlier counters are read when a cheap one has moved."""
-        if self.cgroup is None:
-            return
-        now = time.monotonic()
-        if sample := self.cgroup.sample():
-            self._latest = sample
-            self.meter.add(now - self._began, sample)
-        if (hits := self.cgroup.limit_hits()) != self._hits:
-            self._hits, self._last_hit = hits, now
-        kills = self.cgroup.oom_kills() if self.cgroup.v2 else node_oom_kills()
-        moved, self._kills = kills != self._kills, kills
-        if thorough or moved or now >= self._next_thorough:
-            self._next_thorough = now + (0 if moved else _THOROUGH_S)
-            self.evidence = self.evidence or self._examine(self.cgroup, now)
-
-    @property
-    def throttling(self) -> bool:
-        """True at `memory.high`, where opening a file can put this process to sleep for seconds."""
-        return self._throttle.active
-
-    def lift_throttle(self, *spared: int) -> None:
-        if self._guard and self.throttling:
-            self._guard.kill_work(*spared)
-
-    @property
-    def kernel_quiet(self) -> bool:
-        """True if it is certain that the kernel has killed nothing of the job's on this node."""
-        if self.evidence:
-            return False
-        if self.cgroup and self.cgroup.v2:
-            return True
-        return self._kills_at_start is not None and node_oom_kills() == self._kills_at_start
-
-    @property
-    def counts_kills(self) -> bool:
-        """False on cgroup v1 before Linux 4.13. Then only SLURM learns of a kill."""
-        return self._kills is not None
-
-    def _examine(self, cgroup: JobCgroup, now: float) -> str:
-        if kills := cgroup.oom_kills():
-            return self._killed_by_node(cgroup, now) or (
-                f"the kernel's OOM counter on {self._node} shows {kills} killed"
-            )
-        if self._guard and not self.throttling:
-            self._guard.refresh()
-        high = cgroup.memory_high()
-        if high and self._throttle.throttled(now, high, self._latest):
-            return (
-                f"the kernel on {self._node} throttled it at memory.high "
-                f"({high.limit:.0f} MB) for {THROTTLED_AFTER_S:.0f} s"
-            )
-        return ""
-
-    def _killed_by_node(self, cgroup: JobCgroup, now: float) -> str:
-        """The evidence, if the job was well below its limit. The counter counts such kills too."""
-        limit = min(filter(None, (cgroup.limit_mb(), self._granted_mb)), default=0)
-        peak, hits = self.meter.peak or 0.0, cgroup.limit_hits()
-        if cgroup.v2:
-            own_limit = hits > 0
-        else:
-            own_limit = hits != self._hits or now - self._last_hit < _RECENT_S
-            # A step takes its counters with it, so see that the kill is still there afterwards.
-            own_limit = own_limit or cgroup.smaller_step_was_full() or not cgroup.oom_kills()
-        # Without a hit, no page cache has been dropped, and the kernel's peak shows any spike.
-        if not hits and (sample := cgroup.sample()) and sample.high_water:
-            peak = max(peak, sample.high_water - sample.cache)
-        if own_limit or peak >= _WELL_BELOW * limit:
-            return ""
-        return f"{NODE_OOM} on {self._node} killed it at {peak:.0f} of its {limit:.0f} MB"
 
 
 class Sentries:
@@ -269,18 +271,20 @@ class Sentries:
             self._output += chunk
             self._gone = not chunk
         *lines, _unfinished = self._output.decode(errors="replace").split("\n")
-        return next((line.removeprefix(_PREFIX) for line in lines if line.startswith(_PREFIX)), "")
+        reports = (line for line in lines if line.startswith(_SENTRY_PREFIX))
+        return next(reports, "").removeprefix(_SENTRY_PREFIX)
 
     def dismiss(self) -> str:
         """Tell them to take a last sample and exit. Returns their evidence."""
         os.close(self._their_input)
-        deadline = time.monotonic() + _EXIT_WAIT_S
+        deadline = time.monotonic() + _SENTRY_EXIT_WAIT_S
         while not self._gone and time.monotonic() < deadline:
             self.evidence(TICK_S)
         return self.evidence()
 
 
 def main() -> int:
+    """Be a sentry: watch this node until the input closes or memory runs out."""
     for number in set(processes.PASSED_ON) - {signal.SIGTERM}:
         signal.signal(number, signal.SIG_IGN)  # `sbatch --signal` goes to every step
     watch = Watch(os.environ, JobCgroup.find())
@@ -289,7 +293,7 @@ def main() -> int:
         dismissed = bool(select.select([sys.stdin], [], [], TICK_S)[0])
         watch.sample(thorough=dismissed)
     if watch.evidence and watch.cgroup:
-        print(_PREFIX + watch.evidence, flush=True)
+        print(_SENTRY_PREFIX + watch.evidence, flush=True)
         watch.lift_throttle()
         processes.kill_all(watch.cgroup.pids)
     return 0

@@ -41,7 +41,7 @@ def end(adoption, *causes):
 
 
 @pytest.mark.parametrize(
-    ("job", "way", "tokens"),
+    ("job", "action", "tokens"),
     [
         (group("ba"), Action.ADOPT, ["ab"]),
         (group("ac"), Action.WAIT, ["ab", "cd"]),
@@ -50,16 +50,16 @@ def end(adoption, *causes):
         (group("xy"), Action.SUBMIT, []),
     ],
 )
-def test_running_work_is_cancelled_only_if_a_member_has_changed(adoption, job, way, tokens):
+def test_running_work_is_cancelled_only_if_a_member_has_changed(adoption, job, action, tokens):
     decision = adoption.decide(job, ())
 
-    assert (decision.way, [old.entry.token for old in decision.attempts]) == (way, tokens)
+    assert (decision.action, [old.entry.token for old in decision.attempts]) == (action, tokens)
 
 
 def test_members_that_the_old_groups_made_do_not_run_again(adoption):
     end(adoption, Cause.SUCCESS, Cause.SUCCESS)
 
-    assert adoption.decide(group("ac"), ()).way is Action.ALREADY_DONE
+    assert adoption.decide(group("ac"), ()).action is Action.ALREADY_DONE
     assert adoption.decide(group("bx"), ())[::2] == (Action.SUBMIT, ("b",))
 
 
