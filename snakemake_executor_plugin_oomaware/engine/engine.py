@@ -256,7 +256,7 @@ class Engine:
         return Dropped(job)
 
     def _withdraw(self, attempt: Attempt) -> bool:
-        """Take an attempt of ours back. False if it has started, or sbatch is under action."""
+        """Take an attempt of ours back. False if it has started, or sbatch is under way."""
         if withdrawn := self._tracker.withdraw(attempt):
             del self._owners[attempt]
             self._launcher.release_slot(attempt)

@@ -391,9 +391,7 @@ class Tracker:
             return  # it has just started after all
         self._cancel(allocation)
         yield from self._follow_claimant(allocation, claimant)
-        if (
-            allocation.seen is None
-        ):  # the cancelled job was a duplicate of the one that has the Ticket
+        if allocation.seen is None:  # we cancelled a duplicate, and another job has the Ticket
             allocation.cancelled = False
             return
         objection = self._limits.objection(allocation.request, status)

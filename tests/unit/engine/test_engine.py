@@ -313,6 +313,23 @@ def test_a_pack_that_reports_between_two_jobs_is_alive_whatever_slurm_says(stage
     assert stage.jobs == {}
 
 
+def test_a_failure_counts_although_a_stuck_duplicate_of_its_job_was_cancelled(stage):
+    stage.begin()
+    [job] = stage.add(spec("a"))
+    stage.wait()
+    stuck = stage.jobs["1"]
+    stage.jobs["9"] = replace(stuck, status=replace(stuck.status, slurm_id="9"))
+    stage.claim("9")
+    stuck.become("PENDING", reason="DependencyNeverSatisfied")
+    stage.wait_until(lambda: stage.cancelled)
+
+    stage.finish("9", exit_code=1, conclusive=False)
+    stage.wait(30)
+
+    assert stage.cancelled == ["1"]
+    assert (job.state, stage.outcomes()) == (JobState.RETRYING, [("a", "failed")])
+
+
 def test_a_success_that_slurm_requeues_is_one_success(stage):
     """A network file system may still show the claim that the job has given up."""
     stage.begin()

@@ -1,4 +1,4 @@
-"""A pack as a plain process, so without SLURM or a cgroup."""
+"""The companion as a plain process, so without SLURM or a cgroup."""
 
 import os
 import signal
@@ -16,8 +16,32 @@ sys.path.append({str(Path(jobstep.__file__).parents[1])!r})
 real = time.time
 time.time = lambda: real() + 1000 * os.path.exists("late")
 from jobstep import companion
-sys.exit(companion.main(sys.argv[1], "pack", ""))
+sys.exit(companion.main(sys.argv[1], "own", ""))
 """
+
+
+def run_companion(spool, folder):
+    return subprocess.run(
+        [sys.executable, "-I", "-S", "-c", COMPANION, spool.folder],
+        cwd=folder,
+        env={**os.environ, "SLURM_JOB_ID": str(folder.stat().st_ino)},
+        start_new_session=True,
+        timeout=60,
+        check=False,
+    ).returncode
+
+
+def test_an_attempt_with_the_allocations_ticket_leaves_its_limit_and_its_end_to_slurm(tmp_path):
+    command = ["sh", "-c", "touch late; sleep 1; exit 3"]
+    spool = Spool(str(tmp_path / "spool"))
+    spool.issue("own", Ticket(command, str(tmp_path), {}, use_srun=False, runtime=1))
+
+    assert run_companion(spool, tmp_path) == 1
+
+    verdict = spool.verdict("own", 0)
+    assert verdict.pulse.child and not (verdict.timed_out or verdict.conclusive)
+    files = {path.name for path in Path(spool.folder).rglob("*") if path.is_file()}
+    assert files == {"own.pulse", "own.0"}
 
 
 def test_a_member_at_its_time_limit_leaves_no_process_of_its_step(tmp_path):
@@ -29,19 +53,12 @@ def test_a_member_at_its_time_limit_leaves_no_process_of_its_step(tmp_path):
             srun = f"""echo '{{"pid": {step.pid}}}' >>$2; touch late; sleep 600"""
             member = Ticket(["sh", "-c", srun, "sh"], str(tmp_path), {}, use_srun=False, runtime=1)
             spool = Spool(str(tmp_path / "spool"))
-            spool.issue("pack", Ticket([], "", {}, runtime=10, pack=True))
+            spool.issue("own", Ticket([], "", {}, runtime=10, pack=True))
             spool.issue("slow", member)
             spool.issue("next", member._replace(expected_s=60))
-            spool.add_to_pack("pack", ["slow", "next"])
+            spool.add_to_pack("own", ["slow", "next"])
 
-            subprocess.run(
-                [sys.executable, "-I", "-S", "-c", COMPANION, spool.folder],
-                cwd=tmp_path,
-                env={**os.environ, "SLURM_JOB_ID": str(tmp_path.stat().st_ino)},
-                start_new_session=True,
-                timeout=60,
-                check=False,
-            )
+            run_companion(spool, tmp_path)
 
             assert spool.verdict("slow", 0).timed_out
             assert spool.unclaimed() == {"next"}
