@@ -130,12 +130,11 @@ def cancel_runs(state: Path, slurm: Slurm) -> list[str]:
 def _attempts_in(journal: Journal) -> Iterator[Attempt]:
     allocations: dict[str, Allocation] = {}
     for entry in journal.open_entries():
-        token = entry.pack or entry.token
-        log_dir = entry.log_dir if token == entry.token else os.path.dirname(entry.log_dir)
+        token = entry.allocation_token
         if token not in allocations:
             where = (entry.name, entry.task, entry.slurm_id, entry.cluster, entry.submitted)
             allocations[token] = Allocation(
-                *(journal, entry.request, entry.job, log_dir),
+                *(journal, entry.request, entry.job, entry.allocation_log_dir),
                 token=token,
                 job=SlurmJob(*where, inherited=True),
                 staged_log=entry.staged_log,

@@ -29,7 +29,7 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True, slots=True)
 class JournalEntry:
-    """One attempt."""
+    """What a later run needs to know of one attempt."""
 
     token: str
     job: Identity
@@ -50,7 +50,7 @@ class JournalEntry:
     staged_log: str = ""
     name: str = ""
     task: int | None = None  # its index, if it went out in a job array
-    pack: str = ""  # the token of the pack that it is in
+    pack: str = ""  # its allocation's token, if that is not its own
     submitted: float = 0.0
     slurm_id: str = ""
     cluster: str | None = None
@@ -61,11 +61,15 @@ class JournalEntry:
         return f"{self.log_dir}/{self.slurm_id}.log" if self.slurm_id and self.log_dir else ""
 
     @property
-    def slurm_log(self) -> str:
-        """Where SLURM writes. A pack has a log beside its attempts', in the rule's folder."""
-        if self.pack and self.log:
-            return f"{os.path.dirname(self.log_dir)}/{self.slurm_id}.log"
-        return self.log
+    def allocation_token(self) -> str:
+        """The token of the Ticket that its SLURM job claims first."""
+        return self.pack or self.token
+
+    @property
+    def allocation_log_dir(self) -> str:
+        """The folder of SLURM's own log: the rule's, if the attempt has a log apart from that."""
+        apart = self.allocation_token != self.token
+        return os.path.dirname(self.log_dir) if apart else self.log_dir
 
 
 class _Line(msgspec.Struct):
@@ -75,7 +79,7 @@ class _Line(msgspec.Struct):
 
 
 class Journal:
-    """Only a run that may still have jobs out has one."""
+    """One run's journal and spool. They are kept only while the run may have jobs out."""
 
     def __init__(self, folder: Path, warn: Warn = lambda _: None) -> None:
         self.run_id = folder.name
@@ -126,7 +130,7 @@ class Journal:
         self._open.pop(token, None)
 
     def open_entries(self) -> list[JournalEntry]:
-        """A Ticket whose entry is damaged or missing gets one that says little."""
+        """The attempts that are not over. A Ticket without a readable entry gets a placeholder."""
         entries: dict[str, JournalEntry] = {}
         claims, closed = self.claims(), set()
         for line in self._lines():
@@ -216,7 +220,7 @@ def _number(text: str) -> float:
 def _replay(line: _Line, entries: dict[str, JournalEntry]) -> str:
     """Apply one line. Return the token that it closes, if it does."""
     if entry := line.open:
-        if not _is_token(entry.token) or (entry.pack and not _is_token(entry.pack)):
+        if not (_is_token(entry.token) and _is_token(entry.allocation_token)):
             raise ValueError("a token is not a plain word")
         entries[entry.token] = entry
     if line.id and line.id[0] in entries:
@@ -227,5 +231,5 @@ def _replay(line: _Line, entries: dict[str, JournalEntry]) -> str:
 
 
 def _is_token(text: str) -> bool:
-    """Files in the spool are named after it, so it must not lead anywhere else."""
+    """Whether it is a plain word. Spool files are named after tokens, so none may be a path."""
     return bool(re.fullmatch(r"\w+", text))
