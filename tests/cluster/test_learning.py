@@ -163,7 +163,7 @@ def test_a_logger_plugin_hears_of_failures_and_of_the_summary(project):
 
 
 @pytest.mark.site(ONE_CPU)
-def test_waiting_jobs_are_lowered_with_one_scancel_and_one_sbatch(project):
+def test_waiting_jobs_are_lowered_with_calls_for_each_size_and_not_each_job(project):
     seen = "echo {resources.mem_mb} $SLURM_MEM_PER_NODE >> runs"
     gate = "mkdir first || until [ -e go ]; do sleep 0.2; done"
     siblings(project, 6, "mem_mb=3000", f"{seen}; {gate}")
@@ -177,7 +177,8 @@ def test_waiting_jobs_are_lowered_with_one_scancel_and_one_sbatch(project):
     told, granted = zip(*(map(int, line.split()) for line in lines(project)), strict=True)
     assert told == granted and len(granted) == 6
     assert granted[0] == 3000 and max(granted[2:]) < 1000  # the second may have started in time
-    assert [len(project.calls(name)) for name in ("sbatch", "scancel")] == [2, 1]
+    assert len(project.calls("sbatch")) == 2
+    assert len(project.calls("scancel")) <= 3  # one for the jobs, and one for each array's spare
     assert not any("update" in call for call in project.calls("scontrol"))
 
 
