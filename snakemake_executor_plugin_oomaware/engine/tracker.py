@@ -322,6 +322,12 @@ class Tracker:
         if status and status.state != State.COMPLETING:
             if is_requeued_in_vain(allocation, status):
                 seen, status, allocation.awaits_steps = Seen.ENDED, None, False
+            elif status.restarts > allocation.job.restart and (
+                claimant := allocation.claimant()
+            ) not in ("", allocation.job.slurm_id):
+                self._canceller.add(allocation.job)  # a duplicate, which fails at every start
+                yield from self._follow_claimant(allocation, claimant)
+                return
             else:
                 allocation.was_alive |= seen is not Seen.ENDED
                 yield from self._note_requeues(allocation, status.restarts)

@@ -12,7 +12,7 @@ from snakemake_executor_plugin_oomaware.model.attempts import SlurmStatus
 from snakemake_executor_plugin_oomaware.slurm import answers
 from tests.unit.simulation import play_many
 
-SEEDS = range(200)
+SEEDS = [*range(200), 1433]  # the last has a duplicate job on a site that requeues failures
 
 
 def test_every_promise_is_kept():
