@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..jobstep import nfs
 from ..jobstep.spool import RUN_MARK, owner_only, remove
 from ..model.attempts import Identity
 
@@ -87,6 +88,7 @@ def unstage(staged: str, final: str, job_name: str) -> None:
     """Give an array task's log its final name, in case its companion never ran to do so."""
     if not os.path.basename(staged).startswith(f".{job_name}."):
         return  # none, or a damaged record
+    nfs.reopen(os.path.dirname(staged))
     if os.path.islink(staged):
         remove(staged)
     elif final:
@@ -96,6 +98,7 @@ def unstage(staged: str, final: str, job_name: str) -> None:
 
 def tail(path: str) -> str:
     """The end of a regular file of any size or encoding; empty if there is none."""
+    nfs.renew([path])
     with suppress(OSError):
         if os.path.isfile(path):
             with open(path, "rb") as file:
