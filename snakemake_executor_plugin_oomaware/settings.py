@@ -81,7 +81,10 @@ class ExecutorSettings(ExecutorSettingsBase):
 
     # Submitting
     array_jobs: Optional[str] = _flag(
-        None, "The rules whose jobs may form job arrays: names, all (the default) or none.", "RULES"
+        None,
+        "The rules whose jobs may form job arrays: names, all or none. "
+        "Default: all from SLURM 24.11 on, none before.",
+        "RULES",
     )
     array_limit: int = _flag(1000, "The most tasks in one job array. Default: 1000.", "N")
     partition_config: Optional[Path] = _flag(
