@@ -18,7 +18,7 @@ from . import resuming
 from .definitions import sources_digest
 from .job_files import backups, keys_of, recover_updates
 from .job_view import rule_of
-from .private import RUNNING, Feature, before_dag, load, patch, warn
+from .private import RUNNING, Feature, before_dag, load, log_warning, patch
 
 _NOT_FOR_A_CONTROLLER = {
     "immediate_submit": "Snakemake must keep running to resubmit a job",
@@ -116,7 +116,7 @@ class _Continuation:
         setback = self._ledger.failures.get(keys_of(job)[0])
         if setback and setback.attempt > job.restart_times:
             job.attempt = setback.attempt
-            warn(f"Rule {rule_of(job)} has failed under an earlier controller.")
+            log_warning(f"Rule {rule_of(job)} has failed under an earlier controller.")
             _conclude_without_running(job, succeeded=False)
             return False
         if setback and job.attempt <= setback.attempt:

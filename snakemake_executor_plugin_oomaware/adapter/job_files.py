@@ -13,10 +13,10 @@ from .private import (
     has_record_files,
     is_flagged,
     load,
+    log_warning,
     marker_files,
     patch,
     patched,
-    warn,
     without_updates,
 )
 from .rules import members_of
@@ -66,7 +66,7 @@ def recover_updates(member: Any, own: Iterable[Backup]) -> None:
     """Deal with what an earlier attempt has left of these backups. That attempt must be gone."""
     for backup in own:
         marked = any(is_marked(member.dag.workflow, path) for path in updates(member))
-        warn(backup.recover(incomplete=marked))
+        log_warning(backup.recover(incomplete=marked))
 
 
 def is_marked(workflow: Any, path: Any) -> bool:

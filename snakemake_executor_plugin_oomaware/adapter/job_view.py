@@ -28,7 +28,7 @@ from .job_files import (
     updates,
 )
 from .launch import grant_for, with_grant
-from .private import cached, marker_files, warn, with_values
+from .private import cached, log_warning, marker_files, with_values
 from .rules import (
     add_up_group,
     code_digest,
@@ -123,9 +123,9 @@ class JobView:
         for backup in self.backups():
             as_before &= not backup.succeeded  # such a job has written metadata
             try:
-                warn(backup.restore())
+                log_warning(backup.restore())
             except OSError as error:
-                warn(f"{backup.path} could not be restored from {backup.copy}: {error}")
+                log_warning(f"{backup.path} could not be restored from {backup.copy}: {error}")
                 as_before = False
         return as_before
 

@@ -61,7 +61,7 @@ class Feature:
 
         def check() -> bool:
             if missing := self.missing():
-                warn(f"{missing}. The run goes on without that.")
+                log_warning(f"{missing}. The run goes on without that.")
             return not missing
 
         return cached(workflow, self, check)
@@ -229,7 +229,7 @@ def with_values(resources: Any, values: Mapping[str, Any]) -> Any:
     return type(resources)(fromdict=values)
 
 
-def warn(message: str) -> None:
+def log_warning(message: str) -> None:
     if message:
         load("snakemake.logging:logger").warning(message)
 

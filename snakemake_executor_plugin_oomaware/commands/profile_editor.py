@@ -17,7 +17,7 @@ import yaml
 
 from ..errors import UsageError
 from ..site.partition_file import compose
-from ..site.sbatch_options import FIELD, RESOURCES, TASK_OPTIONS, SbatchOptions, has_ranks
+from ..site.sbatch_options import FIELD, RESOURCE_OF_OPTION, TASK_OPTIONS, SbatchOptions, has_ranks
 from ..slurm.sbatch import parse_options, split_extra
 
 # What follows `slurm-` in the other executor's settings, and `oomaware-` in ours.
@@ -69,7 +69,7 @@ _IMPLIED_OPTIONS = {
     *("mem={resources.mem_mb}M", "mem={resources.mem_mb}MB", "time={resources.runtime}:00"),
     *(
         f"{option}={{resources.{resource}}}"
-        for option, resource in RESOURCES.items()
+        for option, resource in RESOURCE_OF_OPTION.items()
         if not TASK_OPTIONS.fullmatch(option)
     ),
 }

@@ -108,7 +108,7 @@ def read_config(settings: ExecutorSettings, limits: Mapping[str, int], base: Pat
             poll=settings.init_seconds_before_status_checks, lost_after=settings.lost_after_seconds
         ),
         fallbacks=read("fallback_partitions", _names) or (),
-        partitions=partition_file.load(base / file) if file else None,
+        partitions=partition_file.read_partitions(base / file) if file else None,
         array_rules=read("array_jobs", _array_rules),
         exclude=read("exclude_failed_nodes", _nodes) or (),
         job_name=replace(

@@ -18,7 +18,7 @@ from .outputs import is_protected, note_markers, remove_outputs
 from .relay import Relay, has_holder, holding_container, wait_for_writers
 from .spool import Ticket, add_note, decode, read_ticket, remove, say
 
-VERSION = 1  # rises only if an older runner would do harm; a new field needs a default
+DIRECT_VERSION = 1  # rises only if an older runner would do harm; a new field needs a default
 TMPDIR = "/oomaware-tmpdir-5f0c1e7a"  # stands for `resources.tmpdir` until the node is known
 LONGEST_ARGUMENT = (1 << 16) - 1  # Snakemake's limit, half of the kernel's
 
@@ -56,7 +56,7 @@ class DirectLaunch(NamedTuple):
     mem_mb: int | None  # the memory that the command was built for, if that matters to it
     fallback: list[str]  # starts Snakemake on the same Ticket
     metadata: dict[str, Any] | None = None  # Snakemake's records of a success, by their paths
-    version: int = VERSION
+    version: int = DIRECT_VERSION
 
     def encode(self) -> dict[str, Any]:
         outputs, logs = ([file._asdict() for file in each] for each in (self.outputs, self.logs))
@@ -73,7 +73,7 @@ def main(claim: str, notes: str) -> int:
     try:
         if ticket is None:
             raise JobFailed("this attempt has been withdrawn")
-        launch = read_launch(ticket.launch.get("direct"))
+        launch = read_direct_launch(ticket.launch.get("direct"))
         os.chdir(launch.workdir)
         tmpdir = _tmpdir(launch)
         if reason := _why_not_direct(launch, ticket, tmpdir):
@@ -86,13 +86,13 @@ def main(claim: str, notes: str) -> int:
     return 0 if DirectRunner(launch, ticket, tmpdir, claim, notes).run() else 1
 
 
-def read_launch(fields: Any) -> DirectLaunch:
+def read_direct_launch(fields: Any) -> DirectLaunch:
     try:
         launch: DirectLaunch = decode(DirectLaunch, fields)
     except ValueError as error:
         problem = f"this job's Ticket is damaged or from another release ({error})"
     else:
-        if launch.version <= VERSION:
+        if launch.version <= DIRECT_VERSION:
             return launch
         problem = "this job was submitted by a newer release than the one on its node"
     raise JobFailed(f"{problem}. Use the same release of oomaware on the submit host and the nodes")

@@ -151,7 +151,7 @@ for _tag in ("int", "float", "bool", "timestamp"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
-def load(path: Path) -> PartitionFile:
+def read_partitions(path: Path) -> PartitionFile:
     """Raise UsageError, naming the file and the key, for anything that is not understood."""
     try:
         top = yaml.load(path.read_bytes().replace("\N{NO-BREAK SPACE}".encode(), b" "), _Loader)

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from ..errors import UsageError
 from ..model.job import Declared, OomMatchers, OomOptions, Request, Resources
-from ..slurm.answers import megabytes
+from ..slurm.answers import parse_megabytes
 from ..slurm.sbatch import split_extra, take
 from ..units import parse_bool, parse_minutes, parse_size
 from .oom_patterns import parse_exit_codes, parse_patterns
@@ -190,7 +190,7 @@ def _with_extra(request: Request, read: _Reader) -> Request:
 
 
 def _slurm_size(text: str) -> int:
-    if (size := megabytes(text)) is None:
+    if (size := parse_megabytes(text)) is None:
         raise ValueError("write a size such as 4000 or 16G")
     return math.ceil(size)
 

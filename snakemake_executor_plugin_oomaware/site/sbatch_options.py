@@ -20,8 +20,8 @@ from ..units import parse_minutes
 from .resources import read_request
 
 FIELD = re.compile(r"\{(?:threads|resources\.(\w+)|resources\[(\w+)\])\}")
-# The resource that stands for each option. Any other option goes into slurm_extra.
-RESOURCES = {
+# Any other option goes into slurm_extra.
+RESOURCE_OF_OPTION = {
     "mem": "mem_mb",
     "mem-per-cpu": "mem_mb_per_cpu",
     "time": "runtime",
@@ -41,7 +41,7 @@ RESOURCES = {
 TASK_OPTIONS = re.compile(r"nodes|n?tasks(-per-\w+)?")
 _GROWING = ("mem", "mem-per-cpu", "time")
 # These keep their usual effect if a template names them, as in `qos={resources.slurm_partition}`.
-_KEPT = set(RESOURCES.values()) - {"cpus_per_task", "tasks", "gpu"}
+_KEPT = set(RESOURCE_OF_OPTION.values()) - {"cpus_per_task", "tasks", "gpu"}
 _MEMORY_NAMES = {"mem", "mem_mb", "mem_mib", "mem_mb_per_cpu"}
 
 
@@ -64,7 +64,7 @@ class SbatchOptions:
                 raise ValueError("an option may use only {threads} and {resources.NAME}")
             if not re.fullmatch(r"[a-z][a-z-]+", name):
                 raise ValueError("write long options, such as mem={resources.mem_gb}G")
-            if name not in RESOURCES:
+            if name not in RESOURCE_OF_OPTION:
                 split_extra(f"--{name}")
             elif plain == template:
                 _check(name, plain.partition("=")[2])
@@ -84,7 +84,7 @@ class SbatchOptions:
         extra = [
             shlex.quote(f"--{option}={value}" if value else f"--{option}")
             for option, value in given.items()
-            if option not in RESOURCES
+            if option not in RESOURCE_OF_OPTION
         ]
         if extra:
             result["slurm_extra"] = " ".join([*extra, str(result.get("slurm_extra", ""))]).strip()
@@ -96,7 +96,9 @@ class SbatchOptions:
             result["mpi"] = result.get("mpi") or "srun"
         elif "ntasks" in given:
             result["tasks_per_gpu"] = 0  # or `tasks` would count for each GPU
-        return result | {RESOURCES[o]: _read(o, given[o]) for o in given if o in RESOURCES}
+        return result | {
+            RESOURCE_OF_OPTION[o]: _read(o, given[o]) for o in given if o in RESOURCE_OF_OPTION
+        }
 
     def own_grant(self, resources: Resources, grant: Resources) -> Resources:
         """Convert granted memory and time back to the user's own resource names and units."""
@@ -106,7 +108,7 @@ class SbatchOptions:
             names, text = _names(value), _fill(value, resources)
             if option in _GROWING and len(names) == 1 and text:
                 written, asked = _lookup(names[0], resources), int(_read(option, text))
-                granted = int(grant.get(RESOURCES[option], asked))
+                granted = int(grant.get(RESOURCE_OF_OPTION[option], asked))
                 same = granted == asked or not asked
                 own[names[0]] = written if same else _rewrite(option, written, asked, granted)
         return own
@@ -161,7 +163,7 @@ def _read(option: str, text: str) -> int | str:
         except ValueError:
             raise ValueError(f"--time={text} is not a time such as 90 or 1-12:00:00") from None
     if option in _GROWING:
-        if (size := answers.megabytes(text)) is None:
+        if (size := answers.parse_megabytes(text)) is None:
             raise ValueError(f"--{option}={text} is not a size such as 4000 or 16G")
         return math.ceil(size)
     return int(text) if text.isdecimal() and text[0] != "0" else text
@@ -171,7 +173,7 @@ def _check(option: str, text: str) -> None:
     if not (value := _read(option, text)):
         raise ValueError(f"--{option} needs a value other than 0")
     try:
-        read_request({RESOURCES[option]: value}, "")
+        read_request({RESOURCE_OF_OPTION[option]: value}, "")
     except UsageError as error:
         raise ValueError(str(error.__cause__)) from None
 

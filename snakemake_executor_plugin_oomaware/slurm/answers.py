@@ -261,7 +261,7 @@ def number(text: str | None) -> int | None:
     return int(text) if text and text.isdecimal() else None
 
 
-def megabytes(text: str) -> float | None:
+def parse_megabytes(text: str) -> float | None:
     """Read a size such as `500` or `1.5G`, where G is 1024 M."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)(?:([KMGTP])I?B?)?", text.upper())
     return float(match[1]) * 1024.0 ** ("KMGTP".index(match[2] or "M") - 1) if match else None
@@ -271,7 +271,7 @@ def tres(text: str) -> dict[str, float]:
     """The amounts in `cpu=4,mem=2G,gres/gpu=1`, with memory in MB."""
     found = re.findall(r"(?:^|,)([^=,]+)=(\d+(?:\.\d+)?)([KMGTP]?)(?=,|$)", text)
     return {
-        name: (megabytes(amount + unit) or 0) * (1024**2 if unit and name != "mem" else 1)
+        name: (parse_megabytes(amount + unit) or 0) * (1024**2 if unit and name != "mem" else 1)
         for name, amount, unit in found
     }
 

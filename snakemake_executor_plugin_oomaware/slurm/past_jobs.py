@@ -116,6 +116,6 @@ def _past_job(row: _SacctRow, steps: Sequence[_SacctRow]) -> PastJob | None:
 def _peak_mb(step: _SacctRow) -> float:
     """Estimate a step's peak per node from MaxRSS, which is that of its largest task."""
     rss = step["MaxRSS"]
-    task_mb = int(rss) / (1 << 20) if rss.isdecimal() else answers.megabytes(rss) or 0
+    task_mb = int(rss) / (1 << 20) if rss.isdecimal() else answers.parse_megabytes(rss) or 0
     tasks, nodes = (answers.number(step[name]) or 1 for name in ("NTasks", "NNodes"))
     return task_mb * math.ceil(tasks / nodes)

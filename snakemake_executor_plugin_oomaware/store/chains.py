@@ -18,7 +18,7 @@ from ..jobstep import nfs
 from ..jobstep.spool import owner_only, write_json
 from ..model.attempts import AttemptRecord
 from . import runs
-from .journal import JournalEntry, decode
+from .journal import JournalEntry, decode_json
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +69,7 @@ class Ledger:
         with suppress(FileNotFoundError), path.open("rb") as file:
             for line in file:
                 with suppress(ValueError):
-                    self._apply(decode(line, _LedgerEvent))
+                    self._apply(decode_json(line, _LedgerEvent))
 
     def succeeded(self, keys: Iterable[str]) -> None:
         self._add(list(keys))

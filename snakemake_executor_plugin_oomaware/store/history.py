@@ -68,7 +68,7 @@ class History:
         """Write one line. The file is closed each time, which shows it to other NFS clients."""
         path = self._folder / _file_name(record.run_id, self._run_id)
         try:
-            self._write(path, encode(record))
+            self._write(path, encode_record(record))
         except (OSError, ValueError, TypeError) as error:
             self._warn_once(error)
 
@@ -92,7 +92,7 @@ class History:
             )
 
 
-def encode(record: AttemptRecord) -> bytes:
+def encode_record(record: AttemptRecord) -> bytes:
     """A record as one line. It starts with its head, which is all that comes before `run_id`."""
     fields = asdict(record)
     job = fields.pop("job")
@@ -101,7 +101,7 @@ def encode(record: AttemptRecord) -> bytes:
     return json.dumps(head | {"run_id": record.run_id} | job | fields).encode() + b"\n"
 
 
-def decode(line: bytes) -> AttemptRecord | None:
+def decode_record(line: bytes) -> AttemptRecord | None:
     """Parse a line; None if it is damaged or of another version. Unknown fields are ignored."""
     try:
         fields = {name: value for name, value in json.loads(line).items() if value is not None}
@@ -138,7 +138,7 @@ def read_records(folder: Path, run_id: str | None = None) -> Iterator[AttemptRec
 def read_files(paths: Iterable[Path]) -> Iterator[AttemptRecord]:
     """The records in these files, in order, without the damaged ones."""
     for path in paths:
-        yield from filter(None, map(decode, _read_lines(path)))
+        yield from filter(None, map(decode_record, _read_lines(path)))
 
 
 def read_remembered(folder: Path, run_ids: Iterable[str]) -> Iterator[AttemptRecord]:
@@ -281,7 +281,7 @@ def _index(paths: Sequence[Path]) -> dict[_RecordKind, _Places]:
             elif kind := _kind_in_head(head):
                 by_head[head] = by_kind[kind]
                 by_kind[kind].append(place)
-            elif record := decode(line):  # another tool has put the fields in another order
+            elif record := decode_record(line):  # another tool has put the fields in another order
                 by_kind[_RecordKind(record.job.rule, record.job.code, record.outcome)].append(place)
             place += len(line)
     return by_kind
@@ -305,7 +305,7 @@ def _records_at(
         places = list(group)
         lines = _read_lines_at(paths[number], (place % _FILE_SPAN for place in places))
         for place, line in zip(places, lines, strict=False):
-            if record := decode(line):
+            if record := decode_record(line):
                 yield place, record
 
 

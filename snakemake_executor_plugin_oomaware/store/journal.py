@@ -135,7 +135,7 @@ class Journal:
         claims, closed = self.claims(), set()
         for line in self._lines():
             try:
-                closed.add(_replay(decode(line, _Line), entries))
+                closed.add(_replay(decode_json(line, _Line), entries))
             except ValueError as error:
                 self._complain(str(error))
         if self._damaged or not self.path.exists():
@@ -182,7 +182,7 @@ class Journal:
             )
 
 
-def decode(text: bytes, kind: type[_T]) -> _T:
+def decode_json(text: bytes, kind: type[_T]) -> _T:
     """Stored JSON as a `kind`, or ValueError. Only `json` parses file names of any bytes."""
     if len(text) > LONGEST_TEXT:
         raise ValueError(f"it is larger than {LONGEST_TEXT >> 20} MB")

@@ -16,7 +16,7 @@ from typing import TypeVar
 from ..jobstep import nfs
 from ..jobstep.spool import Warn, write_json
 from ..model.attempts import LiveJob
-from .journal import LONGEST_TEXT, Journal, decode
+from .journal import LONGEST_TEXT, Journal, decode_json
 
 _RUN_FORMAT = 1
 SILENT_AFTER_S = 300.0  # a live run writes its progress every minute
@@ -203,7 +203,7 @@ def read_record(path: Path, kind: type[_T], warn: Warn = _ignore) -> _T | None:
     nfs.reopen(str(path.parent))
     try:
         with path.open("rb") as file:
-            return decode(file.read(LONGEST_TEXT + 1), kind)
+            return decode_json(file.read(LONGEST_TEXT + 1), kind)
     except FileNotFoundError:
         return None
     except (OSError, ValueError) as error:

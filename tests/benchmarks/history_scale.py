@@ -17,7 +17,7 @@ from pathlib import Path
 from snakemake_executor_plugin_oomaware.model.attempts import AttemptRecord, Cause, Identity, Sizing
 from snakemake_executor_plugin_oomaware.sizing.evidence import MEMORY
 from snakemake_executor_plugin_oomaware.sizing.learning import Learner
-from snakemake_executor_plugin_oomaware.store.history import History, encode
+from snakemake_executor_plugin_oomaware.store.history import History, encode_record
 
 RULES = 50
 SIZINGS = 10_000
@@ -55,7 +55,7 @@ def template(number: int, rng: random.Random) -> bytes:
         threads=1,
         project=PROJECT,
     )
-    return encode(record)
+    return encode_record(record)
 
 
 def fill(folder: Path, attempts: int, files: int) -> None:
@@ -65,7 +65,9 @@ def fill(folder: Path, attempts: int, files: int) -> None:
         with (folder / f"20260101-{part:06d}-9f3a1c.jsonl").open("wb") as file:
             if part == 0:
                 file.write(
-                    encode(AttemptRecord("first", RARE, 1, Cause.OOM, asked_mb=500, mem_mb=500))
+                    encode_record(
+                        AttemptRecord("first", RARE, 1, Cause.OOM, asked_mb=500, mem_mb=500)
+                    )
                 )
             for number in range(part * attempts // files, (part + 1) * attempts // files):
                 file.write(templates[number % len(templates)].replace(b"@", b"S%d" % number))

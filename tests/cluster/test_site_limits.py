@@ -222,7 +222,7 @@ def test_oomaware_partitions_writes_a_file_that_places_jobs(slurm, site, tmp_pat
     result = slurm.cluster.run("oomaware", "partitions", *filter(None, [cluster_name]))
     assert "secret" in result.stderr
     (tmp_path / "partitions.yaml").write_text(result.stdout)
-    file = partition_file.load(tmp_path / "partitions.yaml")
+    file = partition_file.read_partitions(tmp_path / "partitions.yaml")
     assert {entry.name: (entry.max_mem_mb, entry.max_runtime) for entry in file.entries} == {
         "small": (4000, 60),
         "big": (15000, 1440),

@@ -11,7 +11,12 @@ from pathlib import Path
 import pytest
 
 from snakemake_executor_plugin_oomaware import jobstep
-from snakemake_executor_plugin_oomaware.jobstep.direct import TMPDIR, VERSION, File, read_launch
+from snakemake_executor_plugin_oomaware.jobstep.direct import (
+    DIRECT_VERSION,
+    TMPDIR,
+    File,
+    read_direct_launch,
+)
 from snakemake_executor_plugin_oomaware.jobstep.spool import Spool, Ticket, read_notes
 from tests.lab import wait_until
 
@@ -29,7 +34,7 @@ class Job:
     """Started when made, as the companion would. `changes` apply to the stored sample."""
 
     def __init__(self, command, env=None, python=(), **changes):
-        launch = read_launch(json.loads(SAMPLE.read_text()))
+        launch = read_direct_launch(json.loads(SAMPLE.read_text()))
         launch = launch._replace(command=command, workdir=os.getcwd(), **changes)
         outputs = tuple(os.path.abspath(file.path) for file in launch.outputs)
         direct = {"direct": launch.encode()}
@@ -164,7 +169,7 @@ def test_snakemake_takes_over_where_the_command_does_not_fit(env, changes, reaso
     assert not Path("out").exists()
 
 
-@pytest.mark.parametrize("changes", [{"version": VERSION + 1}, {"inputs": "one"}])
+@pytest.mark.parametrize("changes", [{"version": DIRECT_VERSION + 1}, {"inputs": "one"}])
 def test_launch_data_that_it_cannot_read_is_refused_in_one_line(changes):
     job = Job("touch out", **changes)
 

@@ -1,14 +1,14 @@
 import pytest
 
 from snakemake_executor_plugin_oomaware.errors import UsageError
-from snakemake_executor_plugin_oomaware.site.partition_file import PartitionSpec, load
+from snakemake_executor_plugin_oomaware.site.partition_file import PartitionSpec, read_partitions
 
 
 @pytest.fixture
 def read(tmp_path):
     def read(text, encoding="utf-8"):
         (tmp_path / "parts.yaml").write_bytes(text.encode(encoding))
-        return load(tmp_path / "parts.yaml").entries
+        return read_partitions(tmp_path / "parts.yaml").entries
 
     return read
 
@@ -99,4 +99,4 @@ def test_a_mistake_names_the_file_and_the_key(read, body, complaint):
 
 def test_a_missing_file(tmp_path):
     with pytest.raises(UsageError, match=r"gone\.yaml: No such file"):
-        load(tmp_path / "gone.yaml")
+        read_partitions(tmp_path / "gone.yaml")

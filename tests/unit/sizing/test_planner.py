@@ -18,7 +18,7 @@ from snakemake_executor_plugin_oomaware.sizing.plans import (
     Stop,
 )
 from snakemake_executor_plugin_oomaware.sizing.resizing import Scouts
-from snakemake_executor_plugin_oomaware.store.history import decode, encode
+from snakemake_executor_plugin_oomaware.store.history import decode_record, encode_record
 
 NOW = 1_800_000_000.0
 
@@ -79,7 +79,7 @@ class Site:
         placer = PerCpuDefault(Cluster())
         self.planner = Planner(self.options, Learner(self.project), lambda _: placer)
         for line in self.history:
-            self.planner.observe(decode(line))
+            self.planner.observe(decode_record(line))
         return self
 
     def sizes(self, spec, work):
@@ -125,7 +125,7 @@ class Site:
         return record
 
     def remember(self, record):
-        self.history.append(encode(record))
+        self.history.append(encode_record(record))
         self.planner.observe(record)
 
     def runs(self, count, spec, work):

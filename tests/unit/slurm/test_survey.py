@@ -184,7 +184,7 @@ def test_the_command_writes_a_file_that_loads(slurm, monkeypatch, tmp_path, caps
     monkeypatch.setattr(f"{CommandError.__module__}.Commands", lambda: slurm)
     path = tmp_path / "partitions.yaml"
     assert commands.main(["partitions", "-o", str(path)]) == 0
-    entries = {entry.name: entry for entry in partition_file.load(path).entries}
+    entries = {entry.name: entry for entry in partition_file.read_partitions(path).entries}
     assert list(entries) == ["small", "big", "percpu", "fewcpus", "governed", "owned"]
     assert (entries["percpu"].max_mem_mb, entries["percpu"].max_mem_mb_per_cpu) == (8000, 500)
     assert (entries["owned"].max_gpu, entries["owned"].available_gpu_models) == (2, ("tesla",))
@@ -202,5 +202,5 @@ def test_several_clusters(slurm, tmp_path):
     path = tmp_path / "partitions.yaml"
     path.write_text(listing({name: slurm.survey(name) for name in ("north", "south")}))
     assert "--clusters=north" in slurm.calls[0]
-    clusters = {entry.name: entry.cluster for entry in partition_file.load(path).entries}
+    clusters = {entry.name: entry.cluster for entry in partition_file.read_partitions(path).entries}
     assert (clusters["north_big"], clusters["south_big"]) == ("north", "south")

@@ -14,7 +14,7 @@ from snakemake_executor_plugin_oomaware.sizing.learning import Learner
 from snakemake_executor_plugin_oomaware.store.history import (
     VERSIONS_PER_RULE,
     History,
-    encode,
+    encode_record,
     forget,
     read_records,
     recall,
@@ -109,7 +109,7 @@ def test_a_record_belongs_to_its_own_run_whoever_writes_it(tmp_path):
     first, left_behind, later = kill(sample=1), kill(sample=2), kill(run_id=NEW)
     own_file = write(tmp_path, first)
     write(tmp_path, later, left_behind, writer=NEW)
-    assert own_file.read_bytes() == encode(first)
+    assert own_file.read_bytes() == encode_record(first)
     assert run_ids(tmp_path) == [OLD, NEW]
     assert list(read_records(tmp_path, OLD)) == [first, left_behind]
     assert list(read_records(tmp_path, NEW)) == [later]
@@ -120,17 +120,17 @@ def test_runs_and_threads_write_at_once(tmp_path):
     records = [kill(sample=n, run_id=run) for n in range(100) for run in histories]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda record: histories[record.run_id].append(record), records))
-    assert sorted(map(encode, read_records(tmp_path))) == sorted(map(encode, records))
+    assert sorted(map(encode_record, read_records(tmp_path))) == sorted(map(encode_record, records))
 
 
 def altered(**changes):
-    return json.dumps(json.loads(encode(kill(sample="bad"))) | changes).encode()
+    return json.dumps(json.loads(encode_record(kill(sample="bad"))) | changes).encode()
 
 
 @pytest.mark.parametrize(
     "damage",
     [
-        pytest.param(encode(kill(sample="bad"))[:120], id="torn"),
+        pytest.param(encode_record(kill(sample="bad"))[:120], id="torn"),
         pytest.param(b"\xff\xfe\x00" * 100, id="binary"),
         pytest.param(b"\x00" * 5_000_000, id="hole"),
         pytest.param(b"[" * 100_000, id="deep"),
@@ -168,7 +168,7 @@ def test_random_damage_never_stops_reading_or_sizing(tmp_path):
 
 
 def test_unknown_fields_and_another_order_are_read(tmp_path):
-    data = json.loads(encode(kill())) | {"gpu_peak_mb": 12}
+    data = json.loads(encode_record(kill())) | {"gpu_peak_mb": 12}
     (tmp_path / f"{OLD}.jsonl").write_text(json.dumps(data, sort_keys=True))
     assert list(read_records(tmp_path)) == [kill()]
     assert is_raised(tmp_path, kill())
