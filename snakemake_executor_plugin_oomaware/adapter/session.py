@@ -25,7 +25,7 @@ from ..sizing.plans import Plan
 from ..slurm.client import Commands, Slurm
 from ..store import runs
 from .job_view import JobView
-from .private import CONTAINERS, deployment_methods, patch
+from .private import CONTAINERS, Feature, deployment_methods, patch
 from .resuming import Resumption, ledger_of
 from .workflow import WorkflowView, check_before_submitting
 
@@ -33,6 +33,7 @@ _SBATCH_GRACE_S = 20.0
 _SETTLE_S = 6.0
 _KILL_WAIT_S = 40.0
 _UNFINISHED = (JobState.READY, JobState.ATTEMPTING)
+LEAVING_JOBS = Feature("leaving jobs to the next run", {"SourceCache": "runtime_cache"})
 
 
 class Host(Protocol):
@@ -116,10 +117,12 @@ class Session:
         run, self._run = self._run, None
         if run is None:
             return
+        busy = any(job.state is not JobState.RETRYING for job in self._jobs.values())
+        if busy and not interrupted:
+            _keep_source_copies(self._host.workflow)
         # A second Ctrl-C must not leave half of the jobs running. Every wait in here is bounded.
         with _on_ctrl_c(lambda: self._messages.warn_once("Still cancelling the jobs.")):
             try:
-                busy = any(job.state is not JobState.RETRYING for job in self._jobs.values())
                 deadline = time.monotonic() + (0 if interrupted or busy else _SETTLE_S)
                 while run.engine.settle() and time.monotonic() < deadline:
                     time.sleep(run.engine.pause)
@@ -338,6 +341,12 @@ def _handle_sigterm_aside(workflow: Any) -> None:
         signal.signal(
             signal.SIGTERM, lambda *args: threading.Thread(target=handler, args=args).start()
         )
+
+
+def _keep_source_copies(workflow: Any) -> None:
+    """Jobs load Snakemake's copies of the Snakefiles, which it would delete when it exits."""
+    if LEAVING_JOBS.is_available(workflow) and (folder := workflow.sourcecache.runtime_cache):
+        folder._finalizer.detach()
 
 
 def _is_stopping(workflow: Any) -> bool:

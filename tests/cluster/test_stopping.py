@@ -120,6 +120,7 @@ def test_an_internal_error_leaves_the_jobs_to_the_next_run(project):
     broken = project.snakemake(*outs("a", "held"), *QUICK, "--config", "bug=1", ok=False)
     assert "division by zero" in broken.output
     assert "may still be running" in broken.output
+    assert list(project.home.glob(".cache/**/snakemake-runtime-cache/*/**/Snakefile"))
 
     second = project.start(*outs("a", "held"), "--rerun-incomplete", *QUICK)
     second.wait_for_output(ADOPTS, count=2)
