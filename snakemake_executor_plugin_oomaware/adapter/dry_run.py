@@ -177,7 +177,8 @@ class _DryRun:
         self._plans[plan.request] = spec, plan
         waiting = self._upcoming.unknown_resources(job)
         may_set = {"mem_mb": waiting, "runtime": {name for name in waiting if name[:3] != "mem"}}
-        unknown = frozenset(n for n in _SIZES if may_set[n] and not getattr(plan.request, n))
+        known = {"mem_mb": plan.request.node_mem_mb, "runtime": plan.request.runtime}
+        unknown = frozenset(name for name in _SIZES if may_set[name] and not known[name])
         why = f"{' and '.join(sorted(unknown))} will follow from input that is yet to be made"
         return PlannedJob(
             rule,

@@ -181,7 +181,9 @@ def test_a_retry_is_held_to_exactly_the_time_that_slurm_starts(slurm, site, shap
     assert_is_the_edge(slurm, site, held, replace(held, runtime=most + 1))
 
 
-@pytest.mark.parametrize("too_much", [{"mem_mb": 5000}, {"runtime": 61}], ids=["memory", "time"])
+@pytest.mark.parametrize(
+    "too_much", [{"node_mem_mb": 5000}, {"runtime": 61}], ids=["memory", "time"]
+)
 @pytest.mark.parametrize("partition", [None, "small,big"])
 def test_what_outgrows_a_partition_runs_in_the_next(slurm, site, partition, too_much):
     placement = Placer(site, ["big"]).place(Request(partition=partition, **too_much))
