@@ -8,6 +8,7 @@ from datetime import datetime
 from tests.lab.cluster import Cluster
 from tests.lab.config import OTHER_CONF
 
+NO_VAL = str(2**32 - 2)
 ENDED = {
     *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY"),
     *("NODE_FAIL", "BOOT_FAIL", "PREEMPTED", "DEADLINE"),
@@ -60,6 +61,13 @@ def _jobs_of(cluster: Cluster, name: str, completion_log: str) -> list[Job]:
         for record in _records(logged)
     ]
     records += _records(shown)
+    for record in records:
+        # SLURM 26.05 forgets the number of an array's last task when that is cancelled, and
+        # logs it as a plain job. In the executor's arrays, that number is the throttle.
+        if record.get("ArrayTaskId") == NO_VAL:
+            record["ArrayTaskId"] = record.get("ArrayTaskThrottle", "")
+    arrays = {record.get("ArrayJobId") for record in records}
+    records = [each for each in records if "ArrayJobId" in each or each["JobId"] not in arrays]
     newest = {job.id: job for record in records for job in _jobs(name, record)}
     return sorted(newest.values(), key=lambda job: [int(part) for part in job.id.split("_")])
 
