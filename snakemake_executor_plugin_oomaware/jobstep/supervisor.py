@@ -201,6 +201,10 @@ class Supervisor:
         """Whether the rule started job steps of its own, or may have done so unseen."""
         count = self._steps.finish()
         unseen = count is None or self._took_over or self._pulse.nodes > 1
+        # Short steps can slip past the count, so an unexplained kill on the node raises doubt.
+        cgroup = self._node.cgroup
+        killed = cgroup is not None and self._watch.counts_kills and not self._watch.kernel_quiet
+        unseen |= killed and not self._ticket.use_srun
         return unseen or (count or 0) > self._ticket.use_srun
 
     def _enforce_time_limit(self) -> bool:
