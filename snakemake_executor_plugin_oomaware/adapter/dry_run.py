@@ -40,6 +40,10 @@ class RuleForecast:
 
     rule: str
     jobs: int
+    min_cpus: int | None
+    max_cpus: int | None
+    min_gpus: int | None
+    max_gpus: int | None
     min_mem_mb: int | None
     max_mem_mb: int | None
     min_runtime_min: int | None
@@ -72,15 +76,13 @@ class Forecast:
 
 def forecast_rule(rule: str, jobs: Sequence[PlannedJob]) -> RuleForecast:
     requests = [job.request for job in jobs if job.request]
-    memory = [request.node_mem_mb for request in requests if request.node_mem_mb]
-    runtimes = [request.runtime for request in requests if request.runtime]
     return RuleForecast(
         rule,
         len(jobs),
-        min(memory, default=None),
-        max(memory, default=None),
-        min(runtimes, default=None),
-        max(runtimes, default=None),
+        *_extremes([_cpus(request) for request in requests]),
+        *_extremes([_gpus(request) for request in requests]),
+        *_extremes([request.node_mem_mb for request in requests if request.node_mem_mb]),
+        *_extremes([request.runtime for request in requests if request.runtime]),
         unknown=sorted({name for job in jobs for name in job.unknown}),
         partitions=sorted({job.partition for job in jobs if job.partition}),
         cpu_hours=_hours(jobs, _cpus),
@@ -90,9 +92,17 @@ def forecast_rule(rule: str, jobs: Sequence[PlannedJob]) -> RuleForecast:
     )
 
 
-def _cpus(request: Request) -> float:
+def _extremes(values: Sequence[int]) -> tuple[int | None, int | None]:
+    return min(values, default=None), max(values, default=None)
+
+
+def _cpus(request: Request) -> int:
     """The job's CPUs, including those that SLURM is known to add."""
     return max(request.job_cpus, request.mem_cpus * (request.nodes or 1))
+
+
+def _gpus(request: Request) -> int:
+    return request.gpus * ((request.nodes or 1) if request.gpus_in_gres else 1)
 
 
 def _gigabytes(request: Request) -> float:

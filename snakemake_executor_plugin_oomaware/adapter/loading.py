@@ -16,6 +16,7 @@ from typing import Any, NoReturn, TypeVar
 
 from snakemake import cli
 from snakemake.io import apply_wildcards, glob_wildcards
+from snakemake.settings.enums import Quietness
 from snakemake_interface_executor_plugins.registry import ExecutorPluginRegistry
 
 from ..errors import UsageError
@@ -121,12 +122,13 @@ def _stopping_at_dag(look: Callable[[Any], None], refuse: Callable[..., None]) -
     async def keep_files(dag: Any) -> None:
         """Leave the local copies of outputs in storage, which another run may be using."""
 
-    def without_log_file(**settings: Any) -> Any:
-        return output_settings(**settings | {"dryrun": True})
+    def without_log_file_or_banner(**settings: Any) -> Any:
+        quiet = {*(settings.get("quiet") or ()), Quietness.HOST}
+        return output_settings(**settings | {"dryrun": True, "quiet": quiet})
 
     actions = [name for name in vars(api) if name[0] != "_" and name != "execute_workflow"]
     with (
-        patched(cli, OutputSettings=without_log_file),
+        patched(cli, OutputSettings=without_log_file_or_banner),
         patched(workflows, execute=look_instead),
         patched(dags, init=build_and_stop, sanitize_local_storage_copies=keep_files),
         patched(api, **dict.fromkeys(actions, refuse)),

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ..adapter.dry_run import Forecast, RuleForecast
 
 _UNKNOWN = "unknown"
-_RULE_HEADERS = ("Rule", "Jobs", "Memory (MB)", "Time (min)", "Partition", "CPU-hours", "GB-hours")
+_WORDS = ("Rule", "Partition")  # the columns that are aligned left
 
 
 def register(subparsers: Subparsers) -> None:
@@ -23,9 +23,9 @@ def register(subparsers: Subparsers) -> None:
         "plan",
         run,
         summary="show what a run would ask for and cost, and submit nothing",
-        description="Show by rule the jobs that would run, the memory, time and partition that "
-        "they would get and why, and the hours to expect. Checks the settings, and asks "
-        "`sbatch --test-only` about each rule's largest requests. Exits with 1 if a job could "
+        description="Show by rule the jobs that would run, the CPUs, GPUs, memory, time and "
+        "partition that they would get and why, and the hours to expect. Checks the settings, and "
+        "asks `sbatch --test-only` about each rule's largest requests. Exits with 1 if a job could "
         "never start. Snakemake's options go after `--`.",
         example="oomaware plan -- --profile cluster\noomaware plan --json -- --forcerun align",
         snakemake_options=True,
@@ -48,7 +48,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _print_plan(plan: "Forecast") -> None:
     if plan.rules:
-        terminal.table(_RULE_HEADERS, map(_forecast_row, plan.rules), left=(0, 4))
+        rows = [_forecast_row(rule) for rule in plan.rules]
+        left = [column for column, heading in enumerate(rows[0]) if heading in _WORDS]
+        terminal.table(list(rows[0]), (list(row.values()) for row in rows), left=left)
         terminal.say()
     terminal.say(_total(plan))
     if plan.checkpoints:
@@ -64,19 +66,22 @@ def _print_plan(plan: "Forecast") -> None:
             terminal.say(Styled(f"Rule {rule.rule} can't start: {problem.rstrip('.')}.", "red"))
 
 
-def _forecast_row(rule: "RuleForecast") -> list[str]:
+def _forecast_row(rule: "RuleForecast") -> dict[str, str]:
     def amount(name: str, low: int | None, high: int | None) -> str:
         known = [span(low, high)] if low else []
         return ", ".join(known + [_UNKNOWN] * (name in rule.unknown)) or "default"
 
-    return [
-        rule.rule,
-        str(rule.jobs),
-        amount("mem_mb", rule.min_mem_mb, rule.max_mem_mb),
-        amount("runtime", rule.min_runtime_min, rule.max_runtime_min),
-        ", ".join(rule.partitions) or "default",
-        *(_UNKNOWN if each is None else figure(each) for each in (rule.cpu_hours, rule.gb_hours)),
-    ]
+    return {
+        "Rule": rule.rule,
+        "Jobs": str(rule.jobs),
+        "CPUs": span(rule.min_cpus, rule.max_cpus) if rule.max_cpus else _UNKNOWN,
+        "GPUs": span(rule.min_gpus, rule.max_gpus) if rule.max_cpus else _UNKNOWN,
+        "Memory (MB)": amount("mem_mb", rule.min_mem_mb, rule.max_mem_mb),
+        "Time (min)": amount("runtime", rule.min_runtime_min, rule.max_runtime_min),
+        "Partition": ", ".join(rule.partitions) or "default",
+        "CPU-hours": _UNKNOWN if rule.cpu_hours is None else figure(rule.cpu_hours),
+        "GB-hours": _UNKNOWN if rule.gb_hours is None else figure(rule.gb_hours),
+    }
 
 
 def _total(plan: "Forecast") -> str:

@@ -64,6 +64,7 @@ def test_the_plan_has_the_sizes_of_the_run_that_follows(project):
     assert not project.exists(".snakemake/oomaware")
     assert (planned["checkpoints"], planned["local_jobs"]) == (["split"], 1)
     assert sizes(rules["sized"]) == (1, 200, 200)
+    assert (rules["sized"]["max_cpus"], rules["sized"]["max_gpus"]) == (2, 0)
     assert sizes(rules["first+second"]) == (1, 500, 500)
     assert (sizes(rules["join"]), rules["join"]["unknown"]) == ((1, None, None), ["mem_mb"])
     assert (rules["sized"]["partitions"], rules["sized"]["cpu_hours"]) == (["small"], None)

@@ -21,6 +21,20 @@ def test_the_cost_of_an_hour(asked, cpu_hours, gb_hours):
     assert (rule.cpu_hours, rule.gb_hours) == (cpu_hours, gb_hours)
 
 
+@pytest.mark.parametrize(
+    ("asked", "cpus", "gpus"),
+    [
+        (Request(cpus_per_task=4), 4, 0),
+        (Request(gpus=2, cpus_per_gpu=3), 6, 2),
+        (Request(nodes=2, tasks=8, gpus=4), 8, 4),
+        (Request(nodes=2, tasks=8, gpus=4, gres="gpu:a100:4"), 8, 8),
+    ],
+)
+def test_cpus_and_gpus_are_those_of_the_whole_job(asked, cpus, gpus):
+    rule = forecast_rule("a", [PlannedJob("a", asked), PlannedJob("a", Request())])
+    assert (rule.min_cpus, rule.max_cpus, rule.min_gpus, rule.max_gpus) == (1, cpus, 0, gpus)
+
+
 def test_one_job_without_evidence_makes_the_hours_unknown():
     jobs = [PlannedJob("a", Request(100), expected_s=60), PlannedJob("a", problem="too large")]
     rule = forecast_rule("a", jobs)

@@ -1,5 +1,8 @@
 """Loading a workflow to look at it."""
 
+import subprocess
+import sys
+
 import pytest
 
 from snakemake_executor_plugin_oomaware.adapter.loading import inspect_workflow
@@ -41,6 +44,12 @@ def test_jobs_are_as_in_a_real_run_and_nothing_is_started(options, tmp_path, cap
     assert sorted(path.name for path in tmp_path.iterdir()) == [".snakemake", "Snakefile"]
     assert not list(tmp_path.glob(".snakemake/log/*"))
     assert capsys.readouterr().out == ""
+
+
+def test_the_snakefile_is_heard_but_not_snakemakes_banner():
+    code = f"from {inspect_workflow.__module__} import *; inspect_workflow([], repr)"
+    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert said.stderr.splitlines() == ["loading", "Building DAG of jobs..."]
 
 
 @pytest.mark.parametrize(
