@@ -1,12 +1,11 @@
 """One attempt: start the work, watch it, end it at the first OOM, and write the Verdict."""
 
-import fcntl
 import os
 import re
 import select
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -29,10 +28,9 @@ from .spool import (
     say,
     without_blocking,
 )
+from .steps import SLURMD_SPOOL, StepCounter
 from .watch import NODE_OOM, TICK_S, Sentries, Watch
 
-SLURMD_SPOOL = "OOMAWARE_SLURMD_SPOOL"  # the variable in which the batch script names that folder
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch and extern steps have numbers above this
 _PULSE_S = (2.0, 30.0)  # a young job reports often, an old one seldom
 _SRUN_WAIT_S = 0.7
 _LATE_SIGTERM_S = (2.0, 10.0)  # the longest wait for any job, and for one that acts on itself
@@ -67,7 +65,6 @@ class Supervisor:
         self._spool, self._token, self._ticket = node.spool, token, ticket
         self._node, self._watch, self._share, self._log = node, node.watch, share, share.log
         self._pulse, self._environ = first_pulse(ticket), without_array(os.environ)
-        self._steps = StepCounter(self._environ)
         self._environ.pop(SLURMD_SPOOL, None)
         if share.tmpdir:
             self._environ["TMPDIR"] = share.tmpdir
@@ -87,6 +84,7 @@ class Supervisor:
         with suppress(OSError):
             os.write(self._log, f"{RUN_MARK} {self._pulse.node}\n".encode())
         remove(self._notes)
+        self._node.steps.take()  # those of earlier attempts
         return self._start_and_supervise()
 
     def take_over(self) -> Verdict | None:
@@ -132,7 +130,6 @@ class Supervisor:
                 self._write_pulse()
                 next_pulse = time.monotonic() + pulse_interval(time.time() - self._pulse.started)
             self._wait(TICK_S)
-            self._steps.look()
             self._watch.sample()
         self._wait(0)
         self._watch.sample(thorough=True)
@@ -199,13 +196,10 @@ class Supervisor:
 
     def _made_steps(self) -> bool:
         """Whether the rule started job steps of its own, or may have done so unseen."""
-        count = self._steps.finish()
-        unseen = count is None or self._took_over or self._pulse.nodes > 1
-        # Short steps can slip past the count, so an unexplained kill on the node raises doubt.
-        cgroup = self._node.cgroup
-        killed = cgroup is not None and self._watch.counts_kills and not self._watch.kernel_quiet
-        unseen |= killed and not self._ticket.use_srun
-        return unseen or (count or 0) > self._ticket.use_srun
+        count = self._node.steps.take()
+        if count is None or self._took_over or self._pulse.nodes > 1:
+            return True
+        return count > self._ticket.use_srun
 
     def _enforce_time_limit(self) -> bool:
         """Send SIGTERM at the limit. After a grace time, kill the work and return True."""
@@ -360,7 +354,6 @@ class Supervisor:
 
     def _report(self, verdict: Verdict, *, release: bool) -> Verdict:
         """Write the Verdict, and return it. It is not conclusive if it could not be written."""
-        self._steps.finish()
         if release:
             self._spool.release(self._token, self._pulse.slurm_id)
         written = self._node.write_verdict(self._token, verdict, self._log)
@@ -368,12 +361,13 @@ class Supervisor:
 
 
 class Node:
-    """What the attempts of one allocation share: its cgroup, memory watch and signals."""
+    """What the attempts of one allocation share: its cgroup, memory watch, steps and signals."""
 
     def __init__(self, spool: Spool) -> None:
         self.spool = spool
         self.cgroup = JobCgroup.find()
         self.watch = Watch(os.environ, self.cgroup)
+        self.steps = StepCounter(os.environ)
         self.terminated = False  # the job has been sent SIGTERM
         processes.mark_offspring()
         self._signals = processes.listen(signal.SIGCHLD)
@@ -410,38 +404,6 @@ class Node:
         """Whether to write. A deleted spool is not made again after SIGTERM or the run's end."""
         folder = self.spool.folder
         return os.path.isdir(folder if self.terminated else os.path.dirname(folder))
-
-
-class StepCounter:
-    """Counts the steps that start on this node from now on."""
-
-    def __init__(self, environ: Mapping[str, str]) -> None:
-        self._socket = re.compile(rf"_{environ['SLURM_JOB_ID']}\.(\d+)(?:\.\d+)?$", re.MULTILINE)
-        self._folder: int | None = None
-        with suppress(KeyError, OSError):
-            self._folder = os.open(environ[SLURMD_SPOOL], os.O_RDONLY | os.O_DIRECTORY)
-            # A step may last less than a tick, so each new file wakes us as a child's end does.
-            fcntl.fcntl(self._folder, fcntl.F_SETSIG, signal.SIGCHLD)
-            fcntl.fcntl(self._folder, fcntl.F_NOTIFY, fcntl.DN_CREATE | fcntl.DN_MULTISHOT)
-        self._earlier = self._running()
-        self._seen = set(self._earlier)
-
-    def look(self) -> None:
-        self._seen |= self._running()
-
-    def finish(self) -> int | None:
-        """Stop, and return the count. None if the folder did not show even the batch step."""
-        if self._folder is not None:
-            os.close(self._folder)
-            self._folder = None
-        new = self._seen - self._earlier
-        return sum(step < _FIRST_SPECIAL_STEP for step in new) if self._earlier else None
-
-    def _running(self) -> set[int]:
-        with suppress(OSError):
-            names = [] if self._folder is None else os.listdir(self._folder)
-            return set(map(int, self._socket.findall("\n".join(names))))
-        return set()
 
 
 def claim(spool: Spool, token: str) -> Ticket | None:

@@ -238,7 +238,7 @@ def _lock_code() -> None:
     mappings = [line.split() for line in read_text("/proc/self/maps").splitlines()]
     files = [fields for fields in mappings if fields[-1].startswith("/")]
     try:
-        import ctypes  # only on sites that throttle, as it costs 1 MB
+        import ctypes
 
         lock = ctypes.CDLL(None).mlock2
     except (ImportError, AttributeError):

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import Self
 
 from ..jobstep.job_variables import for_env
-from ..jobstep.supervisor import SLURMD_SPOOL
+from ..jobstep.steps import SLURMD_SPOOL
 from ..model.attempts import Identity
 from ..model.job import Request
 
