@@ -36,6 +36,12 @@ def _flag(default: object, text: str, metavar: str | None = None) -> Any:
 @dataclass
 class ExecutorSettings(ExecutorSettingsBase):
     # Growing and learning
+    oom_retries: int = _flag(
+        3,
+        "How often a job that ran out of memory comes back larger, unless its rule has `retries` "
+        "or --retries is higher. Default: 3.",
+        "N",
+    )
     growth: float = _flag(
         2.0,
         "Multiply the memory or runtime that ran out by this, unless the Snakefile asks for more. "

@@ -173,7 +173,8 @@ class _DryRun:
         rule = rule_of(job)
         try:
             options, direct = self._config.sbatch_options, self._workflow.direct
-            spec = JobView(job, self._clusters.complete, options, direct, will_run=False).spec
+            complete, oom_retries = self._clusters.complete, self._config.settings.oom_retries
+            spec = JobView(job, complete, options, direct, oom_retries, will_run=False).spec
             plan = self._planner.first(spec, spec.attempt)
         except Exception as error:  # the Snakefile's own code
             if self._upcoming.lacks_input(job):

@@ -13,7 +13,16 @@ from ..errors import UsageError
 from ..jobstep import nfs
 from ..jobstep.backups import Backup
 from ..model.attempts import Identity
-from ..model.job import FAR_ATTEMPT, Declared, JobSpec, LaunchKind, OomOptions, Request, Resources
+from ..model.job import (
+    FAR_ATTEMPT,
+    Declared,
+    JobSpec,
+    LaunchKind,
+    OomOptions,
+    Request,
+    Resources,
+    Retries,
+)
 from ..site.resources import read_declared, read_request
 from ..site.sbatch_options import NO_OPTIONS, SbatchOptions
 from .definitions import definition
@@ -29,6 +38,7 @@ from .job_files import (
 )
 from .launch import grant_for, with_grant
 from .private import cached, log_warning, marker_files, with_values
+from .retries import allow_retries, retries_of
 from .rules import (
     add_up_group,
     code_digest,
@@ -50,6 +60,7 @@ class JobView:
         complete: Callable[[Request], Request],
         options: SbatchOptions = NO_OPTIONS,
         direct: DirectLauncher | None = None,
+        oom_retries: int = 0,
         *,
         will_run: bool = True,
     ) -> None:
@@ -68,7 +79,7 @@ class JobView:
         self._written = {int(job.attempt) if self._varies else 1: self._shown}
         self._backups: dict[Any, list[Backup]] = {}  # by member
         self._done: list[Any] = []
-        self.spec = self._describe(direct)
+        self.spec = self._describe(direct, retries_of(job, oom_retries))
         if will_run and self.spec.updates_in_place:
             self._backups = {member: backups(member) for member in self.members}
             guard_updates(job, self.members, self._keep_updates, self.restore_updates)
@@ -88,15 +99,15 @@ class JobView:
         self._show(attempt, shares)
         return shares
 
-    def continue_at(self, attempt: int) -> None:
-        """Set Snakemake's count. The job goes on showing the grant that it had last."""
-        self.job.attempt = attempt
-        for member, shown in zip(self.members, self._shown, strict=True):
-            set_resources(member, shown, changed=False)
+    def retry_as(self, attempt: int) -> None:
+        """Have Snakemake hand the failed job back as this attempt, whatever its `retries`."""
+        for member in self.members:
+            allow_retries(member.rule, attempt - 1)
+        self._count(attempt - 1)
 
     def forbid_retry(self) -> None:
         """Snakemake retries any failure while attempts are left, so leave none."""
-        self.continue_at(max(self.job.attempt, self.spec.retries + 1))
+        self._count(max(self.job.attempt, (self.job.restart_times or 0) + 1))
 
     def leave_out(self, done: Collection[str]) -> list[Any]:
         """The members that are to run, if an earlier run has made what `done` names."""
@@ -129,12 +140,18 @@ class JobView:
                 as_before = False
         return as_before
 
-    def _describe(self, direct: DirectLauncher | None) -> JobSpec:
+    def _count(self, attempt: int) -> None:
+        """Set Snakemake's count. The job goes on showing the grant that it had last."""
+        self.job.attempt = attempt
+        for member, shown in zip(self.members, self._shown, strict=True):
+            set_resources(member, shown, changed=False)
+
+    def _describe(self, direct: DirectLauncher | None, retries: Retries) -> JobSpec:
         job, members = self.job, self.members
         inputs, input_mb = look_at(job.input)
         self._identity = _identify(job, members, input_mb)
-        attempt, retries = int(job.attempt), int(job.restart_times or 0)
-        declared = self._by_attempt(attempt, retries)
+        attempt = int(job.attempt)
+        declared = self._by_attempt(attempt, retries.after_oom)
         with suppress(UsageError):  # `declared` tells of a bad resource
             self._show(attempt, self._totals(attempt))
         wanted = all(each.oom.direct for each in declared.values() if isinstance(each, Declared))

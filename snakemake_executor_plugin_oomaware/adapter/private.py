@@ -100,8 +100,8 @@ RUNNING = Feature(
         ),
         "Persistence": ("_incomplete_path _record_path cleanup deactivate_cache finished path"),
         "Rule": (
-            "basedir expand_resources is_checkpoint norun notebook params resources restart_times "
-            "run_func script shellcmd workflow wrapper"
+            "_restart_times basedir expand_resources is_checkpoint norun notebook params resources "
+            "restart_times run_func script shellcmd workflow wrapper"
         ),
         "Scheduler": "_lock _open_jobs _user_kill exit_gracefully finished_jobs running",
         "Workflow": (
@@ -113,6 +113,7 @@ RUNNING = Feature(
         "snakemake.cli:parse_wait_for_files": "wait_for_files",
         "snakemake.common.tbdstring": "TBDString",
         "snakemake.exceptions": "SpawnedJobError print_exception",
+        "snakemake.settings.types:PreemptibleRules": "is_preemptible",
         "snakemake.io": "IOFile is_callable is_flagged",
         "snakemake.logging": "logger",
         "snakemake.resources:GroupResources": "basic_layered",
@@ -121,7 +122,7 @@ RUNNING = Feature(
             "ignore_ambiguity keep_incomplete keep_metadata latency_wait"
         ),
         "snakemake.settings.types:OutputSettings": "quiet",
-        "snakemake.settings.types:RemoteExecutionSettings": "immediate_submit",
+        "snakemake.settings.types:RemoteExecutionSettings": "immediate_submit preemptible_rules",
         "snakemake.settings.types:StorageSettings": "notemp",
         "snakemake.settings.types:WorkflowSettings": "cache",
         "snakemake.spawn_jobs": "format_cli_arg",

@@ -89,7 +89,8 @@ class Session:
                 engine.retry(job)
             else:
                 options, direct = self._config.sbatch_options, self._workflow.direct
-                view = JobView(theirs, self._clusters.complete, options, direct)
+                oom_retries = self._config.settings.oom_retries
+                view = JobView(theirs, self._clusters.complete, options, direct, oom_retries)
                 job = self._jobs[theirs] = engine.add(view.spec)
                 self._views[job] = view
             self._unprinted.add(job)
@@ -108,7 +109,7 @@ class Session:
         if job.state is JobState.CHECKING:
             self._run.engine.rejected(job)
         if job.state is JobState.RETRYING and job.plan:
-            self._views[job].continue_at(job.plan.attempt - 1)
+            self._views[job].retry_as(job.plan.attempt)
         else:
             self._views.pop(self._jobs.pop(theirs)).forbid_retry()
 

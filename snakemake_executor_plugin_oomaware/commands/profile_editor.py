@@ -256,8 +256,8 @@ def _advice(settings: list[_Setting], *, converted: bool) -> Iterator[str]:
     elif converted:
         if "oomaware-array-jobs" not in names:
             yield "Job arrays are on by default. `oomaware-array-jobs: none` turns them off."
-        if not names & {"retries", "restart-times"}:
-            yield "A job comes back larger only if it has retries: add `retries: 3`."
+        if "oomaware-oom-retries" not in names:
+            yield "An OOM kill is retried by default. `retries: 0` in a rule forbids a second run."
     if "executor" in names and "jobs" not in names:
         yield "The profile does not say how many jobs may run at once: pass `--jobs 100`."
 

@@ -36,7 +36,7 @@ def register(subparsers: Subparsers) -> None:
         "after preemption, a successor takes over and adopts the running jobs. Other options "
         "before `--` go to sbatch (default: --mem=2000); those after it go to Snakemake.",
         example="oomaware submit --time 2d --mail -- --profile cluster\n"
-        "oomaware submit --partition long --mem 8G -- --jobs 100 --retries 3",
+        "oomaware submit --partition long --mem 8G -- --jobs 100",
         snakemake_options=True,
     )
     parser.usage = "%(prog)s [--time TIME] [--mail [ADDRESS]] [sbatch options] -- SNAKEMAKE_OPTIONS"

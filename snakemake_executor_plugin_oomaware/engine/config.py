@@ -282,6 +282,7 @@ def _days(text: str) -> int:
 
 
 _NUMBERS = {
+    "oom_retries": _number(_count, 0, 100, "write a number from 0 to 100, such as 3"),
     "growth": _number(_factor, 1, 1000, "write a factor of 1 or more, such as 1.5"),
     "scouts": _number(_count, 0, math.inf, "write a number of jobs, such as 3"),
     "array_limit": _number(int, 2, math.inf, "write 2 or more, such as 500"),

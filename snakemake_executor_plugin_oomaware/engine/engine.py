@@ -279,7 +279,7 @@ class Engine:
         return Submitted(job, old.entry.slurm_id)
 
     def _plan_of(self, job: ActiveJob, entry: JournalEntry) -> Plan:
-        attempt = min(max(1, entry.attempt), job.spec.retries + 1)
+        attempt = min(max(1, entry.attempt), job.spec.retries.after_oom + 1)
         return self._planner.adopt(job.spec, attempt, entry.request, entry.reason, entry.sizing)
 
     def _own(self, job: ActiveJob, attempt: Attempt) -> None:
@@ -437,7 +437,8 @@ class Engine:
     def _after_failure(
         self, job: ActiveJob, last: Plan, record: AttemptRecord, step: Plan | Stop
     ) -> _Events:
-        next_step = describe_next_step(last, step, record.outcome, job.spec.retries)
+        retries = job.spec.retries.after(record.outcome)
+        next_step = describe_next_step(last, step, record.outcome, retries)
         record = replace(record, next_step=next_step, gave_up=isinstance(step, Stop))
         self._recorder.store(record)
         assert job.attempt is not None

@@ -37,7 +37,7 @@ class Launcher:
         request = plan.request
         if not (self._uses_srun(plan) or request.mpi):
             request = replace(request, extra=signal_batch_step(request.extra))
-        if job.updates_in_place:
+        if not job.reruns_freely:
             request = replace(request, extra=(*request.extra, "--no-requeue"))
         return JournalEntry(
             token="",
@@ -166,7 +166,7 @@ def time_in_pack(
     A job is short by its history, `usual_s`, or else by its time limit. Two must fit.
     """
     has_siblings = bool(job.identity.wildcards) and not job.group
-    plain = not (request.mpi or request.may_span_nodes or job.updates_in_place)
+    plain = job.reruns_freely and not (request.mpi or request.may_span_nodes)
     if not (oom.pack and has_siblings and plain):
         return None
     if any(word.startswith(_PER_ALLOCATION) for word in request.extra):

@@ -1,12 +1,12 @@
 """A Snakemake job or group in plain values: what it declares, and what is asked of SLURM."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Literal, NamedTuple, Self
 
-from .attempts import Identity
+from .attempts import Cause, Identity
 
 # A job holds one Snakemake, srun and SLURM's step daemons besides the rule's own command.
 MEMORY_FLOOR_MB = 200
@@ -188,13 +188,34 @@ class Definition(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
+class Retries:
+    """The last attempt after which a job is tried again. All causes share the one count."""
+
+    usual: int = 0
+    after_oom: int = 0  # never less than `usual`
+    own: bool = False  # a rule's own `retries:` has decided
+
+    @classmethod
+    def of(cls, rules: Collection[int | None], of_run: int, oom_retries: int) -> Self:
+        """For a job, or a group, whose `rules` each have their own `retries:` or None."""
+        if 0 in rules:
+            return cls(0, 0, own=True)
+        usual = max(of_run if own is None else own for own in rules)  # as Snakemake counts
+        allowed = min(oom_retries if own is None else own for own in rules)
+        return cls(usual, max(usual, allowed), own=any(rules))
+
+    def after(self, cause: Cause) -> int:
+        return self.after_oom if cause == Cause.OOM else self.usual
+
+
+@dataclass(frozen=True, slots=True)
 class JobSpec:
     identity: Identity
     # By attempt: the first, each retry and a few far ones. A text says why there is no value.
     declared: Mapping[int, Declared | str]
     number: int | str = 0  # Snakemake's jobid
     attempt: int = 1  # the one that Snakemake starts with
-    retries: int = 0
+    retries: Retries = field(default_factory=Retries)
     group: str | None = None
     launch: LaunchKind = LaunchKind.SNAKEMAKE
     launch_reason: str = ""  # why it can't be launched directly
@@ -207,6 +228,11 @@ class JobSpec:
     updates_in_place: bool = False  # it has an `update()` output
     logs: tuple[str, ...] = ()  # the rule's `log:` files
     commands: tuple[str, ...] = ()  # its shell commands, which an error in its log may quote
+
+    @property
+    def reruns_freely(self) -> bool:
+        """Whether it may run again without using a retry, as after preemption or a bad guess."""
+        return not (self.updates_in_place or (self.retries.own and not self.retries.usual))
 
     def at(self, attempt: int) -> Declared | None:
         """What the Snakefile declares for an attempt; None if its functions give no answer."""

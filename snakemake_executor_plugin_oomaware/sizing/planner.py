@@ -213,7 +213,7 @@ class Planner:
         if cause == Cause.CANCELLED:
             return Stop("A cancelled job is not submitted again.")
         interrupted = cause in (Cause.PREEMPTED, Cause.NODE_FAIL)
-        if interrupted and not job.updates_in_place:
+        if interrupted and job.reruns_freely:
             return _after_interruption(plan)
         last = FailedAttempt.of(cause, plan.request, had, plan.last)
         failed = plan.after(last)
@@ -224,7 +224,7 @@ class Planner:
             return self._after_lowered_memory(job, failed, last)
         if not interrupted and cause not in self._options.retry_on:
             return Stop(f"It is not retried, as --oomaware-retry-on does not list {cause}.")
-        if plan.attempt > job.retries:
+        if plan.attempt > job.retries.after(cause):
             return Stop(last.advice_without_retries(job))
         return self._retry(job, failed, last, before=plan.last)
 
@@ -474,12 +474,12 @@ class Planner:
     def _may_lower(self, job: JobSpec, declared: Declared, resource: Resource) -> bool:
         """Whether the job may get less than the Snakefile's value.
 
-        Not with `update()` outputs, where every failure uses a retry. And no less memory where a
+        Not if going back on it would use a retry. And no less memory where a
         peak says too little: the job may span nodes, or it carries on after a kill.
         """
         if resource is TIME:
-            return self._options.fit_runtime and not job.updates_in_place
-        unsafe = declared.request.may_span_nodes or declared.oom.ignore or job.updates_in_place
+            return self._options.fit_runtime and job.reruns_freely
+        unsafe = declared.request.may_span_nodes or declared.oom.ignore or not job.reruns_freely
         return self._options.learn == "fit" and not unsafe
 
 

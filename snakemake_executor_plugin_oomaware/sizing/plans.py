@@ -41,7 +41,8 @@ def lowest_ceiling(
 
 def _plateau(job: JobSpec, declared: Declared, resource: Resource) -> Ceiling | None:
     """The level at which a Snakefile's value stops rising with `attempt`, if it does."""
-    for attempt in (max(FAR_ATTEMPT, job.retries), max(1, job.retries)):
+    retries = job.retries.after(resource.cause)
+    for attempt in (max(FAR_ATTEMPT, retries), max(1, retries)):
         values = [job.at(each) for each in (1, attempt, attempt + 1)]
         if all(values):
             first, late, later = (resource.of(each.request) or 0 for each in values if each)
@@ -121,10 +122,16 @@ class FailedAttempt:
         more = {Cause.OOM: " with more memory", Cause.TIMEOUT: " with more time"}.get(self.cause)
         if self.repeats > 1 and not more:
             return f"It failed in the same way {self.repeats} times; look for the cause in its log."
-        if job.retries:
-            return f"That was its last attempt; raise `retries` (now {job.retries}) to allow more."
-        how = "set `retries: 3` in the rule or, if the rule sets none, pass --retries 3"
-        return f"To have it tried again{more or ''}, {how}."
+        allowed = job.retries.after(self.cause)
+        if job.retries.own and not allowed:
+            return "Its rule has `retries: 0`, so it never runs twice."
+        by_flag = self.cause == Cause.OOM and not job.retries.own
+        if by_flag or allowed:
+            setting = "--oomaware-oom-retries" if by_flag else "`retries`"
+            return f"That was its last attempt; raise {setting} (now {allowed}) to allow more."
+        why = "A timeout is not retried by default. " if self.cause == Cause.TIMEOUT else ""
+        how = "set `retries: 3` in the rule, or pass --retries 3"
+        return f"{why}To have it tried again{more or ''}, {how}."
 
 
 @dataclass(frozen=True, slots=True)

@@ -28,7 +28,13 @@ from statistics import fmean, geometric_mean
 
 from snakemake_executor_plugin_oomaware.model.attempts import AttemptRecord, Cause, Identity
 from snakemake_executor_plugin_oomaware.model.cluster import Cluster
-from snakemake_executor_plugin_oomaware.model.job import Declared, JobSpec, LaunchKind, Request
+from snakemake_executor_plugin_oomaware.model.job import (
+    Declared,
+    JobSpec,
+    LaunchKind,
+    Request,
+    Retries,
+)
 from snakemake_executor_plugin_oomaware.site.placer import Placer
 from snakemake_executor_plugin_oomaware.sizing.learning import Learner
 from snakemake_executor_plugin_oomaware.sizing.planner import Planner
@@ -82,7 +88,7 @@ def _job(number: int, row: dict[str, str], args: argparse.Namespace) -> Job:
     spec = JobSpec(
         Identity(row["rule"], {"job": str(number)}, input_mb=input_mb),
         declared=dict.fromkeys(range(1, RETRIES + 2), Declared(request)),
-        retries=RETRIES,
+        retries=Retries(RETRIES, RETRIES),
         launch=LaunchKind.DIRECT,  # the traces' peaks hold no Snakemake
     )
     return Job(spec, float(row["peak_mb"]), float(row["runtime_s"]))

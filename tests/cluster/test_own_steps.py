@@ -7,7 +7,7 @@ from tests.cluster.workloads import attempts
 from tests.lab import Site
 
 POLLED = Site(enforcement="overmemorykill")
-FAST = ("--oomaware-direct", "--keep-going", "--retries=0")
+FAST = ("--oomaware-direct", "--keep-going", "--oomaware-oom-retries=0")
 COMMANDS = {
     # The failure of the second step hides the first from squeue's DerivedEC.
     "masked": "srun --mem=50 python -I -S hog.py 90 || srun false || true",

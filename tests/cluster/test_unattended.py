@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.cluster import workloads
 from tests.cluster.gates import QUICK, WHOLE, await_runs, gated, open_gate, outs
 from tests.cluster.workloads import lines, without_spares
 from tests.lab import wait_until
@@ -154,6 +155,30 @@ def test_nothing_is_repeated_or_skipped_if_the_last_job_ends_in_the_gap(project,
     assert f"Snakemake exited with code {int(last == 'false')}" in run.log
     once = ["attempt1", "attempt2", "onstart", handler, *["upload"] * (last == "false")]
     assert sorted(lines(project)) == sorted(once)
+
+
+def test_the_count_of_oom_retries_outlasts_a_kill_in_the_gap(project):
+    workloads.install(project)
+    project.snakefile("""
+        rule work:
+            output: "out"
+            resources: mem_mb=lambda wildcards, attempt: 100 * attempt
+            shell:
+                "echo {resources.mem_mb} >> runs;"
+                "until [ -e go -o {resources.mem_mb} = 100 ]; do sleep 0.2; done;"
+                "python -I -S hog.py 500"
+    """)
+    run = Submitted(project, "out", "--oomaware-direct", "--oomaware-oom-retries=2")
+    await_runs(project, 2)
+
+    successor = run.pause_after(1)
+    open_gate(project)
+    wait_until(lambda: sum(not job.ended for job in project.jobs()) == 1, 240, "the job's end")
+    project.run("scontrol", "release", successor)
+
+    run.await_end()
+    assert lines(project) == ["100", "200", "300"]
+    assert "raise --oomaware-oom-retries (now 2)" in run.log
 
 
 def test_scancel_ends_the_chain_and_cancel_the_jobs_of_the_dead_run(project):

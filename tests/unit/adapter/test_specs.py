@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from snakemake_executor_plugin_oomaware.model.job import Retries
+
 
 def test_only_resources_that_take_the_attempt_are_worked_out_again(play):
     run = play(
@@ -52,3 +54,14 @@ def test_a_spec_tells_whether_the_command_follows_the_memory(play):
     following = {view.spec.identity.rule for view in run.views if view.spec.follows_mem}
     assert following == {"direct", "by_param", "by_slurm"}
     assert ("x 500",) in [view.spec.commands for view in run.views]
+
+
+def test_a_retry_that_we_allow_one_job_is_not_taken_for_its_rules_own(play):
+    def fail_once(_, view):
+        if view.job.attempt == 1:
+            view.retry_as(2)
+        return view.job.attempt == 2
+
+    run = play("rule work:\n output: touch('out')\n shell: 'true'", "--retries=0", act=fail_once)
+
+    assert [view.spec.retries for view in run.views] == [Retries(0, 0, own=False)] * 2

@@ -19,7 +19,7 @@ from snakemake_executor_plugin_oomaware.engine.run_files import RunFiles
 from snakemake_executor_plugin_oomaware.engine.states import Failed, JobState, Succeeded
 from snakemake_executor_plugin_oomaware.jobstep.spool import EXIT_OOM, Pulse, Spool, Ticket, Verdict
 from snakemake_executor_plugin_oomaware.model.attempts import Identity, SlurmStatus
-from snakemake_executor_plugin_oomaware.model.job import Declared, JobSpec, Request
+from snakemake_executor_plugin_oomaware.model.job import Declared, JobSpec, Request, Retries
 from snakemake_executor_plugin_oomaware.slurm.client import CommandError
 from snakemake_executor_plugin_oomaware.slurm.sbatch import Accepted, Refusal, Trouble
 from snakemake_executor_plugin_oomaware.store.chains import Ledger
@@ -33,7 +33,7 @@ def spec(outputs, rule="work", mem_mb=300, **definitions):
     return JobSpec(
         Identity(rule, {"name": outputs}),
         dict.fromkeys((1, 2, 3), Declared(Request(node_mem_mb=mem_mb, runtime=1))),
-        retries=2,
+        retries=Retries(2, 2),
         definitions=dict.fromkeys(outputs, "as it was") | definitions,
         outputs=tuple(outputs),
     )

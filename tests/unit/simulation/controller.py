@@ -11,7 +11,7 @@ from snakemake_executor_plugin_oomaware.engine.run_files import RunFiles
 from snakemake_executor_plugin_oomaware.engine.states import Failed, JobState, Succeeded
 from snakemake_executor_plugin_oomaware.jobstep.spool import Ticket
 from snakemake_executor_plugin_oomaware.model.attempts import Cause, Identity
-from snakemake_executor_plugin_oomaware.model.job import Declared, JobSpec, Request
+from snakemake_executor_plugin_oomaware.model.job import Declared, JobSpec, Request, Retries
 from snakemake_executor_plugin_oomaware.store.history import read_records
 
 _RETRIES = 2
@@ -23,7 +23,7 @@ def spec(output, definition):
     return JobSpec(
         Identity("work", {"name": output}),
         dict.fromkeys(range(1, _RETRIES + 2), declared),
-        retries=_RETRIES,
+        retries=Retries(_RETRIES, _RETRIES),
         definitions={output: definition},
         outputs=(output,),
     )

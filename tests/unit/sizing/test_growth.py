@@ -11,9 +11,11 @@ from snakemake_executor_plugin_oomaware.model.cluster import Cluster
 from snakemake_executor_plugin_oomaware.model.job import (
     MEMORY_FLOOR_MB,
     Declared,
+    JobSpec,
     LaunchKind,
     OomOptions,
     Request,
+    Retries,
 )
 from snakemake_executor_plugin_oomaware.site.placer import Placer
 from snakemake_executor_plugin_oomaware.sizing.learning import Learner
@@ -37,7 +39,7 @@ class Job:
     mem: object = 400
     runtime: object = 10
     threads: object = 1
-    retries: int = 9
+    retries: Retries = field(default_factory=lambda: Retries(9, 9))
     per: str = "node"
     updates_in_place: bool = False
     follows_mem: bool = True
@@ -45,6 +47,8 @@ class Job:
     launch: LaunchKind = LaunchKind.SNAKEMAKE
     oom: OomOptions = field(default_factory=OomOptions)
     identity: Identity = field(default_factory=lambda: Identity("work"))
+
+    reruns_freely = JobSpec.reruns_freely
 
     def ask(self, attempt):
         mem, runtime, threads = (
@@ -125,7 +129,7 @@ def capped(max_mb):
         ),
         (Job(), [Cause.GPU_OOM], {}, [(400, 10), (400, 10)]),
         (Job(), [Cause.CANCELLED], {}, [(400, 10), "stop"]),
-        (Job(retries=1), [OOM, OOM], {}, [(400, 10), (800, 10), "stop"]),
+        (Job(retries=Retries(1, 1)), [OOM, OOM], {}, [(400, 10), (800, 10), "stop"]),
         (Job(), [OOM, FAILED], {"retry_on": {OOM}}, [(400, 10), (800, 10), "stop"]),
         (Job(rising(400), rising(10)), [OOM], {}, [(400, 10), (800, 20)]),
         (
@@ -141,7 +145,7 @@ def capped(max_mb):
             [(400, 10), (800, 10), (900, 10), "stop"],
         ),
         (
-            Job(mem=lambda n: [400, 800, 800][n - 1], retries=2),
+            Job(mem=lambda n: [400, 800, 800][n - 1], retries=Retries(2, 2)),
             [OOM] * 2,
             {},
             [(400, 10), (800, 10), "stop"],
@@ -173,7 +177,9 @@ def test_a_ceiling_bounds_growth_but_keeps_a_larger_first_request():
 
 
 def test_interruptions_are_free_but_bounded():
-    *plans, stop = follow(Job(mem=rising(400), retries=0), [Cause.PREEMPTED, Cause.NODE_FAIL] * 9)
+    *plans, stop = follow(
+        Job(mem=rising(400), retries=Retries(0, 0)), [Cause.PREEMPTED, Cause.NODE_FAIL] * 9
+    )
 
     assert [(plan.attempt, plan.request) for plan in plans] == [(1, plans[0].request)] * (
         MAX_INTERRUPTIONS + 1
@@ -235,7 +241,7 @@ jobs = st.builds(
     mem=snakefile_values,
     runtime=snakefile_values,
     threads=st.integers(1, 7),
-    retries=st.integers(0, 6),
+    retries=st.builds(Retries.of, st.just([None]), st.integers(0, 6), st.integers(0, 6)),
     per=st.sampled_from(["node", "cpu"]),
 )
 failures = st.lists(st.sampled_from(sorted(set(Cause) - {Cause.SUCCESS})), max_size=10)
@@ -263,7 +269,7 @@ def test_what_ran_out_grows_and_never_past_the_ceiling(job, causes, rules, ceili
 def test_nothing_shrinks_and_only_real_failures_use_retries(job, causes, rules):
     for before, cause, after in transitions(job, causes, **rules):
         free = cause in (Cause.PREEMPTED, Cause.NODE_FAIL)
-        assert after.attempt == before.attempt + (not free) <= job.retries + 1
+        assert after.attempt == before.attempt + (not free) <= job.retries.after_oom + 1
         assert after.request.node_mem_mb >= before.request.node_mem_mb
         assert after.request.runtime >= before.request.runtime
         assert not free or after.request == before.request
@@ -278,7 +284,7 @@ def test_by_cause_only_what_ran_out_changes(job, causes):
 
 @given(st.integers(10, 300), st.lists(st.sampled_from([OOM, FAILED, TIMEOUT]), min_size=4))
 def test_fit_reaches_the_snakefiles_size_before_it_uses_a_retry(peak_mb, causes):
-    job = Job(mem=8000, retries=0)
+    job = Job(mem=8000, retries=Retries(0, 0))
     learner = Learner()
     seen = AttemptRecord(
         "run", job.identity, 1, Cause.SUCCESS, asked_mb=8000, mem_mb=8000, peak_mb=peak_mb

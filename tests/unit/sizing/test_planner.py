@@ -6,7 +6,13 @@ import pytest
 
 from snakemake_executor_plugin_oomaware.model.attempts import AttemptRecord, Cause, Identity
 from snakemake_executor_plugin_oomaware.model.cluster import Cluster
-from snakemake_executor_plugin_oomaware.model.job import Declared, JobSpec, LaunchKind, Request
+from snakemake_executor_plugin_oomaware.model.job import (
+    Declared,
+    JobSpec,
+    LaunchKind,
+    Request,
+    Retries,
+)
 from snakemake_executor_plugin_oomaware.site.placer import Placer
 from snakemake_executor_plugin_oomaware.sizing.learning import Learner
 from snakemake_executor_plugin_oomaware.sizing.planner import Planner
@@ -39,7 +45,9 @@ def job(sample=0, mem=400, runtime=600, threads=1, heap=0, per="node", retries=3
 
     rule, code, input_mb = more.pop("rule", "work"), more.pop("code", "v1"), more.pop("input", None)
     identity = Identity(rule, {"sample": str(sample)}, code, input_mb)
-    return JobSpec(identity, {n: declared(n) for n in range(1, 32)}, retries=retries, **more)
+    return JobSpec(
+        identity, {n: declared(n) for n in range(1, 32)}, retries=Retries(retries, retries), **more
+    )
 
 
 def needs(mb=100, minutes=1):
@@ -527,7 +535,7 @@ def test_identical_failures_do_not_end_with_advice_to_retry_more():
     site.sizes(job(), lambda *_: {"outcome": Cause.FAILED, "evidence": "exit code 1"})
     assert "same way 4 times" in site.end.reason and "retries" not in site.end.reason
     site.sizes(job(), needs(10**6))
-    assert "raise `retries`" in site.end.reason
+    assert "raise --oomaware-oom-retries" in site.end.reason
 
 
 def test_the_expected_time_is_the_job_s_own_or_its_siblings():

@@ -1,3 +1,2 @@
 executor: oomaware
 jobs: 100
-retries: 3
