@@ -8,7 +8,8 @@ from itertools import islice
 from ..jobstep.job_variables import can_hide_array
 from ..jobstep.spool import Ticket
 from ..model.attempts import Cause, Diagnosis, Identity
-from ..model.job import JobSpec, OomOptions, Request
+from ..model.job import JobSpec, Request
+from ..site.placer import Placer
 from ..sizing.plans import Plan
 from ..slurm.sbatch import signal_batch_step, take
 from ..store.journal import JournalEntry
@@ -65,7 +66,7 @@ class Launcher:
             ignore_oom=entry.ignore_oom,
             log_dir=entry.log_dir,
             runtime=plan.request.runtime,
-            acts_on_own_job=_acts_on_own_job(job.spec),
+            acts_on_own_job=acts_on_own_job(job.spec),
         )
         if packing := self._packing(job, plan, usual_s, entry.request):
             request, seconds = packing
@@ -101,17 +102,12 @@ class Launcher:
         self, job: ActiveJob, plan: Plan, usual_s: float | None, request: Request
     ) -> tuple[Request, float] | None:
         """The request of a pack for the job and the seconds to book in it; None to run alone."""
-        minutes = self._config.pack_minutes
-        if not minutes or job.alone or _acts_on_own_job(job.spec):
+        if not self._config.pack_minutes or job.alone:
             return None
-        longest = self._clusters.placer(request).place(replace(request, runtime=minutes), request)
-        if longest.request.partition == request.partition:
-            minutes = min(minutes, longest.request.runtime or minutes)
-        else:  # a pack is no reason to go to another partition
-            minutes = min(minutes, request.runtime or 0)
-        seconds = time_in_pack(job.spec, plan.declared.oom, request, usual_s, minutes)
-        if seconds is None:
+        minutes = pack_minutes(self._config.pack_minutes, request, self._clusters.placer(request))
+        if why_alone(job.spec, plan, usual_s, minutes) or not job.spec.identity.wildcards:
             return None
+        seconds = time_to_book(request.runtime, usual_s, minutes)
         return replace(request, runtime=minutes, extra=(*request.extra, "--no-requeue")), seconds
 
     def _join_a_pack(
@@ -150,7 +146,7 @@ def is_not_the_jobs_fault(end: EndEvent, diagnosis: Diagnosis) -> bool:
     return not end.attempt.shares_ticket and (bool(end.refusal) or killed_before)
 
 
-def _acts_on_own_job(job: JobSpec) -> bool:
+def acts_on_own_job(job: JobSpec) -> bool:
     return any(map(_ACTS_ON_OWN_JOB.search, job.commands))
 
 
@@ -158,18 +154,44 @@ def _size(request: Request) -> tuple[int | None, int | None]:
     return request.node_mem_mb, request.runtime
 
 
-def time_in_pack(
-    job: JobSpec, oom: OomOptions, request: Request, usual_s: float | None, pack_minutes: int
-) -> float | None:
-    """The seconds to book for the job in a pack of this length; None if it is to run alone.
+def pack_minutes(wanted: int, request: Request, placer: Placer) -> int:
+    """The time limit of a pack for this request. A pack is no reason to change partition."""
+    minutes, own = wanted, request.runtime or 0
+    while minutes > own:
+        longest = placer.place(replace(request, runtime=minutes), request).request
+        if longest.partition == request.partition:
+            return min(minutes, longest.runtime or minutes)
+        minutes //= 2
+    return min(wanted, own)
 
-    A job is short by its history, `usual_s`, or else by its time limit. Two must fit.
+
+def why_alone(job: JobSpec, plan: Plan, usual_s: float | None, minutes: int) -> str | None:
+    """Why the job gets a SLURM job of its own; None if it may go into a pack of `minutes`.
+
+    `usual_s` is its run time according to history.
     """
-    has_siblings = bool(job.identity.wildcards) and not job.group
-    plain = job.reruns_freely and not (request.mpi or request.may_span_nodes)
-    if not (oom.pack and has_siblings and plain):
-        return None
-    if any(word.startswith(_PER_ALLOCATION) for word in request.extra):
-        return None
-    seconds = 60.0 * (request.runtime or pack_minutes) if usual_s is None else usual_s
-    return max(seconds, _LEAST_BOOKED_S) if 2 * seconds <= 60 * pack_minutes else None
+    request = plan.request
+    whole = [word.partition("=")[0] for word in request.extra if word.startswith(_PER_ALLOCATION)]
+    obstacles = {
+        "it has oom_pack=0": not plan.declared.oom.pack,
+        "it is a group": bool(job.group),
+        "it is an MPI job": request.mpi,
+        "it may span nodes": request.may_span_nodes,
+        "it has an update() output": job.updates_in_place,
+        "it has retries: 0, and a pack may have to run it again": not job.reruns_freely,
+        "its command acts on its own SLURM job": acts_on_own_job(job),
+        f"SLURM would apply {', '.join(whole)} to the whole pack": bool(whole),
+        f"it may take too long for a pack of {minutes} min": (
+            time_to_book(request.runtime, usual_s, minutes) >= 60 * minutes
+        ),
+    }
+    return next((why for why, holds in obstacles.items() if holds), None)
+
+
+def time_to_book(runtime: int | None, usual_s: float | None, minutes: int) -> float:
+    """The seconds that a pack of `minutes` must have left for a job.
+
+    That is twice its usual time or its own limit, whichever is less. With neither, it is a guess.
+    """
+    bounds = (usual_s and 2 * usual_s, runtime and 60 * runtime)
+    return max(_LEAST_BOOKED_S, min(filter(None, bounds), default=60 * minutes / 2))

@@ -2,34 +2,49 @@ from dataclasses import replace
 
 import pytest
 
-from snakemake_executor_plugin_oomaware.engine.packing import time_in_pack
+from snakemake_executor_plugin_oomaware.engine.packing import time_to_book, why_alone
 from snakemake_executor_plugin_oomaware.model.attempts import AttemptRecord, Cause, Identity
-from snakemake_executor_plugin_oomaware.model.job import JobSpec, OomOptions, Request
+from snakemake_executor_plugin_oomaware.model.job import Declared, JobSpec, OomOptions, Request
 from snakemake_executor_plugin_oomaware.reports.summary import Overhead
+from snakemake_executor_plugin_oomaware.sizing.plans import Plan
 
-JOB, SHORT = JobSpec(Identity("work", {"s": "a"}), {}), Request(runtime=5)
+JOB, SHORT, USUAL = JobSpec(Identity("work"), {}), Request(runtime=5), OomOptions()
 
 
-@pytest.mark.parametrize(
-    ("runtime", "usual_s", "booked"),
-    [(5, None, 300), (6, None, None), (None, None, None), (600, 20, 20), (1, 400, None)],
-)
-def test_a_job_is_short_by_its_history_or_else_by_its_limit(runtime, usual_s, booked):
-    assert time_in_pack(JOB, OomOptions(), Request(runtime=runtime), usual_s, 10) == booked
+def plan(request, oom=USUAL):
+    return Plan(1, 1, Declared(request, oom), request)
 
 
 @pytest.mark.parametrize(
-    ("job", "oom", "request_"),
+    ("runtime", "usual_s", "booked", "packed"),
     [
-        (JOB, OomOptions(pack=False), SHORT),
-        (replace(JOB, group="g"), OomOptions(), SHORT),
-        (replace(JOB, identity=Identity("work")), OomOptions(), SHORT),
-        (JOB, OomOptions(), replace(SHORT, nodes=2)),
-        (JOB, OomOptions(), replace(SHORT, extra=("--mail-type=END",))),
+        (9, None, 540, True),
+        (10, None, 600, False),
+        (None, None, 300, True),
+        (600, 20, 40, True),
+        (600, 300, 600, False),
+        (1, 50, 60, True),
     ],
 )
-def test_what_needs_a_slurm_job_of_its_own_gets_one(job, oom, request_):
-    assert time_in_pack(job, oom, request_, 1, 10) is None
+def test_a_job_is_short_by_its_history_its_limit_or_a_guess(runtime, usual_s, booked, packed):
+    assert time_to_book(runtime, usual_s, 10) == booked
+    assert (why_alone(JOB, plan(Request(runtime=runtime)), usual_s, 10) is None) == packed
+
+
+@pytest.mark.parametrize(
+    ("job", "its_plan", "why"),
+    [
+        (JOB, plan(SHORT, OomOptions(pack=False)), "oom_pack=0"),
+        (replace(JOB, group="g"), plan(SHORT), "group"),
+        (replace(JOB, updates_in_place=True), plan(SHORT), "update()"),
+        (replace(JOB, commands=("scancel $SLURM_JOB_ID",)), plan(SHORT), "own SLURM job"),
+        (JOB, plan(replace(SHORT, mpi=True)), "MPI"),
+        (JOB, plan(replace(SHORT, nodes=2)), "span nodes"),
+        (JOB, plan(replace(SHORT, extra=("--mail-type=END",))), "apply --mail-type to"),
+    ],
+)
+def test_what_needs_a_slurm_job_of_its_own_gets_one(job, its_plan, why):
+    assert why in why_alone(job, its_plan, 1, 10)
 
 
 def advice(jobs=5, direct=False, packed=False, **times):
