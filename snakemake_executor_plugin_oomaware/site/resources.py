@@ -10,6 +10,7 @@ from ..errors import UsageError
 from ..model.job import Declared, OomMatchers, OomOptions, Request, Resources
 from ..slurm.answers import parse_megabytes
 from ..slurm.sbatch import split_extra, take
+from ..slurm.words import COMMAND
 from ..units import parse_bool, parse_minutes, parse_size
 from .oom_patterns import parse_exit_codes, parse_patterns
 
@@ -19,6 +20,13 @@ _T = TypeVar("_T")
 _SIZED = re.compile(r"(mem|disk)(_mb|_mib|_mb_per_cpu)?|runtime|tmpdir|oom_\w+|_nodes")
 _GRES = re.compile(r"[\w/.-]+(:[\w.=-]+){0,3}")
 
+# The resources that shape what sbatch is asked for.
+REQUESTING = (
+    *("mem_mb", "mem_mb_per_cpu", "runtime", "gpu", "gpu_model", "gres"),
+    *("cpus_per_task", "cpus_per_gpu", "nodes", "mpi", "tasks", "tasks_per_node", "tasks_per_gpu"),
+    *("slurm_partition", "slurm_account", "qos", "constraint", "slurm_extra"),
+    *("cluster", "clusters", "slurm_cluster"),
+)
 # Names of resources that have no effect, each with the one that was probably meant.
 MISTAKEN = {
     **dict.fromkeys(["mem_gb", "mem_gib", "memory", "mem_per_node", "slurm_mem"], "mem_mb"),
@@ -230,6 +238,8 @@ def mistakes(resources: Resources, rule: str) -> Iterator[str]:
     for name, meant in {**MISTAKEN, **_unconverted(resources)}.items():
         if name in resources:
             yield f"The resource {name} is not passed to SLURM. Use {meant} for that."
+    if command := COMMAND.search(str(resources.get("slurm_extra", ""))):
+        yield f"{command[0]} in slurm_extra is not run. Put its result in an environment variable."
     mem_mb = resources.get("mem_mb")
     if resources.get("mem_mb_per_cpu") and mem_mb and mem_mb != _SNAKEMAKES_DEFAULT_MB:
         yield (

@@ -15,7 +15,7 @@ from typing import Self
 from ..errors import UsageError
 from ..model.job import Resources
 from ..slurm import answers
-from ..slurm.sbatch import parse_options, split_extra
+from ..slurm.sbatch import option_words, parse_options, split_extra
 from ..units import parse_minutes
 from .resources import read_request
 
@@ -65,7 +65,7 @@ class SbatchOptions:
             if not re.fullmatch(r"[a-z][a-z-]+", name):
                 raise ValueError("write long options, such as mem={resources.mem_gb}G")
             if name not in RESOURCE_OF_OPTION:
-                split_extra(f"--{name}")
+                split_extra(_spelled(name, plain.partition("=")[2]))
             elif plain == template:
                 _check(name, plain.partition("=")[2])
         return cls(templates)
@@ -77,17 +77,28 @@ class SbatchOptions:
         except ValueError as error:
             raise UsageError(f"Rule {rule}, by --oomaware-sbatch-options: {error}.") from error
 
+    def overruled(self) -> set[str]:
+        """The resources that ask for nothing by themselves, since an option takes their place."""
+        options = {template.partition("=")[0] for template in self.templates}
+        replaced = {RESOURCE_OF_OPTION[option] for option in options & RESOURCE_OF_OPTION.keys()}
+        return self._used_up() | replaced | (_MEMORY_NAMES if replaced & _MEMORY_NAMES else set())
+
+    def time_resources(self) -> set[str]:
+        """The resources that may set a job's time limit."""
+        limits = (template for template in self.templates if template.startswith("time="))
+        return {"runtime", *(name for template in limits for name in _names(template))}
+
+    def _used_up(self) -> set[str]:
+        return {name for template in self.templates for name in _names(template)} - _KEPT
+
     def _renamed(self, resources: Resources) -> Resources:
-        used = {name for template in self.templates for name in _names(template)} - _KEPT
+        used = self._used_up()
         result = {name: value for name, value in resources.items() if name not in used}
-        given = dict(self._filled(resources))
-        extra = [
-            shlex.quote(f"--{option}={value}" if value else f"--{option}")
-            for option, value in given.items()
-            if option not in RESOURCE_OF_OPTION
-        ]
-        if extra:
-            result["slurm_extra"] = " ".join([*extra, str(result.get("slurm_extra", ""))]).strip()
+        filled = list(self._filled(resources))
+        given = dict(filled)
+        if extra := [_spelled(*each) for each in filled if each[0] not in RESOURCE_OF_OPTION]:
+            own = option_words(str(result.get("slurm_extra", "")))
+            result["slurm_extra"] = " ".join([*extra, *map(shlex.quote, own)])
         if given.keys() & {"mem", "mem-per-cpu"}:
             result = {name: value for name, value in result.items() if name not in _MEMORY_NAMES}
         if has_ranks(given):
@@ -119,7 +130,7 @@ class SbatchOptions:
             if (text := _fill(template, resources)) is None:
                 continue
             if FIELD.fullmatch(template):
-                for flag, value, _ in parse_options(shlex.split(text)):
+                for flag, value, _ in parse_options(option_words(text)):
                     yield flag.lstrip("-"), value
             else:
                 option, _, value = text.partition("=")
@@ -136,6 +147,10 @@ def has_ranks(options: Mapping[str, str]) -> bool:
         for name, value in options.items()
         if TASK_OPTIONS.fullmatch(name)
     )
+
+
+def _spelled(option: str, value: str) -> str:
+    return f"--{option}={shlex.quote(value)}" if value else f"--{option}"
 
 
 def _names(template: str) -> list[str]:

@@ -1,5 +1,6 @@
 """What we say to sbatch (options, job names and the batch script), and what its replies mean."""
 
+import os
 import re
 import shlex
 from collections.abc import Collection, Iterator, Sequence
@@ -10,7 +11,10 @@ from typing import Self
 from ..jobstep.job_variables import for_env
 from ..jobstep.steps import SLURMD_SPOOL
 from ..model.attempts import Identity
+from ..model.fields import JOB_FIELD, fill
 from ..model.job import Request
+from .environment import without_enclosing_job
+from .words import split_words
 
 _LONGEST_REPLY = 1000  # characters
 _OWN_LINE = re.compile(r"sbatch: (error|fatal):|(sbatch: )?allocation failure:")
@@ -56,12 +60,13 @@ OWNED = {
     "--time": "use the resource runtime, which can grow",
     "--partition": "use the resource slurm_partition, whose limits are checked",
     "--array": "use --oomaware-array-jobs",
-    "--export": "the job needs Snakemake's environment",
+    "--export": "the job needs all of Snakemake's environment",
     "--wrap": "the job must run our script",
     "--wait": "sbatch must return at once",
     "--quiet": "sbatch must name the job",
     "--test-only": "sbatch must submit the job",
 }
+_SET_ANYWAY = {("--open-mode", "append"), ("--export", "all")}
 _SHORT_OPTIONS = (
     "a:array A:account b:begin B:extra-node-info c:cpus-per-task C:constraint d:dependency D:chdir "
     "e:error F:nodefile G:gpus H:hold i:input J:job-name k:no-kill L:licenses m:distribution "
@@ -72,7 +77,6 @@ _LONG_OPTION = {f"-{each[0]}": f"--{each[2:]}" for each in _SHORT_OPTIONS.split(
 _LONG_OPTION["--cluster"] = "--clusters"
 _VALUE_IS_OPTIONAL = {"--nice", "--exclusive", "--propagate", "--no-kill", "--oom-kill-step"}
 
-_NAME_FIELD = re.compile(r"\{(rule|name|wildcards(?:\.\w+)?)\}")
 _LONGEST_JOB_NAME = 150  # bytes; accounting keeps 255, and a staged log is named after the job
 
 
@@ -124,7 +128,7 @@ class Refusal:
 def arguments(submission: Submission, workdir: str) -> list[str]:
     """The options for sbatch. Here the request's total memory is written in the site's form."""
     request = _with_cpus_for_memory(submission.request)
-    own_exclude, extra = take(request.extra, "--exclude")
+    own_exclude, extra = take_all(request.extra, "--exclude")
     tasks = len(submission.tokens)
     gpus = f"{request.gpu_model}:{request.gpus}" if request.gpu_model else request.gpus
     memory = "mem" if request.mem_per == "node" else f"mem-per-{request.mem_per}"
@@ -152,7 +156,7 @@ def arguments(submission: Submission, workdir: str) -> list[str]:
         "cpus-per-gpu": request.cpus_per_gpu,
         "gpus": gpus if request.gpus and not request.gpus_in_gres else None,
         "gres": request.gres,
-        "exclude": ",".join(filter(None, [own_exclude, *submission.exclude])),
+        "exclude": ",".join(filter(None, [*own_exclude, *submission.exclude])),
     }
     return ["--parsable", *(f"--{k}={value}" for k, value in options.items() if value), *extra]
 
@@ -264,24 +268,35 @@ def classify(stderr: str) -> Refusal:
 
 def split_extra(text: str) -> tuple[str, ...]:
     """Split `slurm_extra` into words. Raise ValueError if it is malformed or sets what we set."""
-    words = _split(text)
-    if len(words) == 1 and text.strip()[0] in "'\"":  # a layer that a profile left over
-        words = _split(words[0])
+    words = option_words(text)
     for flag, value, spelled in parse_options(words):
         if flag in _VALUE_IS_OPTIONAL and len(spelled) > 1:
             raise ValueError(f"sbatch would take {value!r} for a script; write '{flag}={value}'")
         owned = which_of(OWNED, flag)
-        if owned and (owned, value) != ("--open-mode", "append"):
+        if owned and (owned, value.lower()) not in _SET_ANYWAY:
             raise ValueError(f"it can't set {owned}: {OWNED[owned]}")
     return tuple(words)
 
 
+def option_words(text: str) -> list[str]:
+    """The words that a shell on the submit host would give sbatch. Raises ValueError."""
+    words = split_words(text, without_enclosing_job(os.environ) if "$" in text else {})
+    if len(words) == 1 and text.strip()[0] in "'\"":  # a layer that a profile left over
+        return shlex.split(words[0])
+    return words
+
+
 def take(words: Sequence[str], wanted: str) -> tuple[str | None, tuple[str, ...]]:
-    """The value of a long option, however it is spelled, and the words without it."""
+    """The last value of a long option, however it is spelled, and the words without it."""
+    values, rest = take_all(words, wanted)
+    return (values[-1] if values else None), rest
+
+
+def take_all(words: Sequence[str], wanted: str) -> tuple[list[str], tuple[str, ...]]:
     options = list(parse_options(words))
     values = [value for flag, value, _ in options if flag == wanted]
     rest = tuple(word for flag, _, spelled in options if flag != wanted for word in spelled)
-    return (values[-1] if values else None), rest
+    return values, rest
 
 
 def signal_batch_step(words: Sequence[str]) -> tuple[str, ...]:
@@ -313,14 +328,6 @@ def which_of(options: Collection[str], flag: str) -> str | None:
     return next((each for each in sorted(options) if len(flag) > 3 and each.startswith(flag)), None)
 
 
-def _split(text: str) -> list[str]:
-    try:
-        return shlex.split(text)
-    except ValueError as error:
-        example = "--nice=5 --comment='two words'"
-        raise ValueError(f"{str(error).lower()}; write for example {example}") from error
-
-
 # A job's name and comment.
 
 
@@ -334,7 +341,7 @@ class JobName:
     @classmethod
     def parse(cls, template: str) -> Self:
         """Raises ValueError."""
-        if re.search("[{}]", _NAME_FIELD.sub("", template)):
+        if re.search("[{}]", JOB_FIELD.sub("", template)):
             raise ValueError(
                 "write text with {rule}, {wildcards} and {wildcards.NAME}, such as "
                 "{rule}-{wildcards.sample}"
@@ -342,15 +349,7 @@ class JobName:
         return cls(template)
 
     def of(self, job: Identity) -> str:
-        """The name for this job. A wildcard that its rule does not have is left out."""
-
-        def value(field: re.Match[str]) -> str:
-            if field[1] == "wildcards":
-                return ",".join(f"{name}={value}" for name, value in job.wildcards.items())
-            kind, _, name = field[1].partition(".")
-            return job.wildcards.get(name, "") if kind == "wildcards" else job.rule
-
-        name = re.sub(r"[^\w+=,.:@-]", "_", _NAME_FIELD.sub(value, self.template)) or job.rule
+        name = re.sub(r"[^\w+=,.:@-]", "_", fill(self.template, job)) or job.rule
         return (self.prefix + name).encode()[:_LONGEST_JOB_NAME].decode(errors="ignore")
 
 

@@ -46,7 +46,7 @@ def test_a_migrated_profile_runs_and_its_partition_file_moves_a_retry(project):
         slurm-efficiency-threshold: 0.5
         default-resources:
           slurm_account: lab
-          slurm_extra: "'--mail-type=NONE --nice=5'"
+          slurm_extra: "'--mail-type=NONE --export=ALL --nice=5'"
         """,
     )
     project.log_calls()

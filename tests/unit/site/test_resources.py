@@ -4,7 +4,12 @@ import pytest
 
 from snakemake_executor_plugin_oomaware.errors import UsageError
 from snakemake_executor_plugin_oomaware.model.job import Request
-from snakemake_executor_plugin_oomaware.site.resources import mistakes, read_declared
+from snakemake_executor_plugin_oomaware.site.resources import (
+    REQUESTING,
+    mistakes,
+    read_declared,
+    read_request,
+)
 
 PLAIN = Request(threads=2, cpus_per_task=2, tasks=1)
 
@@ -114,6 +119,7 @@ def test_a_bad_resource_is_named_with_its_rule_and_an_example(name, value):
     [
         ({"mem_gb": 4}, "mem_gb is not passed to SLURM. Use mem_mb"),
         ({"time": "1:00:00"}, "Use runtime"),
+        ({"slurm_extra": "--mail-user=$(id -un)@lab"}, "$(id -un) in slurm_extra is not run"),
         ({"mem_mb": 3000, "mem_mb_per_cpu": 100}, "Rule align has both"),
         # As Snakemake 9.9 gives them beside its default mem_mb (read from its source):
         ({"mem_mb": 1000, "mem_mib": 4096}, "mem_mib is not passed"),
@@ -135,3 +141,16 @@ def test_a_likely_mistake_gets_one_warning(resources, warning):
 )
 def test_what_snakemake_adds_by_itself_is_no_mistake(resources):
     assert list(mistakes(resources, "align")) == []
+
+
+def test_the_list_of_requesting_resources_is_what_is_read():
+    read = set()
+
+    class Watched(dict):
+        def get(self, name, default=None):
+            read.add(name)
+            return super().get(name, default)
+
+    read_request(Watched(gpu=1, mpi="srun"), "align")
+
+    assert read - {"_cores", "mpi_tasks"} == set(REQUESTING)

@@ -1,7 +1,9 @@
 import pytest
 
 from snakemake_executor_plugin_oomaware.errors import UsageError
+from snakemake_executor_plugin_oomaware.site.resources import read_request
 from snakemake_executor_plugin_oomaware.site.sbatch_options import SbatchOptions
+from snakemake_executor_plugin_oomaware.slurm.sbatch import Submission, arguments
 
 
 def options(*templates):
@@ -26,7 +28,7 @@ def options(*templates):
             {"slurm_partition": "long", "qos": "long"},
         ),
         ("gres=gpu:{resources.gpu}", {"gpu": 2}, {"gres": "gpu:2"}),
-        ("comment={resources.c}", {"c": "a b; c"}, {"slurm_extra": "'--comment=a b; c'"}),
+        ("comment={resources.c}", {"c": "a b; c"}, {"slurm_extra": "--comment='a b; c'"}),
         (
             "{resources.more}",
             {"more": "-p gpu --nice=5", "slurm_extra": "--hold"},
@@ -69,6 +71,30 @@ def test_the_rule_sees_its_grant_in_its_own_units(template, written, grant, seen
 def test_what_is_refused(template, complaint):
     with pytest.raises(ValueError, match=complaint):
         options(template)
+
+
+def sent(templates, **resources):
+    request = read_request(options(*templates).apply(resources, "a"), "a")
+    return arguments(Submission("a", request, ["1"], "/logs", exclude=["failed"]), "/work")
+
+
+@pytest.mark.parametrize("own", ["--exclude=n[2-3]", "-x n[2-3]", "'--nice=5 --exclude=n[2-3]'"])
+@pytest.mark.parametrize("more", [[], ["{resources.slurm_extra}"]])
+def test_excluded_nodes_add_up(own, more):
+    words = sent(["exclude=n1", *more], slurm_extra=own)
+
+    assert [word for word in words if "n[" in word or "n1" in word] == [
+        "--exclude=n1,n[2-3],failed"
+    ]
+
+
+def test_a_value_reaches_sbatch_as_it_is():
+    assert sent(["comment={resources.c}"], c="a b; $HOME")[-1] == "--comment=a b; $HOME"
+
+
+def test_a_variable_is_expanded_once(monkeypatch):
+    monkeypatch.setenv("LAB", "$HOME")
+    assert sent(["export=ALL"], slurm_extra="--wckey=$LAB")[-1] == "--wckey=$HOME"
 
 
 def test_a_bad_value_names_the_rule_and_the_option():
