@@ -97,7 +97,7 @@ def _import(args: argparse.Namespace, workflow: Any) -> tuple[int, list[AttemptR
         }
         projects = {folder: folder for folder in args.folders} | ours
         found = list(_from_sacct(args, lookup, run_id, projects))
-    if new := imports.not_yet_known(found, history.read_records(folder)):
+    if new := imports.not_yet_known(imports.credible(found), history.read_records(folder)):
         runs.end(state, runs.begin(state, run_id, folder))
         Journal(runs.run_dir(state, run_id)).remove_if_done()
         writer = history.History(folder, run_id, partial(_cannot_write, folder))

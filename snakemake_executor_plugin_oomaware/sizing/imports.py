@@ -3,10 +3,11 @@
 import csv
 import io
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 
 from ..model.attempts import AttemptRecord, Cause, Identity, Sizing
 from ..model.job import JobSpec, LaunchKind
@@ -28,6 +29,11 @@ _CAUSES: dict[str, Cause] = {
 }
 # Less than any Snakemake takes: SLURM's only sample was from the job's first moment.
 _LEAST_BELIEVABLE_MB = 30
+# A job that runs this long with less than these only waited, as the client of a container does.
+_LONG_S = 30
+_IDLE_CPUS = 0.02
+_IDLE_MB = 100
+_IDLE_SACCT_MB = 250  # sacct also sees the job's Snakemake
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,10 +62,13 @@ def read_benchmark(path: Path) -> Benchmark:
     seconds = column("s")
     if not rows or len(seconds) < len(rows):
         raise ValueError("it lacks a running time in the column s")
+    # max_rss counts the pages that forked workers share once for each of them.
+    peak_mb = max(column("max_pss"), default=0) or max(column("max_rss"), default=0)
+    cpu_s = sum(column("cpu_time")) or fmean(column("mean_load") or [0]) / 100 * sum(seconds)
     return Benchmark(
         wall_s=sum(seconds),
-        peak_mb=max(column("max_rss"), default=0) or None,
-        cpu_s=sum(column("cpu_time")) or None,
+        peak_mb=peak_mb or None,
+        cpu_s=cpu_s or None,
         threads=int(max(column("threads"), default=0)) or None,
         written=stat.st_mtime,
     )
@@ -122,7 +131,7 @@ def from_benchmark(benchmark: Benchmark, job: Identity, run_id: str, project: st
         wall_s=benchmark.wall_s,
         threads=benchmark.threads,
         cpus=benchmark.threads or 1,
-        cpu_s=benchmark.cpu_s if benchmark.threads else None,
+        cpu_s=benchmark.cpu_s,
         submitted=benchmark.written - benchmark.wall_s,
         ended=benchmark.written,
     )
@@ -154,6 +163,31 @@ def from_sacct(past: PastJob, job: Identity, run_id: str, project: str) -> Attem
         node=past.node,
         partition=past.partition,
     )
+
+
+def credible(records: Sequence[AttemptRecord]) -> list[AttemptRecord]:
+    """The records without what the sampler can't have seen, or what can't be put to use.
+
+    If it missed the work of a long job, the small figures of that rule's short jobs are no better.
+    """
+    unseen = {record.job.rule for record in records if _only_waited(record)}
+
+    def believed(record: AttemptRecord) -> AttemptRecord:
+        if record.job.rule in unseen and _is_tiny(record):
+            return replace(record, peak_mb=None, cpu_s=None)
+        knows_its_cpus = record.slurm_id or record.threads
+        return record if knows_its_cpus else replace(record, cpu_s=None)
+
+    return [believed(record) for record in records]
+
+
+def _only_waited(record: AttemptRecord) -> bool:
+    wall_s = record.wall_s or 0
+    return wall_s >= _LONG_S and (record.cpu_s or 0) < _IDLE_CPUS * wall_s and _is_tiny(record)
+
+
+def _is_tiny(record: AttemptRecord) -> bool:
+    return (record.peak_mb or 0) < (_IDLE_SACCT_MB if record.slurm_id else _IDLE_MB)
 
 
 def with_rule(record: AttemptRecord, job: JobSpec | None) -> AttemptRecord:

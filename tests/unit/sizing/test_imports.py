@@ -31,7 +31,7 @@ HEADER = "s\th:m:s\tmax_rss\tmax_vms\tmax_uss\tmax_pss\tio_in\tio_out\tmean_load
 
 def tsv(*rows):
     return HEADER + "".join(
-        f"{s}\t0:00:02\t{rss}\t1\t1\t1\t-\t-\t0\t{cpu}\n" for s, rss, cpu in rows
+        f"{s}\t0:00:02\t{rss}\t1\t1\t{rss}\t-\t-\t0\t{cpu}\n" for s, rss, cpu in rows
     )
 
 
@@ -67,6 +67,8 @@ def workflow(tmp_path, monkeypatch):
             id="many inputs",
         ),
         ('{"s": 2, "max_rss": null}\n', (2, None, None, None)),
+        ('{"s": 2, "max_rss": 1700, "max_pss": 220}', (2, 220, None, None)),
+        ('{"s": 2, "max_rss": 1700, "max_pss": 0, "mean_load": 150}', (2, 1700, 3, None)),
     ],
 )
 def test_repeats_add_up_and_what_was_not_measured_stays_unknown(text, expected):
@@ -80,7 +82,7 @@ def test_repeats_add_up_and_what_was_not_measured_stays_unknown(text, expected):
         ("", "lacks a running time"),
         (tsv((2, 1, 1), ("NA", 1, 1)), "lacks a running time"),
         (tsv((2, 1, 1)).replace("max_rss", "max rss"), "header with s and max_rss"),
-        (tsv((2, "1,5", 1)), "line 2 has '1,5' for max_rss"),
+        (tsv((2, "1,5", 1)), "line 2 has '1,5' for max_pss"),
         (tsv((2, "nan", 1)), "line 2 has 'nan'"),
         (tsv((-2, 1, 1)), "line 2 has '-2' for s"),
         (HEADER + "2\t0:00:02\t3", "line 2 has 3 columns, not 10"),
@@ -137,6 +139,21 @@ def test_suggest_knows_the_form_of_an_imported_rule_and_whether_it_follows_its_m
     assert yaml.safe_load(capsys.readouterr().out) == {
         "set-resources": {"plain": {"mem_mb": 500}, "per_cpu": {"mem_mb_per_cpu": 250}}
     }
+
+
+@pytest.mark.parametrize(
+    ("long_job", "peaks"),
+    [
+        pytest.param((3600, 25, 0.4), [None, None, 900], id="only a container's client was seen"),
+        pytest.param((3600, 25, 3500), [25, 20, 900], id="small and busy"),
+        pytest.param((3600, 700, 0.4), [700, 20, 900], id="large and idle"),
+    ],
+)
+def test_a_rule_whose_work_the_sampler_missed_has_no_small_peaks(long_job, peaks):
+    for name, row in {"a": long_job, "b": (5, 20, 0.3), "c": (60, 900, 50)}.items():
+        write(f"b/map/{name}.x.tsv", tsv(row))
+    assert main(["import", "benchmarks"]) == 0
+    assert [r.peak_mb for r in sorted(stored(), key=lambda r: str(r.job))] == peaks
 
 
 def test_the_benchmark_of_our_own_job_adds_nothing(tmp_path):
