@@ -238,6 +238,7 @@ def with_measurements(record: AttemptRecord, end: EndEvent) -> AttemptRecord:
         cpus=pulse.cpus,
         nodes=pulse.nodes,
         peak_mb=pulse.peak_mb if last or record.outcome != Cause.SUCCESS else None,
+        starved=pulse.starved,
         cpu_s=pulse.cpu_s,
         wall_s=(not last and record.wall_s) or pulse.heard - pulse.started,
         queue_s=max(0.0, pulse.started - record.submitted),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 MB = 1 << 20
 _UNLIMITED = 1 << 60
+_PAGE_MB = os.sysconf("SC_PAGE_SIZE") / MB
 
 
 class Sample(NamedTuple):
@@ -15,6 +16,8 @@ class Sample(NamedTuple):
     cache: float  # what it can: page cache and its own objects
     mapped: float  # the part of the page cache that processes have mapped
     high_water: float | None  # the kernel's peak of all of it together
+    major_faults: int = 0  # how often so far a page of a mapping had to be read from disk
+    refaulted: float | None = None  # all that was read again after the kernel had dropped it
 
 
 class MemoryHigh(NamedTuple):
@@ -132,7 +135,7 @@ class JobCgroup:
         # memory.stat can show freed memory for 2 s more. The kernel's total never lags.
         if total := self._size("memory.current" if self.v2 else "memory.usage_in_bytes"):
             needed = min(needed, max(0, total - cache))
-        return Sample(needed, cache, max(0, mapped - shared), high_water)
+        return Sample(needed, cache, max(0, mapped - shared), high_water, *self._faults(stat))
 
     def memory_high(self) -> MemoryHigh | None:
         """None unless the site lets a job pass `memory.high` (AllowedRAMSpace above 100)."""
@@ -158,6 +161,14 @@ class JobCgroup:
         """The steps' `cgroup.procs` files, less SLURM's and the extern step's (a user's ssh)."""
         folders = (folder for folder in self._folders() if "/step_extern" not in folder)
         return [f"{folder}/cgroup.procs" for folder in folders if not folder.endswith("/slurm")]
+
+    def _faults(self, stat: str) -> tuple[int, float | None]:
+        """Major faults, and the MB of refaults if the kernel counts them, as old v1 does not."""
+        prefix = "" if self.v2 else "total_"
+        pages = counter(stat, f"{prefix}workingset_refault_file")
+        if pages is None:  # its name before Linux 5.9
+            pages = counter(stat, f"{prefix}workingset_refault")
+        return counter(stat, f"{prefix}pgmajfault") or 0, pages and pages * _PAGE_MB
 
     def _folders(self) -> list[str]:
         return [folder for folder, _, _ in os.walk(self._path)]
@@ -202,6 +213,12 @@ def _mounts_of(mounts: str, controller: str) -> list[tuple[str, str]]:
 def node_oom_kills() -> int | None:
     """All kills on this node. While this stands still, none of the job's can have been missed."""
     return counter(read_text("/proc/vmstat"), "oom_kill")
+
+
+def mapped_mb(pid: int) -> float:
+    """The files that a process has mapped and in memory, whichever cgroup is charged for them."""
+    found = re.search(r"^RssFile:\s*(\d+)", read_text(f"/proc/{pid}/status"), re.MULTILINE)
+    return int(found[1]) / 1024 if found else 0.0
 
 
 def counter(text: str, name: str) -> int | None:

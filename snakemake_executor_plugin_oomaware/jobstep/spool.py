@@ -65,6 +65,7 @@ class Pulse(NamedTuple):
     peak_mb: float | None = None
     cpu_s: float | None = None
     child: int = 0
+    starved: bool = False  # it had to read a mapped file again and again
 
 
 class Verdict(NamedTuple):

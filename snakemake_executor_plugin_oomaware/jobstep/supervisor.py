@@ -343,7 +343,8 @@ class Supervisor:
             mem_mb=self._pulse.mem_mb or (round(limit) if limit else None),
             heard=time.time(),
             used_mb=meter.used,
-            peak_mb=meter.peak,
+            peak_mb=self._watch.peak,
+            starved=self._watch.mappings.starved,
             cpu_s=cpu_s or max(notes.cpu_s or self._own_usage.cpu_s, default=None),
         )
 

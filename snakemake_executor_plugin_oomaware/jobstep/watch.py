@@ -12,7 +12,8 @@ import time
 from collections.abc import Mapping
 
 from . import job_variables, processes
-from .cgroup import JobCgroup, MemoryHigh, OpenFiles, Sample, node_oom_kills, read_text
+from .cgroup import JobCgroup, MemoryHigh, OpenFiles, Sample, mapped_mb, node_oom_kills, read_text
+from .mappings import LEAST_MB, Mappings
 from .spool import Pulse
 
 TICK_S = 0.2  # between samples
@@ -43,13 +44,14 @@ class Watch:
         self._latest = Sample(0.0, 0.0, 0.0, None)
         self._hits, self._last_hit = 0, -_RECENT_HIT_S
         self._next_thorough = 0.0
-        self.meter = Meter()
+        self._reader = 0  # the process that maps the most, if that is much
+        self.meter, self.mappings = Meter(), Mappings(self._limit_mb())
         self._began = time.monotonic()
         self._kills_at_start = self._kills = node_oom_kills()
 
     def start_over(self) -> None:
         """Measure another attempt. The first sample takes in the kernel's peak so far."""
-        self.meter = Meter()
+        self.meter, self.mappings = Meter(), Mappings(self._limit_mb())
         self._began = time.monotonic()
         self._kills_at_start = node_oom_kills()
         self.sample()
@@ -62,6 +64,7 @@ class Watch:
         if sample := self.cgroup.sample():
             self._latest = sample
             self.meter.add(now - self._began, sample)
+            self.mappings.add(now, self._with_borrowed_pages(sample))
         if (hits := self.cgroup.limit_hits()) != self._hits:
             self._hits, self._last_hit = hits, now
         kills = self.cgroup.oom_kills() if self.cgroup.v2 else node_oom_kills()
@@ -69,6 +72,14 @@ class Watch:
         if thorough or moved or now >= self._next_thorough:
             self._next_thorough = now + (0 if moved else _THOROUGH_EVERY_S)
             self.evidence = self.evidence or self._examine(self.cgroup, now)
+            if not (self.evidence or self.throttling):
+                most, pid = max(((mapped_mb(p), p) for p in self.cgroup.pids()), default=(0, 0))
+                self._reader = pid if most >= LEAST_MB else 0
+
+    @property
+    def peak(self) -> float | None:
+        """The most that the job has needed, with the mapped files that it keeps reading."""
+        return self.meter.peak and max(self.meter.peak, self.mappings.need)
 
     @property
     def throttling(self) -> bool:
@@ -93,6 +104,16 @@ class Watch:
         """False on cgroup v1 before Linux 4.13. Then only SLURM learns of a kill."""
         return self._kills is not None
 
+    def _limit_mb(self) -> float | None:
+        limits = self.cgroup.limit_mb() if self.cgroup else None, self._granted_mb
+        return min(filter(None, limits), default=None)
+
+    def _with_borrowed_pages(self, sample: Sample) -> Sample:
+        """A file is charged to the first job on the node that reads it, but all of them need it."""
+        if not self._reader or self.throttling:
+            return sample
+        return sample._replace(mapped=max(sample.mapped, mapped_mb(self._reader)))
+
     def _examine(self, cgroup: JobCgroup, now: float) -> str:
         if kills := cgroup.oom_kills():
             return self._killed_by_node(cgroup, now) or (
@@ -110,7 +131,7 @@ class Watch:
 
     def _killed_by_node(self, cgroup: JobCgroup, now: float) -> str:
         """The evidence, if the job was well below its limit. The counter counts such kills too."""
-        limit = min(filter(None, (cgroup.limit_mb(), self._granted_mb)), default=0)
+        limit = self._limit_mb() or 0
         peak, hits = self.meter.peak or 0.0, cgroup.limit_hits()
         if cgroup.v2:
             own_limit = hits > 0

@@ -141,6 +141,7 @@ class AttemptRecord:
     threads: int | None = None
     project: str = ""  # the working directory
     imported: str = ""  # where `oomaware import` found it
+    starved: bool = False  # for lack of memory, it read a mapped file again and again
 
 
 @dataclass(frozen=True, slots=True)

@@ -111,6 +111,8 @@ class Bounds:
         version = IMPORTED if record.imported else record.job.code
         bounds = partial(cls, asked, record.job.input_mb, version, resource.overhead(record.launch))
         size, used = max(size or asked or 0, 0), max(used, 0)
+        if record.starved and sizing.lowered and resource is MEMORY:
+            return bounds(too_little=size, failures=1)
         if record.outcome is Cause.SUCCESS:
             enough = size or (resource.padded(used) if used else 0)
             return bounds(measured=used, enough=enough)

@@ -17,13 +17,14 @@ FORKED = """
             break
     time.sleep(2)
 """
-# mapped.py FILE SECONDS: read every page of a file through a mapping.
+# mapped.py FILE SECONDS: read a file through a mapping, and hold it for most of the job.
 MAPPED = """
     import mmap, sys, time
     with open(sys.argv[1]) as file:
         view = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    began = time.monotonic()
     view[:: mmap.PAGESIZE]
-    time.sleep(float(sys.argv[2]))
+    time.sleep(float(sys.argv[2]) + 2 * (time.monotonic() - began))
 """
 # together.py MB: hold that much until three have it.
 TOGETHER = """
@@ -47,7 +48,7 @@ WORKLOADS = {
     "spike": (300, "sleep 1; python hog.py 300; sleep 1"),
     "cache": (0, f"{FILL}{FILE} count=500; rm {FILE}"),
     "late_spike": (300, f"{FILL}{FILE} count=800; python hog.py 300; sleep 1; rm {FILE}"),
-    "mapped": (0, f"{FILL}{FILE} count=400; python mapped.py {FILE} 1; rm {FILE}"),
+    "mapped": (400, f"{FILL}{FILE} count=400; python mapped.py {FILE} 5; rm {FILE}"),
 }
 
 

@@ -1,5 +1,7 @@
 """Finding and reading the job's cgroup, in layouts that no cluster of the lab has too."""
 
+import mmap
+
 import pytest
 
 from snakemake_executor_plugin_oomaware.jobstep.cgroup import (
@@ -70,7 +72,7 @@ def test_v2_without_memory_peak_as_before_linux_5_19(tmp_path):
     job = f"{SCOPE}/sEKNKTV3WPV500"
     cgroup = find(tmp_path, f"0::{job}/step_0/user/task_0\n", V2, f"/sys/fs/cgroup{job}", files)
 
-    assert cgroup.sample() == (100, 30, 5, None)
+    assert cgroup.sample() == (100, 30, 5, None, 0, None)
     assert (cgroup.oom_kills(), cgroup.limit_mb()) == (2, 150)
     assert cgroup.memory_high() == MemoryHigh(limit=100, events=9, stalled=91.5)
     assert cgroup.pids() == {11}
@@ -107,8 +109,28 @@ def test_v1_beside_an_empty_v2_sums_the_kills_of_its_tasks(tmp_path):
     memberships = f"4:memory:{V1_JOB}/step_batch/task_0\n0::/system.slice/slurmd.service\n"
     cgroup = find(tmp_path, memberships, HYBRID, f"/sys/fs/cgroup/memory{V1_JOB}", files)
 
-    assert cgroup.sample() == (100, 30, 0, 140)
+    assert cgroup.sample() == (100, 30, 0, 140, 0, None)
     assert (cgroup.oom_kills(), cgroup.limit_mb(), cgroup.memory_high()) == (3, None, None)
+
+
+@pytest.mark.parametrize(
+    ("version", "counters", "refaulted_pages"),
+    [
+        (2, "workingset_refault_anon 9\nworkingset_refault_file 512\npgmajfault 7\n", 512),
+        (2, "workingset_refault 512\npgmajfault 7\n", 512),
+        (1, "pgmajfault 1\ntotal_workingset_refault_file 512\ntotal_pgmajfault 7\n", 512),
+        (1, "pgmajfault 1\ntotal_pgmajfault 7\n", None),
+    ],
+)
+def test_faults_under_each_of_their_names(tmp_path, version, counters, refaulted_pages):
+    (tmp_path / "memory.stat").write_text(stat(anon=1, total_rss=1) + counters)
+    if version == 2:
+        (tmp_path / "memory.events").touch()
+
+    sample = JobCgroup(str(tmp_path)).sample()
+
+    assert sample.major_faults == 7
+    assert sample.refaulted == (refaulted_pages and refaulted_pages * mmap.PAGESIZE / MB)
 
 
 def test_v2_without_the_memory_controller_is_no_cgroup(tmp_path):
