@@ -120,13 +120,15 @@ def test_a_private_log_reaches_its_owner_and_no_file_that_others_can_read(projec
             shell: "chmod 700 closed; " + SAY + "; exit 1"
         rule on_node:
             output: "on_node"
-            log: "/scratch/private.log"
+            log: "/scratch/logs/private.log"
             shell: "umask 077; " + SAY + "; exit 1"
         rule public:
             output: "public"
             log: "public.log"
             shell: "echo sample-$((6 * 7)) > {log}; exit 1"
     """)
+    # Snakemake stops if it can't create a failed job's log on the submit host too.
+    project.cluster.admin("install", "--directory", "--mode=1777", "/scratch/logs")
     rules = ("by_mode", "by_folder", "on_node", "public")
     options = ("--keep-going", "--oomaware-efficiency-report", *QUICK)
     to_a_file = 'umask 022; snakemake --executor oomaware --jobs 8 "$@" >run.txt 2>&1'

@@ -42,7 +42,7 @@ def test_twelve_alike_jobs_pay_for_the_lesson_once(project):
         assert lines(project, f"out/{attempt['wildcards']['i']}") == [str(attempt["mem_mb"])]
 
     project.run("oomaware", "forget", "work")
-    project.snakemake("--force", "out/0", ok=False)
+    project.snakemake("--force", "out/0", "--oomaware-oom-retries=0", ok=False)
     assert sizes(project)[-1] == 500
 
 
@@ -52,7 +52,7 @@ def test_fit_lowers_a_request_and_a_kill_at_its_size_uses_no_retry(project):
     project.snakemake()
     project.write("need", "400")
 
-    result = project.snakemake("--forceall", "--oomaware-learn=fit", "--retries=0")
+    result = project.snakemake("--forceall", "--oomaware-learn=fit", "--oomaware-oom-retries=0")
 
     as_written, fitted, *_ = sizes(project)
     assert as_written == 3000
@@ -65,9 +65,11 @@ def test_projects_share_a_history_and_learning_can_be_off(project):
     siblings(project, 1, "mem_mb=400")
     shared = f"--oomaware-history-dir={project.path}/shared"
 
-    project.snakemake(shared, "--directory=.", ok=False)
+    project.snakemake(shared, "--directory=.", "--oomaware-oom-retries=0", ok=False)
     project.write("other/hog.py", workloads.HOG)
-    project.snakemake(shared, "--directory=other", "--oomaware-learn=off", ok=False)
+    project.snakemake(
+        shared, "--directory=other", "--oomaware-learn=off", "--oomaware-oom-retries=0", ok=False
+    )
     project.snakemake(shared, "--directory=other")
 
     assert sizes(project) == [400, 400, 800]
@@ -156,7 +158,12 @@ def test_a_logger_plugin_hears_of_failures_and_of_the_summary(project):
     )
     siblings(project, 1, "mem_mb=400, oom_exit_codes=42", "exit 42")
 
-    project.snakemake("--logger=ears", env={"PYTHONPATH": f"{project.path}/plugins"}, ok=False)
+    project.snakemake(
+        "--logger=ears",
+        "--oomaware-oom-retries=0",
+        env={"PYTHONPATH": f"{project.path}/plugins"},
+        ok=False,
+    )
 
     assert "ran out of memory at 400 MB" in project.read("heard")
     assert "work: memory, 1 time in 1 job, at up to 400 MB; none finished" in project.read("heard")
@@ -208,6 +215,6 @@ def test_only_a_job_s_own_past_starts_it_with_a_later_attempt_s_heap(project):
     project.snakemake("a.out", "b.out", "--retries=1")
     project.write("runs", "")
 
-    project.snakemake("a.out", "small.out", "--force", "--retries=0")
+    project.snakemake("a.out", "small.out", "--force", "--oomaware-oom-retries=0")
 
     assert sorted(lines(project)) == ["a 800 600", "small 400 300"]

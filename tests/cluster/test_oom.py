@@ -152,7 +152,9 @@ def test_a_swallowed_kill_fails_the_job_and_keeps_no_output(project, both_ways):
             shell: "echo partial > {output}; {params}"
     """)
 
-    result = project.snakemake("--keep-going", "--oomaware-learn=off", ok=False)
+    result = project.snakemake(
+        "--keep-going", "--oomaware-learn=off", "--oomaware-oom-retries=0", ok=False
+    )
 
     assert outcomes(project) == ["oom"] * 3
     assert "pass --retries 3" in result.output

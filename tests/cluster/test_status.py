@@ -163,7 +163,9 @@ def test_without_verdicts_slurms_record_gives_the_same_outcomes(project):
             shell: "{NO_VERDICTS}; python hog.py || true; touch {{output}}"
     """)
 
-    project.snakemake("good", "bad", "greedy", "--keep-going", *QUICK, ok=False)
+    project.snakemake(
+        "good", "bad", "greedy", "--keep-going", "--oomaware-oom-retries=0", *QUICK, ok=False
+    )
 
     assert by_rule(project) == {"good": "success", "bad": "failed", "greedy": "oom"}
     assert "could not write the verdict" in project.job_logs()
