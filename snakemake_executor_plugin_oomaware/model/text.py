@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from .attempts import AttemptRecord, Cause, was_refused
@@ -84,6 +84,37 @@ def figure(value: float | None) -> str:
         return f"{value:,.0f}"
     magnitude = math.floor(math.log10(abs(float(f"{value:.2g}"))))  # 0.00999 counts as 0.01
     return f"{value:.{max(1, 1 - magnitude)}f}"
+
+
+def size(mb: float) -> str:
+    """`350 MB`, `1.5 GB`."""
+    return _scaled(mb, {"MB": 1, "GB": 1e3, "TB": 1e6})
+
+
+def length(seconds: float) -> str:
+    """`42 s`, `3.1 min`, `26.2 h`."""
+    return _scaled(seconds, {"s": 1, "min": 60, "h": 3600})
+
+
+def memory_time(gb_hours: float) -> str:
+    """`24 GB-s`, `5.5 GB-min`, `120 GB-h`, `3.2 TB-h`."""
+    return _scaled(gb_hours, {"GB-s": 1 / 3600, "GB-min": 1 / 60, "GB-h": 1, "TB-h": 1000})
+
+
+def cpu_time(cpu_hours: float) -> str:
+    """`24 CPU-s`, `5.5 CPU-min`, `12,000 CPU-h`."""
+    return _scaled(cpu_hours, {"CPU-s": 1 / 3600, "CPU-min": 1 / 60, "CPU-h": 1})
+
+
+def _scaled(value: float, units: Mapping[str, float]) -> str:
+    """The value in the largest of the units that it fills. They come in ascending order."""
+    if not value:
+        return "0"
+    filled = (unit for unit in reversed(list(units)) if round(value / units[unit], 2) >= 1)
+    unit = next(filled, next(iter(units)))
+    number = value / units[unit]
+    digits = f"{number:,.0f}" if number >= 100 else f"{round(number, 2):.3g}"
+    return f"{'<0.01' if digits == '0' else digits} {unit}"
 
 
 def percent(fraction: float | None) -> str:

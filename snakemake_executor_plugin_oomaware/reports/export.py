@@ -11,7 +11,7 @@ from ..model.attempts import AttemptRecord, Cause, Identity, in_order
 from ..model.text import escape_controls, percent
 from ..slurm.sbatch import job_comment
 from ..units import counted
-from .summary import cpu_efficiency, summarize, summarize_rules
+from .summary import cpu_efficiency, summarize, summarize_rules, summarize_values
 
 _JSON_VERSION = 1
 
@@ -63,13 +63,22 @@ def _rounded(value: float | None, digits: int) -> float | None:
     return None if value is None else round(value, digits)
 
 
-def as_json(records: Sequence[AttemptRecord], run_ids: Sequence[str]) -> str:
+def value_fields(records: Sequence[AttemptRecord], wildcard: str) -> list[dict[str, object]]:
+    """The rows of `oomaware report --by WILDCARD` in JSON and CSV."""
+    return [
+        {"wildcard": None if value is None else wildcard, "value": value} | asdict(summary)
+        for value, summary in summarize_values(records, wildcard).items()
+    ]
+
+
+def as_json(records: Sequence[AttemptRecord], run_ids: Sequence[str], by: str | None) -> str:
     rules = summarize_rules(records)
     report = {
         "version": _JSON_VERSION,
         "runs": list(run_ids),
         "total": asdict(summarize(records)),
         "rules": [{"rule": rule} | asdict(summary) for rule, summary in rules.items()],
+        **({"by": value_fields(records, by)} if by else {}),
         "attempts": [attempt_fields(record) for record in in_order(records)],
     }
     return json.dumps(report, indent=2)

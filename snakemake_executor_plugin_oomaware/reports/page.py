@@ -1,119 +1,104 @@
-"""The HTML report: one file with nothing to fetch, whose plots do not grow with the attempts."""
+"""The HTML report: one file with nothing to fetch, which opens with what to do."""
 
-import io
-import re
-import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from itertools import chain, zip_longest
+import base64
+import hashlib
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from itertools import chain, islice, zip_longest
 
 import jinja2
-import matplotlib
-import numpy as np
 from markupsafe import Markup
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from ..model import text
 from ..model.attempts import AttemptRecord, Cause, by_rule, in_order, jobs_of
-from ..model.text import ENDINGS, REFUSED, TOOL_ERROR, ending_name, escape_controls, shorten
-from ..sizing.suggestions import profile_block, suggest
+from ..model.text import ending_name, escape_controls
+from ..sizing.suggestions import Suggestion, profile_block
 from ..units import counted
-from .summary import TABLES, Summary, summarize, summarize_rules
+from . import plots, tables
+from .summary import Summary, summarize, summarize_by, summarize_rules, summarize_values
+from .waste import worst_first
 
-_MOST_RULE_ROWS = 100
+_MOST_WASTEFUL = 5
+_MOST_VALUES = 1000
+_MOST_RULE_ROWS = 30
 _MOST_SCATTER_PLOTS = 12
 _MOST_CURVES = 6
 _MOST_SETBACKS = 50
-_MOST_BARS = 150  # beyond this, the timeline counts attempts instead of drawing each
-_MOST_CURVE_POINTS = 200
-_TIME_SLICES = 300
-_SCATTER_CELLS = 32  # along each side of a scatter plot; a cell shows one point at most
-
-COLOURS = {each.name: each.colour for each in (*ENDINGS.values(), TOOL_ERROR, REFUSED)}
-SUCCESS, KILL = ENDINGS[Cause.SUCCESS].name, ENDINGS[Cause.OOM].name
-GRANT_COLOUR = "#c9d0da"
-_INK = "#4a5260"
-_MARKS = {SUCCESS: ("o", 5), KILL: ("X", 8), TOOL_ERROR.name: ("^", 7)}  # shape and size
-_WIDE_INCHES = 10.5
-_SMALL_INCHES = (3.5, 2.3)
-_STYLE = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "oomaware",
-    "text.parse_math": False,  # a wildcard may hold dollar signs
-    "font.size": 9,
-    "axes.axisbelow": True,
-    "axes.edgecolor": GRANT_COLOUR,
-    "axes.formatter.limits": (-99, 99),
-    "axes.formatter.useoffset": False,
-    "axes.labelcolor": _INK,
-    "axes.spines.right": False,
-    "axes.spines.top": False,
-    "grid.color": "#eceff3",
-    "lines.markeredgecolor": "white",
-    "lines.markeredgewidth": 0.4,
-    "xtick.color": GRANT_COLOUR,
-    "xtick.labelcolor": _INK,
-    "ytick.color": GRANT_COLOUR,
-    "ytick.labelcolor": _INK,
-}
-
-_Point = tuple[float, float]
 
 
-def render(records: Sequence[AttemptRecord], run_ids: Sequence[str]) -> str:
-    """The whole page, for at least one record."""
+def render(
+    records: Sequence[AttemptRecord],
+    run_ids: Sequence[str],
+    suggestions: Sequence[Suggestion],
+    by: str | None = None,
+) -> str:
+    """The whole page, for at least one record. `by` names a wildcard to sum the cost by."""
     records = in_order(records)
-    rules, attempts = summarize_rules(records), by_rule(records)
+    rules, wasteful = summarize_rules(records), worst_first(records, suggestions)
     setbacks = [record for record in records if record.outcome is not Cause.SUCCESS]
     endings = {ending_name(record) for record in records if record.wall_s}
-    with _plot_style():
-        drawn = _draw(records, rules, attempts)
+    script = (files(__package__) / "templates" / "sort.js").read_text(encoding="utf-8")
+    with plots.style():
+        drawn = _draw(records, rules)
     return _template().render(
         runs=text.run_names(run_ids),
         first=min(record.submitted for record in records),
         last=max(record.ended for record in records),
         total=summarize(records),
-        rules=rules,
-        endings=[ending for ending in COLOURS if ending in endings],
+        packs=any(record.packed for record in records),
+        unfinished=[rule for rule, summary in rules.items() if summary.succeeded < summary.jobs],
+        wasteful=wasteful[:_MOST_WASTEFUL],
+        wasteful_count=len(wasteful),
+        block=Markup("\n").join(profile_block(suggestions).splitlines()),
+        by=by,
+        values=by and _value_rows(records, by),
+        rules=list(rules.items()),
+        endings=[ending for ending in plots.COLOURS if ending in endings],
         setback_count=len(setbacks),
         setbacks=in_order(_of_each_kind(setbacks)[:_MOST_SETBACKS]),
-        block=Markup("\n").join(profile_block(suggest(records)).splitlines()),
+        script=Markup(script),
+        script_hash=Markup(base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()),
         **drawn,
     )
 
 
-def _draw(
-    records: Sequence[AttemptRecord],
-    rules: Mapping[str, Summary],
-    attempts: Mapping[str, list[AttemptRecord]],
-) -> dict[str, object]:
-    """Draw the plots. Matplotlib has escaped their text, so they can go into HTML as they are."""
+def _value_rows(records: Sequence[AttemptRecord], wildcard: str) -> list[tuple[str, Summary]]:
+    """The costliest values of the wildcard, and one row for all others."""
+    values = summarize_values(records, wildcard)
+    shown = dict(islice(values.items(), _MOST_VALUES))
+    rows = [(tables.value_name(wildcard, value), summary) for value, summary in shown.items()]
+    if others := len(values) - len(shown):
+        parts = summarize_by(records, lambda record: record.job.wildcards.get(wildcard) in shown)
+        rows.append((f"({counted(others, 'other')})", parts[False]))
+    return rows
+
+
+def _draw(records: Sequence[AttemptRecord], rules: Mapping[str, Summary]) -> dict[str, object]:
+    attempts = by_rule(records)
     sized = [rule for rule, summary in rules.items() if summary.max_mem_mb or summary.max_peak_mb]
     shown = {rule: rules[rule] for rule in sized[:_MOST_RULE_ROWS]}
     with_input = [rule for rule in rules if _plottable_jobs(attempts[rule]) > 1]
     ran = [record for record in records if record.wall_s]
-    killed = [record for record in records if ending_name(record) == KILL and record.curve]
+    killed = [record for record in records if ending_name(record) == plots.KILL and record.curve]
     return {
         "sized_count": len(sized),
         "shown_count": len(shown),
-        "granted": shown and Markup(_granted_against_peak(shown, attempts)),
+        "granted": shown and plots.granted_against_peak(shown, attempts),
         "scatter_count": len(with_input),
         "scatters": {
-            rule: Markup(_peak_against_input(attempts[rule]))
+            rule: plots.peak_against_input(attempts[rule])
             for rule in with_input[:_MOST_SCATTER_PLOTS]
         },
-        "timeline": ran and Markup(_timeline(ran)),
+        "timeline": ran and plots.timeline(ran),
         "curves": [
-            (record, Markup(_memory_over_time(record)))
+            (record, plots.memory_over_time(record))
             for record in _of_each_kind(killed)[:_MOST_CURVES]
         ],
     }
 
 
 def _plottable_jobs(records: Sequence[AttemptRecord]) -> int:
-    return len(jobs_of(r for r in records if r.job.input_mb is not None and _marked_mb(r)))
+    return len(jobs_of(r for r in records if r.job.input_mb is not None and plots.marked_mb(r)))
 
 
 def _of_each_kind(records: Sequence[AttemptRecord]) -> list[AttemptRecord]:
@@ -137,223 +122,8 @@ def _template() -> jinja2.Template:
     environment.globals.update(
         text=text,
         counted=counted,
-        tables=TABLES,
-        colours=COLOURS,
-        SUCCESS=SUCCESS,
-        KILL=KILL,
-        GRANT_COLOUR=GRANT_COLOUR,
+        number="{:,}".format,
+        tables=tables,
+        plots=plots,
     )
     return environment.get_template("report.html")
-
-
-# The plots, each as SVG.
-
-
-def _granted_against_peak(
-    rules: Mapping[str, Summary], attempts: Mapping[str, list[AttemptRecord]]
-) -> str:
-    """Plot a row for each rule: its grants as a band, its peaks and kills as marks."""
-    axes = _axes(_WIDE_INCHES, 0.7 + 0.3 * len(rules))
-    marks: dict[str, list[_Point]] = {ending: [] for ending in _MARKS}
-    for row, (rule, summary) in enumerate(rules.items()):
-        if summary.min_mem_mb and summary.max_mem_mb:
-            band = (summary.min_mem_mb / 1.02, summary.max_mem_mb * 1.02)
-            axes.plot(band, (row, row), color=GRANT_COLOUR, linewidth=15, solid_capstyle="butt")
-        for ending, points in marks.items():
-            points += [
-                (mb, row) for mb in _distinct(map(_marked_mb, _with_ending(attempts[rule], ending)))
-            ]
-    _draw_marks(axes, marks)
-    axes.set_xscale("log")
-    axes.set_xlim(axes.get_xlim()[0] / 1.3, axes.get_xlim()[1] * 1.3)
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda mb, _: f"{mb:,.10g}"))
-    axes.xaxis.set_minor_locator(NullLocator())
-    axes.set_xlabel("MB, on a logarithmic scale")
-    _name_rows(axes, list(rules))
-    return _svg(axes)
-
-
-def _peak_against_input(records: Sequence[AttemptRecord]) -> str:
-    axes = _axes(*_SMALL_INCHES)
-    unit, mb = _size_unit(max(record.job.input_mb or 0 for record in records))
-    marks = {
-        ending: _thinned((r.job.input_mb, _marked_mb(r)) for r in _with_ending(records, ending))
-        for ending in _MARKS
-    }
-    _draw_marks(
-        axes, {ending: [(x / mb, y) for x, y in points] for ending, points in marks.items()}
-    )
-    _from_origin(axes, f"input, {unit}", "peak, MB")
-    return _svg(axes)
-
-
-def _timeline(records: Sequence[AttemptRecord]) -> str:
-    """Plot attempts that ran: a bar for each or, if they are many, how many ran at a time."""
-    starts = np.array([r.ended - (r.wall_s or 0) for r in records])
-    ends = np.array([r.ended for r in records])
-    unit, seconds = _time_unit(ends.max() - starts.min())
-    starts, ends = (starts - starts.min()) / seconds, (ends - starts.min()) / seconds
-    draw = _draw_bars if len(records) <= _MOST_BARS else _draw_stack
-    axes = draw(records, starts.tolist(), ends.tolist())
-    axes.set_xlim(left=0)
-    axes.set_xlabel(f"{unit} since the first start")
-    return _svg(axes)
-
-
-def _memory_over_time(record: AttemptRecord) -> str:
-    axes = _axes(*_SMALL_INCHES)
-    pieces = np.array_split(np.array(record.curve), min(len(record.curve), _MOST_CURVE_POINTS))
-    times, used = np.array([piece[piece[:, 1].argmax()] for piece in pieces]).T
-    unit, seconds = _time_unit(times.max())
-    colour = COLOURS[KILL]
-    axes.fill_between(times / seconds, used, color=colour, alpha=0.12, linewidth=0)
-    axes.plot(times / seconds, used, color=colour, linewidth=1.5)
-    _draw_marks(axes, {KILL: [(times[-1] / seconds, used[-1])]})
-    if record.mem_mb:
-        axes.axhline(record.mem_mb, color=_INK, linewidth=1, linestyle="--")
-        axes.set_ylim(top=1.12 * max(record.mem_mb, used.max()))
-    _from_origin(axes, unit, "in use, MB")
-    return _svg(axes)
-
-
-def _draw_bars(records: Sequence[AttemptRecord], starts: list[float], ends: list[float]) -> Axes:
-    """Draw a bar for each attempt, with a row for each job."""
-    names = [str(record.job) for record in records]
-    rows = list(dict.fromkeys(names))
-    colours = [COLOURS[ending_name(record)] for record in records]
-    axes = _axes(_WIDE_INCHES, 0.7 + min(0.26 * len(rows), 6))
-    axes.barh(
-        [rows.index(name) for name in names],
-        np.subtract(ends, starts),
-        left=starts,
-        height=0.65,
-        color=colours,
-        edgecolor=colours,  # keeps a short one visible
-        linewidth=0.6,
-    )
-    _name_rows(axes, rows)
-    if len(rows) > 40:
-        axes.set_yticks([])
-        axes.set_ylabel("one row for each job")
-    return axes
-
-
-def _draw_stack(records: Sequence[AttemptRecord], starts: list[float], ends: list[float]) -> Axes:
-    """Draw how many attempts ran at a time, failed ones at the bottom, where a few still show."""
-    axes = _axes(_WIDE_INCHES, 2.8)
-    edges = np.linspace(0, max(ends), _TIME_SLICES + 1)
-    below = np.zeros(_TIME_SLICES)
-    endings = np.array([ending_name(record) for record in records])
-    for ending, colour in reversed(COLOURS.items()):
-        chosen = endings == ending
-        if chosen.any():
-            busy = _time_since(np.array(starts)[chosen], edges)
-            busy -= _time_since(np.array(ends)[chosen], edges)
-            above = below + np.diff(busy) / np.diff(edges)
-            axes.stairs(above, edges, baseline=below, fill=True, color=colour)
-            below = above
-    axes.set_ylabel("attempts running")
-    axes.grid(axis="y")
-    return axes
-
-
-# What goes into a plot.
-
-
-def _marked_mb(record: AttemptRecord) -> float | None:
-    """Where an attempt's mark goes: at a success's peak, or at the grant that was too little."""
-    return {Cause.SUCCESS: record.peak_mb, Cause.OOM: record.mem_mb}.get(record.outcome)
-
-
-def _time_since(events: np.ndarray, moments: np.ndarray) -> np.ndarray:
-    """For each moment, the time passed since each earlier event, summed."""
-    events = np.sort(events)
-    earlier = np.searchsorted(events, moments)
-    return np.asarray(earlier * moments - np.concatenate(([0], events.cumsum()))[earlier])
-
-
-def _with_ending(records: Iterable[AttemptRecord], ending: str) -> Iterator[AttemptRecord]:
-    return (record for record in records if ending_name(record) == ending)
-
-
-def _distinct(sizes: Iterable[float | None]) -> list[float]:
-    """The sizes, from the largest down, without those within 4% of the one before."""
-    kept: list[float] = []
-    for mb in sorted(filter(None, sizes), reverse=True):
-        if not kept or mb < 0.96 * kept[-1]:
-            kept.append(mb)
-    return kept
-
-
-def _thinned(candidates: Iterable[tuple[float | None, float | None]]) -> list[_Point]:
-    """The highest point in each cell of a grid. Unlike a sample, this keeps every outlier."""
-    points = sorted(((x, y) for x, y in candidates if x is not None and y), key=lambda p: p[1])
-    width = max((x for x, _ in points), default=0) or 1
-    cells = {
-        (int(_SCATTER_CELLS * x / width), int(_SCATTER_CELLS * y / points[-1][1])): (x, y)
-        for x, y in points
-    }
-    return list(cells.values())
-
-
-def _time_unit(span_s: float) -> tuple[str, int]:
-    units = (("days", 86400), ("hours", 3600), ("minutes", 60))
-    return next((unit for unit in units if span_s >= 3 * unit[1]), ("seconds", 1))
-
-
-def _size_unit(largest_mb: float) -> tuple[str, float]:
-    units = (("GB", 1000), ("MB", 1), ("kB", 1 / 1024))
-    return next((unit for unit in units if largest_mb >= 3 * unit[1]), ("bytes", 1 / 1024**2))
-
-
-# Drawing.
-
-
-@contextmanager
-def _plot_style() -> Iterator[None]:
-    """Use our own plot style within this context, whatever the user's matplotlibrc says."""
-    with matplotlib.rc_context(), warnings.catch_warnings():
-        matplotlib.rcdefaults()
-        matplotlib.rcParams.update(_STYLE)  # type: ignore[arg-type]
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text
-        yield
-
-
-def _axes(width: float, height: float) -> Axes:
-    return Figure(figsize=(width, height), layout="constrained").add_subplot()
-
-
-def _draw_marks(axes: Axes, marks: Mapping[str, Sequence[_Point]]) -> None:
-    for ending, points in marks.items():
-        if points:
-            shape, size = _MARKS[ending]
-            axes.plot(*zip(*points, strict=True), shape, color=COLOURS[ending], markersize=size)
-
-
-def _name_rows(axes: Axes, names: Sequence[str]) -> None:
-    axes.set_yticks(range(len(names)), [shorten(escape_controls(name), 36) for name in names])
-    axes.set_ylim(len(names) - 0.4, -0.6)
-    axes.tick_params(axis="y", length=0)
-    axes.grid(axis="x")
-
-
-def _from_origin(axes: Axes, x_label: str, y_label: str) -> None:
-    axes.set(xlabel=x_label, ylabel=y_label)
-    axes.set_xlim(0, axes.get_xlim()[1] * 1.03)
-    axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    axes.grid()
-
-
-def _svg(axes: Axes) -> str:
-    """The `svg` element alone, without the ids that would repeat from plot to plot."""
-    buffer = io.StringIO()
-    blank = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    figure = axes.figure
-    assert isinstance(figure, Figure)
-    figure.savefig(buffer, format="svg", metadata=blank, transparent=True)
-    svg = buffer.getvalue()
-    svg = re.sub(r'<g id="[\w.]+">', "<g>", svg[svg.index("<svg") :])
-    return re.sub(r"\s*\n\s*", " ", svg)

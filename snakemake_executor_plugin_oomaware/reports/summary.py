@@ -1,12 +1,15 @@
 """What a set of attempts ran into and what it cost, and which setting would have saved time."""
 
 import statistics
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
-from ..model.attempts import AttemptRecord, Cause, by_rule, gb_hours, jobs_of, was_refused
-from ..model.text import MISSING, duration, figure, percent, span
+from ..model.attempts import AttemptRecord, Cause, gb_hours, in_order, job_key, jobs_of, was_refused
+from ..model.text import percent
+
+_Key = TypeVar("_Key")
 
 # A setting is advised if what it would cut takes this share of the time, over this many jobs.
 _SHARE_FOR_ADVICE = 1 / 3
@@ -44,6 +47,7 @@ class Summary:
     max_time_fraction: float | None
     median_queue_s: float | None
     max_queue_s: float | None
+    slurm_jobs: int
 
 
 def summarize(records: Sequence[AttemptRecord]) -> Summary:
@@ -55,8 +59,7 @@ def summarize(records: Sequence[AttemptRecord]) -> Summary:
     waits = [record.queue_s for record in accepted if record.queue_s is not None]
     timed = [record for record in successes if record.wall_s]
     busy = [record for record in timed if record.cpu_s is not None]
-    # A benchmark file has no allocation behind it.
-    allocated = [record for record in accepted if record.imported != "benchmarks"]
+    allocated = list(filter(was_allocated, records))
     peaks = [record.peak_mb for record in successes if record.peak_mb is not None]
     return Summary(
         jobs=len(jobs_of(records)),
@@ -89,13 +92,52 @@ def summarize(records: Sequence[AttemptRecord]) -> Summary:
         ),
         median_queue_s=statistics.median(waits) if waits else None,
         max_queue_s=max(waits, default=None),
+        slurm_jobs=len(_first_in_each_slurm_job(records)),
     )
 
 
-def summarize_rules(records: Iterable[AttemptRecord]) -> dict[str, Summary]:
+def summarize_rules(records: Sequence[AttemptRecord]) -> dict[str, Summary]:
     """A summary for each rule, the costliest first."""
-    summaries = {rule: summarize(its) for rule, its in by_rule(records).items()}
-    return dict(sorted(summaries.items(), key=lambda item: (-item[1].gb_hours_granted, item[0])))
+    return summarize_by(records, lambda record: record.job.rule)
+
+
+def summarize_values(records: Sequence[AttemptRecord], wildcard: str) -> dict[str | None, Summary]:
+    """A summary for each value of a wildcard, the costliest first. None has the jobs without it.
+
+    Nothing says how a group job's cost divides, so one over several values stays whole, as `a+b`.
+    """
+    return summarize_by(records, lambda record: record.job.wildcards.get(wildcard))
+
+
+def summarize_by(
+    records: Sequence[AttemptRecord], key: Callable[[AttemptRecord], _Key]
+) -> dict[_Key, Summary]:
+    """The parts add up to the whole: a pack counts as a SLURM job in the part that opened it."""
+    parts = defaultdict(list)
+    for record in records:
+        parts[key(record)].append(record)
+    opened = Counter(map(key, _first_in_each_slurm_job(records)))
+    summaries = {k: replace(summarize(its), slurm_jobs=opened[k]) for k, its in parts.items()}
+
+    def rank(name: _Key) -> tuple[float, float, float, str]:
+        each = summaries[name]
+        return -each.gb_hours_granted, -each.cpu_hours_granted, -each.gb_hours_used, str(name)
+
+    return {name: summaries[name] for name in sorted(summaries, key=rank)}
+
+
+def _first_in_each_slurm_job(records: Iterable[AttemptRecord]) -> Collection[AttemptRecord]:
+    """A pack's attempts have one id, and so have a requeued job's. Two clusters' ids may clash."""
+    first: dict[object, AttemptRecord] = {}
+    for record in in_order(record for record in records if record.slurm_id):
+        owner = None if record.packed else job_key(record)
+        first.setdefault((record.run_id, record.slurm_id, owner), record)
+    return first.values()
+
+
+def was_allocated(record: AttemptRecord) -> bool:
+    """Whether its CPUs were granted. A benchmark file has no allocation behind it."""
+    return not was_refused(record) and record.imported != "benchmarks"
 
 
 def cpu_efficiency(records: Iterable[AttemptRecord]) -> float | None:
@@ -106,42 +148,6 @@ def cpu_efficiency(records: Iterable[AttemptRecord]) -> float | None:
             used += record.cpu_s
             held += record.wall_s * record.cpus
     return used / held if held else None
-
-
-def memory_row(summary: Summary) -> dict[str, str]:
-    """The memory columns of the report's table, by their two-line headings."""
-    return {
-        "\njobs": str(summary.jobs),
-        "\ndone": str(summary.succeeded),
-        "out of\nmemory": str(summary.kills),
-        "out of\ntime": str(summary.timeouts),
-        "other\nfails": str(summary.other_failures),
-        "granted\nMB": span(summary.min_mem_mb, summary.max_mem_mb),
-        "max peak\nMB": span(summary.max_peak_mb, summary.max_peak_mb),
-        "GB-h\ngranted": figure(summary.gb_hours_granted),
-        "GB-h\nused": figure(summary.gb_hours_used),
-        "GB-h\nlost": figure(summary.gb_hours_lost),
-    }
-
-
-def time_row(summary: Summary) -> dict[str, str]:
-    """The CPU and time columns of the report's table, by their two-line headings."""
-    return {
-        "\nthreads": str(summary.max_threads or MISSING),
-        "CPUs\ngranted": str(summary.max_cpus or MISSING),
-        "CPUs\nused": figure(summary.mean_cpus_used),
-        "CPU\neff.": percent(summary.cpu_efficiency),
-        "CPU-h\ngranted": figure(summary.cpu_hours_granted),
-        "CPU-h\nused": figure(summary.cpu_hours_used),
-        "max\ntime": duration(summary.max_wall_s),
-        "limit,\nminutes": span(summary.min_runtime_min, summary.max_runtime_min),
-        "max of\nlimit": percent(summary.max_time_fraction),
-        "median\nwait": duration(summary.median_queue_s),
-        "max\nwait": duration(summary.max_queue_s),
-    }
-
-
-TABLES = {"Memory": memory_row, "CPUs, time and queue wait": time_row}
 
 
 @dataclass(slots=True)

@@ -6,11 +6,12 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import yaml
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
 from snakemake_executor_plugin_oomaware.commands import main
-from snakemake_executor_plugin_oomaware.model.attempts import Cause
+from snakemake_executor_plugin_oomaware.model.attempts import Cause, Identity
 from tests.unit.made_up_history import RULES, attempt, night_of, store
 
 FLAGS = (
@@ -41,10 +42,10 @@ def browser():
 
 @pytest.fixture
 def show(browser, tmp_path):
-    def show(records, width=1200):
+    def show(records, *options, width=1200):
         store(tmp_path, records)
         page = tmp_path / "report.html"
-        assert main(["report", "-d", str(tmp_path), "--html", str(page)]) == 0
+        assert main(["report", "-d", str(tmp_path), "--html", str(page), *options]) == 0
         browser.set_window_size(width, 900)
         browser.get(page.as_uri())
         assert browser.get_log("browser") == []  # a refused fetch or a bad path would be logged
@@ -81,7 +82,64 @@ def test_five_jobs_get_figures_and_all_four_kinds_of_plot(browser, show):
     assert texts(browser, "#setbacks .cause") == ["out of memory", "out of time"]
     for section in ("granted", "input", "timeline", "kills"):
         assert min(find(browser, f"#{section} svg")[0].size.values()) > 100
-    assert "\n  align:\n    mem_mb: " in texts(browser, "pre")[0]
+    assert texts(browser, ".unfinished") == ["1 job did not succeed, of sort. See the causes."]
+
+
+def test_one_rule_opens_with_the_sizes_that_suggest_gives(browser, show, tmp_path, capsys):
+    brief = {"wall_s": 72, "cpu_s": 36, "cpus": 4, "threads": 4}
+    store(tmp_path, [attempt(sample="earlier", run_id="2025", peak_mb=400, **brief)])
+    show([attempt(peak_mb=100, **brief)])
+    assert main(["suggest", "-d", str(tmp_path)]) == 0
+    said = capsys.readouterr().out
+    profile = yaml.safe_load(said)
+
+    assert texts(browser, "h2")[0] == "What to do"
+    assert texts(browser, "#todo dt") == ["mem_mb", "threads"]
+    mem_mb, threads = map(int, texts(browser, "#todo dd code"))
+    assert mem_mb == profile["set-resources"]["align"]["mem_mb"] > 400
+    assert threads == profile["set-threads"]["align"] == 1
+    assert texts(browser, ".wasted") == [
+        "1.08 GB-min wasted, 90% of its memory",
+        "4.2 CPU-min wasted, 88% of its CPUs",
+    ]
+    find(browser, "summary")[0].click()
+    assert texts(browser, "pre")[0] in said
+
+
+def test_two_hundred_rules_open_with_the_worst_and_can_be_sorted(browser, show):
+    show(
+        attempt(f"rule_{n}", mem_mb=500 * n, peak_mb=300 * n, queue_s=n if n % 2 else None)
+        for n in range(1, 201)
+    )
+    assert texts(browser, "#todo h3") == [f"rule_{n}" for n in (200, 199, 198, 197, 196)]
+    assert find(browser, "#rules")[0].location["y"] < 1200
+
+    def sort(table, title):
+        (button,) = (b for b in find(browser, f"#{table} button") if b.text == title)
+        button.click()
+        names = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)"
+        return [int(name[5:]) for name in browser.execute_script(names, f"#{table} tbody th")]
+
+    rising = list(range(1, 201))
+    assert sort("rules", "size") == rising[::-1]  # "100 GB" before "500 MB"
+    assert sort("rules", "size") == sort("time", "rule") == rising  # rule_9 before rule_10
+    assert sort("time", "longest wait")[:100] == rising[-2::-2]
+    assert sort("time", "longest wait")[:100] == rising[::2]  # the unknown stay last
+    assert texts(browser, "#time [aria-sort=ascending]") == ["longest wait"]
+    assert texts(browser, "#rules tfoot th") == ["all 200 rows"]
+    assert browser.get_log("browser") == []
+
+
+def test_the_rows_by_sample_add_up_although_the_cheapest_share_one(browser, show):
+    samples = [attempt(sample=f"S{n}", mem_mb=1000 + n) for n in range(1003)]
+    show([*samples, replace(attempt(mem_mb=5000), job=Identity("index"))], "--by", "sample")
+    assert texts(browser, "#values tbody tr:nth-child(-n+3) th") == [
+        "(no sample)",
+        "(4 others)",
+        "S1002",
+    ]
+    jobs = "return [...document.querySelectorAll(arguments[0])].map(e => +e.dataset.value)"
+    assert sum(browser.execute_script(jobs, "#values tbody td:nth-child(2)")) == 1004
 
 
 def test_the_timeline_has_the_colours_of_its_legend(browser, show):
@@ -103,8 +161,11 @@ def test_fifty_thousand_jobs_make_a_small_page(browser, show):
 
 def test_markup_in_wildcards_and_evidence_stays_text(browser, show):
     odd = '</svg><b id="x">$\\a$ 样'
-    show([attempt(sample=odd + "\udcff", outcome=Cause.OOM, evidence=odd, curve=((0, 1),))])
-    assert find(browser, "#x, script") == []
+    kill = attempt(odd, odd + "\udcff", Cause.OOM, evidence=odd, curve=((0, 1),))
+    show([kill], "--by", "sample")
+    assert find(browser, "#x") == []
+    assert texts(browser, "#todo h3") == [odd]
+    assert texts(browser, "#values tbody th") == [odd + "\\udcff"]
     assert odd in texts(browser, "#setbacks td")
     assert odd + "\\udcff" in texts(browser, "#setbacks tbody th")[0]
     assert any('</svg><b id="x">$' in text for text in texts(browser, "#timeline text"))
@@ -135,5 +196,5 @@ def test_one_job_gets_no_scatter_plot_and_tiny_inputs_get_plain_numbers(browser,
 
 
 def test_a_narrow_window_does_not_scroll_sideways(browser, show):
-    show(five_jobs(), width=500)
+    show([*five_jobs(), attempt("long" * 30, peak_mb=9)], "--by", "sample", width=500)
     assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")

@@ -17,6 +17,6 @@ def test_each_ending_is_shown_in_its_colour():
         "run", Identity("work"), 1, Cause.OOM, mem_mb=400, wall_s=5.0, ended=9.0, slurm_id="7"
     )
     records = [replace(killed, by_tool=True), *(replace(killed, outcome=each) for each in Cause)]
-    page = render(records, ["run"])
+    page = render(records, ["run"], [])
     assert [each.name for each in (*ENDINGS.values(), TOOL_ERROR) if each.colour not in page] == []
     assert "Ending(" not in page

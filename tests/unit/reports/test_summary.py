@@ -53,6 +53,27 @@ def test_figures_keep_the_digits_that_matter(value, shown):
     assert text.figure(value) == shown
 
 
+@pytest.mark.parametrize(
+    ("write", "value", "shown"),
+    [
+        (text.size, 350.4, "350 MB"),
+        (text.size, 999.7, "1 GB"),
+        (text.size, 1250, "1.25 GB"),
+        (text.size, 1_500_000, "1.5 TB"),
+        (text.length, 0.001, "<0.01 s"),
+        (text.length, 90, "1.5 min"),
+        (text.length, 99.99 * 3600, "100 h"),
+        (text.memory_time, 0, "0"),
+        (text.memory_time, 0.0066, "23.8 GB-s"),
+        (text.memory_time, 2870, "2.87 TB-h"),
+        (text.cpu_time, 0.5, "30 CPU-min"),
+        (text.cpu_time, 1234567, "1,234,567 CPU-h"),
+    ],
+)
+def test_units_suit_the_size(write, value, shown):
+    assert write(value) == shown
+
+
 def test_the_efficiency_file_has_the_columns_of_the_slurm_executor(tmp_path):
     record = attempt(sample="x/y", slurm_id="7", peak_mb=250, cpus=2, cpu_s=45000, wall_s=90000)
     path, _ = write_efficiency_report([record], tmp_path / "new" / "folder", "r1", 0.8)
