@@ -154,7 +154,10 @@ class ExecutorSettings(ExecutorSettingsBase):
 
     # Logs and reports
     logdir: Optional[Path] = _flag(
-        None, "Write the jobs' logs here. Default: .snakemake/slurm_logs.", "DIR"
+        None,
+        "Write the jobs' logs here. It may hold {rule}, {wildcards}, {wildcards.NAME} and {date}. "
+        "Default: .snakemake/slurm_logs.",
+        "DIR",
     )
     keep_successful_logs: bool = _flag(False, "Delete no logs, neither of good jobs nor old ones.")
     delete_logfiles_older_than: int = _flag(

@@ -25,6 +25,7 @@ from ..settings import common_settings
 from ..site.placer import Placer
 from ..site.resources import mistakes, read_declared
 from ..units import as_unquoted_clock
+from . import clocks
 from .direct_jobs import DIRECT, DirectLauncher
 from .job_files import keys_of, local_outputs
 from .job_view import JobView
@@ -88,6 +89,9 @@ class WorkflowView:
                 resources = known_resources(resources_at(job, job.attempt))
             if resources:
                 yield rule, resources
+
+    def refuse_unquoted(self, names: Collection[str], jobs: Iterable[Resources]) -> None:
+        clocks.refuse_unquoted(self._workflow, names, jobs)
 
     def wanted_outputs(self) -> set[str]:
         return {key for job in self._workflow.dag.needrun_jobs() for key in keys_of(job)}
@@ -257,7 +261,9 @@ def check_before_submitting(
     for rule in sorted((config.array_rules or set()) - workflow.rule_names):
         warn(f"--oomaware-array-jobs names {rule}, which is not a rule of this workflow.")
     requests = {}
-    for rule, written in workflow.sample_resources():
+    samples = dict(workflow.sample_resources())
+    workflow.refuse_unquoted(config.sbatch_options.time_resources(), samples.values())
+    for rule, written in samples.items():
         resources = config.sbatch_options.apply(written, rule)
         requests[rule] = clusters.complete(read_declared(resources, rule, resources).request)
         for mistake in mistakes(resources, rule):

@@ -27,6 +27,7 @@ from ..slurm.answers import State, expand_hosts, number
 from ..slurm.client import CommandError, Commands
 from ..slurm.sbatch import JobName
 from ..slurm.survey import survey
+from ..store.log_layout import LogLayout
 from ..units import OFF, as_unquoted_clock, parse_minutes, parse_seconds, parse_size
 from .poller import Timing
 
@@ -86,6 +87,7 @@ def read_config(settings: ExecutorSettings, limits: Mapping[str, int], base: Pat
 
     numbers: dict[str, Any] = {name: read(name, parse) for name, parse in _NUMBERS.items()}
     settings = replace(settings, **numbers)
+    read("logdir", LogLayout.parse)
     read("status_command", _one_of("sacct", "squeue"))
     if settings.requeue and settings.no_requeue:
         raise UsageError("Set only one of --oomaware-requeue and --oomaware-no-requeue.")
@@ -244,7 +246,8 @@ def _read(settings: ExecutorSettings, name: str, parse: Callable[[str], _T]) -> 
         return parse(str(value).strip())
     except ValueError as error:
         flag = f"--oomaware-{name.replace('_', '-')}"
-        raise UsageError(f"Bad {flag} {value!r}: {error}.") from error
+        shown = str(value) if isinstance(value, Path) else value
+        raise UsageError(f"Bad {flag} {shown!r}: {error}.") from error
 
 
 def _number(

@@ -56,6 +56,7 @@ class Launcher:
             rule_logs=job.logs,
             ignore_oom=plan.declared.oom.ignore,
             log_dir=self._files.logs.folder(job.identity, job.group),
+            shared_log_dir=self._files.logs.shared_folder(job.identity),
         )
 
     def launch(self, job: ActiveJob, plan: Plan, ticket: Ticket, usual_s: float | None) -> Attempt:
@@ -68,16 +69,17 @@ class Launcher:
             runtime=plan.request.runtime,
             acts_on_own_job=acts_on_own_job(job.spec),
         )
-        if packing := self._packing(job, plan, usual_s, entry.request):
+        if entry.shared_log_dir and (packing := self._packing(job, plan, usual_s, entry.request)):
             request, seconds = packing
-            ticket = ticket._replace(expected_s=seconds)
+            entry = replace(entry, log_dir=self._files.logs.folder(entry.job, None, in_pack=True))
+            ticket = ticket._replace(expected_s=seconds, log_dir=entry.log_dir)
             if attempt := self._join_a_pack(job, request, entry, ticket):
                 return attempt
             allocation = self._open_a_pack(request, entry, ticket)
         else:
             journal = self._files.journal
             allocation = Allocation(journal, entry.request, entry.job, entry.log_dir, ticket)
-        allocation.arrayable = self._may_be_in_array(job.spec, entry.request)
+        allocation.arrayable = self._may_be_in_array(job.spec, entry)
         proven = job.proven or plan.declared.request
         if _size(proven) != _size(allocation.request):
             allocation.proven = proven
@@ -91,10 +93,10 @@ class Launcher:
         if allocation.takes_more:
             self._packs[allocation.named_for.rule, allocation.request][allocation] = None
 
-    def _may_be_in_array(self, job: JobSpec, request: Request) -> bool:
+    def _may_be_in_array(self, job: JobSpec, entry: JournalEntry) -> bool:
         """A job that asks for mail may not: SLURM would send it for the array or its spare."""
-        mail, _ = take(request.extra, "--mail-type")
-        if job.group or (mail or "NONE").upper() != "NONE":
+        mail, _ = take(entry.request.extra, "--mail-type")
+        if job.group or not entry.shared_log_dir or (mail or "NONE").upper() != "NONE":
             return False
         return self._config.allows_array(job.identity.rule) and can_hide_array(os.environ)
 
@@ -125,7 +127,7 @@ class Launcher:
 
     def _open_a_pack(self, request: Request, entry: JournalEntry, first: Ticket) -> Allocation:
         """An empty allocation for jobs of the entry's rule. Its own Ticket has no command."""
-        rule, log_dir = Identity(entry.job.rule), os.path.dirname(entry.log_dir)
+        rule, log_dir = Identity(entry.job.rule), entry.shared_log_dir
         own = Ticket([], first.workdir, {}, first.mem_mb, first.mem_per, first.use_srun)
         own = own._replace(log_dir=log_dir, runtime=request.runtime, pack=True)
         allocation = Allocation(self._files.journal, request, rule, log_dir, own, takes_more=True)

@@ -12,6 +12,7 @@ from ..settings import ExecutorSettings
 from ..store import runs
 from ..store.history import History, read_records
 from ..store.journal import Journal
+from ..store.log_layout import LogLayout
 from ..store.logs import Logs
 
 _CHANGED_PROGRESS_S = 2.0  # between two writes of the progress
@@ -49,7 +50,9 @@ class RunFiles:
         self.journal = Journal(folder, warn)
         self.history = History(self._history_dir, self.run.run_id, warn)
         self.logs = Logs(
-            base / (settings.logdir or workdir / ".snakemake" / "slurm_logs"),
+            LogLayout.parse(settings.logdir, base)
+            if settings.logdir
+            else LogLayout(workdir / ".snakemake" / "slurm_logs"),
             folder,
             settings.keep_successful_logs,
             settings.delete_logfiles_older_than,

@@ -257,7 +257,7 @@ class Submitter:
         last = next(self._serial) if array else tokens[0]  # see `Allocation.spare`
         name = f"{self._kind(batch[0]).name}.{self._journal.run_id[-6:]}.{last}"
         if array and named_for.wildcards:  # its tasks have only the rule in common
-            named_for, log = Identity(named_for.rule), os.path.dirname(log)
+            named_for, log = Identity(named_for.rule), batch[0].attempts[0].entry.shared_log_dir
         if staged := array or "\\" in log:  # one backslash turns off sbatch's %j and %a
             log = f"{log}/.{name}"
         for index, (allocation, token) in enumerate(zip(batch, tokens, strict=True)):

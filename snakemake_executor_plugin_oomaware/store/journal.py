@@ -47,6 +47,7 @@ class JournalEntry:
     rule_logs: tuple[str, ...] = ()
     ignore_oom: bool = False
     log_dir: str = ""
+    shared_log_dir: str = ""  # for the logs of its rule's packs and arrays, if it may join one
     staged_log: str = ""
     name: str = ""
     task: int | None = None  # its index, if it went out in a job array
@@ -69,7 +70,7 @@ class JournalEntry:
     def allocation_log_dir(self) -> str:
         """The folder of SLURM's own log: the rule's, if the attempt has a log apart from that."""
         apart = self.allocation_token != self.token
-        return os.path.dirname(self.log_dir) if apart else self.log_dir
+        return (self.shared_log_dir or os.path.dirname(self.log_dir)) if apart else self.log_dir
 
 
 class _Line(msgspec.Struct):

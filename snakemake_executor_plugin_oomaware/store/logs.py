@@ -1,8 +1,7 @@
-"""The jobs' SLURM logs: where they go, how much of them is read, and which are deleted."""
+"""The jobs' SLURM logs: how much of them is read, and which logs and folders are deleted."""
 
-import hashlib
+import itertools
 import os
-import re
 import tempfile
 import time
 from collections.abc import Iterable
@@ -13,34 +12,57 @@ from pathlib import Path
 from ..jobstep import nfs
 from ..jobstep.spool import RUN_MARK, owner_only, remove
 from ..model.attempts import Identity
+from .log_layout import LogLayout
 
 TAIL_BYTES = 256 << 10
 LEDGER = "logs.txt"
-_LONGEST_NAME = 200  # bytes; file systems allow 255
 
 
 @dataclass
 class Logs:
-    """A run's job logs. Only those listed in a run's ledger are deleted for their age."""
+    """A run's job logs. Only those listed in a run's ledger are deleted for their age.
 
-    root: Path
+    A layout with fields may lead among the user's own folders. So the ledger also lists those
+    that were made for logs, each with a slash at its end, and no other is removed.
+    """
+
+    layout: LogLayout
     run_dir: Path
     keep_successful: bool
     max_age_days: int
-    _emptied: set[str] = field(default_factory=set)
+    _emptied: set[Path] = field(default_factory=set)
+    _made: set[Path] = field(default_factory=set)
+    _shared: set[Path] = field(default_factory=set)  # by the jobs of a rule of this run
 
-    def folder(self, job: Identity, group: str | None) -> str:
-        if group:
-            return str(self.root / _file_name(f"group_{group}"))
-        return str(
-            self.root
-            / _file_name(f"rule_{job.rule}")
-            / _file_name("_".join(job.wildcards.values()))
-        )
+    @property
+    def root(self) -> Path:
+        return self.layout.root
+
+    def folder(self, job: Identity, group: str | None, *, in_pack: bool = False) -> str:
+        """The folder for the log of a job that is about to be submitted."""
+        folder = self.layout.folder_in_pack(job) if in_pack else self.layout.folder(job, group)
+        if self.layout.names:
+            self._made.update(self._missing(folder))
+            if (shared := self.layout.shared_folder(job.rule)) not in self._shared:
+                self._shared.add(shared)
+                self._list(self._made_for(shared))
+        return str(folder)
+
+    def shared_folder(self, job: Identity) -> str:
+        """Where the rule's packs log, and its arrays until each task moves its log.
+
+        "" if that is not writable, or on another file system than the job's own folder.
+        """
+        shared = self.layout.shared_folder(job.rule)
+        if self.layout.names and os.path.exists(shared):
+            own = self.layout.folder(job)
+            there = next(filter(os.path.exists, (own, *own.parents)))
+            if not os.access(shared, os.W_OK) or there.stat().st_dev != shared.stat().st_dev:
+                return ""
+        return str(shared)
 
     def keep(self, path: str) -> None:
-        with suppress(OSError), open(self.run_dir / LEDGER, "ab", opener=owner_only) as ledger:
-            ledger.write(os.fsencode(path) + b"\0")
+        self._list([path, *self._made_for(Path(path).parent)])
 
     def save_tail(self, text: str) -> str:
         """Save the end of a rule's log for its owner alone. Return the file, or "" on an error."""
@@ -57,7 +79,7 @@ class Logs:
         if self.keep_successful:
             self.keep(path)
         elif remove(path):
-            self._emptied.add(os.path.dirname(path))
+            self._emptied.add(Path(path).parent)
 
     def delete_old(self, run_dirs: Iterable[Path]) -> None:
         if self.max_age_days > 0 and not self.keep_successful:
@@ -66,21 +88,40 @@ class Logs:
                     self._sweep(run_dir / LEDGER, before=time.time() - self.max_age_days * 86400)
 
     def remove_empty_folders(self) -> None:
-        """Remove the per-job log folders that this run has emptied."""
-        for folder in self._emptied:
-            if Path(folder).parent.parent == self.root:
+        """Remove the log folders that this run has emptied, but not those of its rules."""
+        for emptied in sorted(self._emptied, reverse=True):
+            for folder in (emptied, *emptied.parents):
+                per_job = not self.layout.names and folder.parent.parent == self.root
+                if not (per_job or folder in self._made) or folder in self._shared:
+                    break
                 with suppress(OSError):
-                    os.rmdir(folder)
+                    folder.rmdir()
+
+    def _missing(self, folder: Path) -> Iterable[Path]:
+        return itertools.takewhile(
+            lambda each: each != self.root and not os.path.lexists(each), (folder, *folder.parents)
+        )
+
+    def _made_for(self, folder: Path) -> list[str]:
+        return [f"{each}/" for each in (folder, *folder.parents) if each in self._made]
+
+    def _list(self, paths: list[str]) -> None:
+        with suppress(OSError), open(self.run_dir / LEDGER, "ab", opener=owner_only) as ledger:
+            ledger.write(b"".join(os.fsencode(path) + b"\0" for path in paths))
 
     def _sweep(self, ledger: Path, before: float) -> None:
-        young = False
-        for path in filter(None, os.fsdecode(ledger.read_bytes()).split("\0")):
+        paths = list(filter(None, os.fsdecode(ledger.read_bytes()).split("\0")))
+        folders = {Path(path) for path in paths if path.endswith("/")}
+        self._made |= folders
+        young = bool(folders) and ledger.stat().st_mtime >= before
+        for path in (path for path in paths if not path.endswith("/")):
             with suppress(FileNotFoundError):
                 if os.lstat(path).st_mtime >= before:
                     young = True
                 elif remove(path):
-                    self._emptied.add(os.path.dirname(path))
+                    self._emptied.add(Path(path).parent)
         if not young:
+            self._emptied |= folders
             ledger.unlink()
 
 
@@ -111,14 +152,3 @@ def tail(path: str) -> str:
 def latest_run(text: str) -> str:
     """The part of a log that the job's last start wrote. A requeued job appends to its log."""
     return text.rpartition(RUN_MARK)[2]
-
-
-def _file_name(text: str) -> str:
-    name = re.sub(r"[/\\\x00-\x1f]", "_", text)
-    if name in (".", ".."):
-        return name.replace(".", "_")
-    encoded = os.fsencode(name)
-    if len(encoded) <= _LONGEST_NAME:
-        return name
-    start = encoded[: _LONGEST_NAME - 13].decode(errors="ignore")
-    return f"{start}_{hashlib.sha256(encoded).hexdigest()[:12]}"

@@ -162,6 +162,7 @@ def test_yaml_does_not_garble_the_ceilings(project):
             "oomaware-fallback-partitions: bgi",
             "--oomaware-fallback-partitions: the cluster lists no",
         ),
+        ("set-resources: {late: {runtime: 12:00:00}}", "line 1: YAML reads 12:00:00 as"),
         ("set-resources: {late: {oom_patterns: '(heap'}}", "Rule late: bad resource oom_patterns"),
     ],
 )

@@ -9,15 +9,16 @@ from hypothesis import strategies as st
 
 from snakemake_executor_plugin_oomaware.jobstep.spool import RUN_MARK
 from snakemake_executor_plugin_oomaware.model.attempts import Identity
+from snakemake_executor_plugin_oomaware.store.log_layout import LogLayout
 from snakemake_executor_plugin_oomaware.store.logs import TAIL_BYTES, Logs, latest_run, tail
 
-NAMING = Logs(Path("/logs"), Path("/runs/1"), keep_successful=False, max_age_days=10)
+NAMING = Logs(LogLayout(Path("/logs")), Path("/runs/1"), keep_successful=False, max_age_days=10)
 
 
 @pytest.fixture
 def logs(tmp_path):
     (tmp_path / "runs/1").mkdir(parents=True)
-    return replace(NAMING, root=tmp_path / "logs", run_dir=tmp_path / "runs/1")
+    return replace(NAMING, layout=LogLayout(tmp_path / "logs"), run_dir=tmp_path / "runs/1")
 
 
 def log(logs, name, days=0):
@@ -70,6 +71,100 @@ def test_a_later_run_deletes_old_logs_that_we_wrote_and_no_others(logs):
     replace(later, max_age_days=5).delete_old([logs.run_dir])
     assert set(logs.root.rglob("*.log")) == {foreign}
     assert list(logs.run_dir.iterdir()) == []
+
+
+JOB = Identity("a", {"s": "x/y", "n": "1"})
+
+
+@pytest.mark.parametrize(
+    ("template", "own", "shared", "in_pack"),
+    [
+        ("l", "l/rule_a/x_y_1", "l/rule_a", ""),
+        ("l/{date}", "l/2027-01-31/rule_a/x_y_1", "l/2027-01-31/rule_a", ""),
+        ("l/{date:%Y/%m}/{rule}", "l/2027/01/a", "l/2027/01/a", "x_y_1"),
+        ("l/{rule}/{wildcards}", "l/a/s=x_y,n=1", "l/a", ""),
+        ("l/{wildcards.s}/{rule}", "l/x_y/a", "l", "x_y_1"),
+        ("/l/{rule}-{wildcards.s}/{wildcards.n}", "/l/a-x_y/1", "/l", ""),
+        ("{wildcards.other}/l", "l", "", "x_y_1"),
+    ],
+)
+def test_fields_in_the_log_folder(monkeypatch, template, own, shared, in_pack):
+    strftime, base = time.strftime, Path("/{work}")
+    monkeypatch.setattr(time, "strftime", lambda form: strftime(form, (2027, 1, 31, *[0] * 6)))
+
+    layout = LogLayout.parse(template, base)
+
+    assert layout.folder(JOB) == base / own
+    assert layout.shared_folder("a") == base / shared
+    assert layout.folder_in_pack(JOB) == base / own / in_pack
+
+
+@pytest.mark.parametrize("template", ["l/{sample}", "l/{rule", "l/{params.x}/{rule}", "${UNSET}"])
+def test_an_unknown_field_is_refused(template):
+    with pytest.raises(ValueError, match="such as logs/"):
+        LogLayout.parse(template)
+
+
+@given(
+    st.sampled_from(["{wildcards.s}", ".{wildcards.s}", "{wildcards.s}" * 2, "{wildcards}"]),
+    st.text(min_size=1) | st.sampled_from([".", "..", "/etc", "../..", "{rule}", "é" * 300]),
+)
+def test_any_wildcard_stays_one_name_in_a_template(name, value):
+    folder = LogLayout.parse(f"/logs/{name}").folder(Identity("a", {"s": value}))
+
+    assert Path(os.path.normpath(folder)).parent == Path("/logs")
+    assert len(os.fsencode(folder.name)) <= 255
+
+
+def under(logs, template):
+    """The logs of a new run with this template."""
+    return Logs(LogLayout.parse(template, logs.root), logs.run_dir, False, 10)
+
+
+def job_log(logs, sample, days=0):
+    return log(logs, Path(logs.folder(Identity("a", {"s": sample}), None), "1.log"), days)
+
+
+def contents(logs):
+    return sorted(str(path.relative_to(logs.root)) for path in logs.root.rglob("*"))
+
+
+def test_under_a_template_only_folders_that_were_made_for_logs_go(logs):
+    (logs.root / "mine").mkdir(parents=True)
+    (logs.root / "mine too/slurm").mkdir(parents=True)
+    run = under(logs, "{wildcards.s}/slurm")
+    for sample in ("mine", "mine too", "new"):
+        run.succeeded(str(job_log(run, sample)))
+
+    run.remove_empty_folders()
+
+    assert contents(logs) == ["mine", "mine too", "mine too/slurm"]
+
+
+@pytest.mark.parametrize("failed", [True, False])
+def test_an_earlier_dates_logs_and_folders_go_but_not_the_users(logs, failed):
+    runs = [under(logs, f"{{date:{day}}}/{{rule}}/{{wildcards.s}}") for day in ("mon", "tue")]
+    for run in runs:
+        (run.keep if failed else run.succeeded)(str(job_log(run, "x", days=11)))
+        run.remove_empty_folders()
+    log(logs, "tue/a/2.log", 99)
+    os.utime(logs.run_dir / "logs.txt", (0, 0))
+    later = under(logs, "{date}/{rule}")
+
+    later.delete_old([logs.run_dir])
+    later.remove_empty_folders()
+
+    assert contents(logs) == ["tue", "tue/a", "tue/a/2.log"]
+
+
+def test_a_job_shares_no_folder_from_which_its_log_could_not_be_moved(logs):
+    logs.root.mkdir()
+    (logs.root / "elsewhere").symlink_to("/proc")
+    run = under(logs, "{wildcards.s}/slurm")
+
+    shared = [run.shared_folder(Identity("a", {"s": sample})) for sample in ("new", "elsewhere")]
+
+    assert shared == [str(logs.root), ""]
 
 
 @pytest.mark.parametrize("setting", [{"keep_successful": True}, {"max_age_days": 0}])
