@@ -10,7 +10,9 @@ from ..errors import UsageError
 from ..model.attempts import AttemptRecord, in_order
 from ..model.text import moment, run_names, shorten
 from ..reports import export, tables
+from ..reports.idle import Idle
 from ..reports.summary import Summary, summarize, summarize_rules, summarize_values
+from ..store.packs import read_packs
 from ..units import counted
 from . import project, terminal
 from .terminal import Exit, Styled, Subparsers, add_command
@@ -52,17 +54,18 @@ def run(args: argparse.Namespace) -> int:
     run_ids = list(dict.fromkeys(record.run_id for record in records))
     if args.by is not None:
         _check_wildcard(args.by, records)
+    idle = Idle.of(read_packs(here.history), records)
     if args.json:
-        print(export.as_json(records, run_ids, args.by))
+        print(export.as_json(records, run_ids, idle, args.by))
     elif args.csv:
         attempts = map(export.attempt_fields, in_order(records))
         rows = export.value_fields(records, args.by) if args.by else list(attempts)
         export.write_csv(sys.stdout, rows[0], rows)
     elif args.html:
         evidence = records if args.run_id else here.remembered()  # as for `oomaware suggest`
-        _write_page(args.html, _page(records, run_ids, evidence, args.by))
+        _write_page(args.html, _page(records, run_ids, idle, evidence, args.by))
     else:
-        _print_tables(records, run_ids, args.by)
+        _print_tables(records, run_ids, idle, args.by)
     return Exit.OK
 
 
@@ -76,6 +79,7 @@ def _check_wildcard(wildcard: str, records: Sequence[AttemptRecord]) -> None:
 def _page(
     records: Sequence[AttemptRecord],
     run_ids: Sequence[str],
+    idle: Idle,
     evidence: Sequence[AttemptRecord],
     by: str | None,
 ) -> str:
@@ -87,7 +91,7 @@ def _page(
     from ..reports.page import render
     from ..sizing.suggestions import suggest
 
-    return render(records, run_ids, suggest(evidence), by)
+    return render(records, run_ids, idle, suggest(evidence), by)
 
 
 def _write_page(path: Path, page: str) -> None:
@@ -99,7 +103,9 @@ def _write_page(path: Path, page: str) -> None:
     terminal.note(f"Wrote {path}.")
 
 
-def _print_tables(records: Sequence[AttemptRecord], run_ids: Sequence[str], by: str | None) -> None:
+def _print_tables(
+    records: Sequence[AttemptRecord], run_ids: Sequence[str], idle: Idle, by: str | None
+) -> None:
     total, packs = summarize(records), any(record.packed for record in records)
     terminal.say(
         Styled(f"Report on {run_names(run_ids)}", "bold"),
@@ -119,6 +125,8 @@ def _print_tables(records: Sequence[AttemptRecord], run_ids: Sequence[str], by: 
         terminal.say(Styled(title, "bold"))
         _print_table(by or "rule", rows, total, tables.shown(columns, packs=packs))
     terminal.say()
+    if idle.packs:
+        terminal.say(idle.sentence(total))
     terminal.say(
         f"Next: `oomaware explain {f'{by}=VALUE' if by else 'RULE'}` for the evidence, "
         "`oomaware suggest` for sizes."

@@ -11,6 +11,7 @@ from ..model.attempts import AttemptRecord, Cause, Identity, in_order
 from ..model.text import escape_controls, percent
 from ..slurm.sbatch import job_comment
 from ..units import counted
+from .idle import Idle
 from .summary import cpu_efficiency, summarize, summarize_rules, summarize_values
 
 _JSON_VERSION = 1
@@ -71,12 +72,15 @@ def value_fields(records: Sequence[AttemptRecord], wildcard: str) -> list[dict[s
     ]
 
 
-def as_json(records: Sequence[AttemptRecord], run_ids: Sequence[str], by: str | None) -> str:
+def as_json(
+    records: Sequence[AttemptRecord], run_ids: Sequence[str], idle: Idle, by: str | None
+) -> str:
     rules = summarize_rules(records)
     report = {
         "version": _JSON_VERSION,
         "runs": list(run_ids),
         "total": asdict(summarize(records)),
+        "idle": asdict(idle),
         "rules": [{"rule": rule} | asdict(summary) for rule, summary in rules.items()],
         **({"by": value_fields(records, by)} if by else {}),
         "attempts": [attempt_fields(record) for record in in_order(records)],

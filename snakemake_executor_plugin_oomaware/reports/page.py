@@ -15,6 +15,7 @@ from ..model.text import ending_name, escape_controls
 from ..sizing.suggestions import Suggestion, profile_block
 from ..units import counted
 from . import plots, tables
+from .idle import Idle
 from .summary import Summary, summarize, summarize_by, summarize_rules, summarize_values
 from .waste import worst_first
 
@@ -29,6 +30,7 @@ _MOST_SETBACKS = 50
 def render(
     records: Sequence[AttemptRecord],
     run_ids: Sequence[str],
+    idle: Idle,
     suggestions: Sequence[Suggestion],
     by: str | None = None,
 ) -> str:
@@ -45,6 +47,7 @@ def render(
         first=min(record.submitted for record in records),
         last=max(record.ended for record in records),
         total=summarize(records),
+        idle=idle,
         packs=any(record.packed for record in records),
         unfinished=[rule for rule, summary in rules.items() if summary.succeeded < summary.jobs],
         wasteful=wasteful[:_MOST_WASTEFUL],

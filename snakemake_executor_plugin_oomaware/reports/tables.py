@@ -85,12 +85,10 @@ TIME: Table = (
 )
 COST: Table = (*_ENDS, *_MEMORY_COST, *_CPU_COST)
 
-_FOR_PACKS = {"slurm_jobs"}
-
 
 def shown(columns: Table, *, packs: bool) -> list[Column]:
-    """Without packs, each attempt is a SLURM job, and the columns about them would say nothing."""
-    return [column for column in columns if packs or column.field not in _FOR_PACKS]
+    """Without packs, each attempt is a SLURM job, and that column would say nothing."""
+    return [column for column in columns if packs or column.field != "slurm_jobs"]
 
 
 def value_name(wildcard: str, value: str | None) -> str:

@@ -12,7 +12,9 @@ from selenium.webdriver.common.by import By
 
 from snakemake_executor_plugin_oomaware.commands import main
 from snakemake_executor_plugin_oomaware.model.attempts import Cause, Identity
-from tests.unit.made_up_history import RULES, attempt, night_of, store
+from snakemake_executor_plugin_oomaware.store import runs
+from snakemake_executor_plugin_oomaware.store.packs import PackRecord, write_pack
+from tests.unit.made_up_history import RULES, RUN, attempt, night_of, store
 
 FLAGS = (
     "--headless",
@@ -140,6 +142,15 @@ def test_the_rows_by_sample_add_up_although_the_cheapest_share_one(browser, show
     ]
     jobs = "return [...document.querySelectorAll(arguments[0])].map(e => +e.dataset.value)"
     assert sum(browser.execute_script(jobs, "#values tbody td:nth-child(2)")) == 1004
+
+
+def test_packs_bring_a_count_of_slurm_jobs_and_their_idle_time(browser, show, tmp_path):
+    pack = PackRecord(RUN, "7", mem_mb=1000, cpus=1, held_s=7206, idle_s=6, ended=0)
+    write_pack(runs.state_dir(tmp_path) / "history", RUN, pack)
+    show([attempt(sample=name, slurm_id="7", packed=True) for name in "ab"])
+    assert texts(browser, "#rules thead th")[1:3] == ["jobs", "SLURM jobs"]
+    assert texts(browser, "#rules td")[:2] == ["2", "1"]
+    assert "idle for 6 s, which adds 6 GB-s and 6 CPU-s" in texts(browser, "#idle")[0]
 
 
 def test_the_timeline_has_the_colours_of_its_legend(browser, show):

@@ -1,4 +1,4 @@
-"""`oomaware report --by WILDCARD`."""
+"""`oomaware report --by WILDCARD`, and the count of SLURM jobs and idle time."""
 
 import csv
 import json
@@ -9,9 +9,12 @@ import pytest
 
 from snakemake_executor_plugin_oomaware.commands import main
 from snakemake_executor_plugin_oomaware.model.attempts import Cause, Identity
-from tests.unit.made_up_history import START, attempt, store
+from snakemake_executor_plugin_oomaware.store import runs
+from snakemake_executor_plugin_oomaware.store.packs import PackRecord, write_pack
+from tests.unit.made_up_history import RUN, START, attempt, store
 
 ROOT = Path(__file__).parents[3]
+FORMATS = (ROOT / "docs/formats.md").read_text()
 SUMS = ("jobs", "slurm_jobs", "succeeded", "attempts", "kills", "timeouts", "other_failures")
 RECORDS = [
     attempt(outcome=Cause.OOM, slurm_id="1"),
@@ -49,8 +52,7 @@ def test_each_sample_is_summed_over_all_rules_and_the_costliest_is_first(report)
         ("=1", 1, 0, 0),
         ("", 1, 0, 0),
     ]
-    documented = (ROOT / "docs/formats.md").read_text()
-    assert [name for name in ("by", *rows[0]) if f"`{name}`" not in documented] == []
+    assert [name for name in ("by", *rows[0]) if f"`{name}`" not in FORMATS] == []
 
 
 @pytest.mark.parametrize(
@@ -70,6 +72,20 @@ def test_the_table_names_the_jobs_without_the_wildcard(report):
     assert "9 jobs, 10 attempts in 7 SLURM jobs" in rows[0]
     assert [row.split()[0] for row in rows[6:13]] == ["b", "a", "a+b", "(no", "=1", '""', "(all)"]
     assert rows[7].startswith("a 2 3 2 1 0 0 1500 4.0 1.5 1.0")
+
+
+def test_the_idle_time_of_this_runs_packs_is_a_cost(report, tmp_path):
+    history = runs.state_dir(tmp_path) / "history"
+    pack = PackRecord(RUN, "3", mem_mb=1000, cpus=4, held_s=9000, idle_s=1800, ended=START)
+    for each in (pack, replace(pack, slurm_id="9", mem_mb=None), replace(pack, run_id="other")):
+        write_pack(history, RUN, each)
+    write_pack(history, "a-later-run", pack)
+
+    idle = json.loads(report("--json"))["idle"]
+
+    assert idle == {"packs": 2, "empty_packs": 1, "seconds": 3600, "gb_hours": 0.5, "cpu_hours": 4}
+    assert [name for name in idle if f"`{name}`" not in FORMATS] == []
+    assert "adds 30 GB-min and 4 CPU-h. The cost in all is 18.5 GB-h and 12 CPU-h." in report()
 
 
 def test_csv_has_the_rows_and_no_formula(report):
