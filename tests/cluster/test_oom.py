@@ -157,7 +157,7 @@ def test_a_swallowed_kill_fails_the_job_and_keeps_no_output(project, both_ways):
     )
 
     assert outcomes(project) == ["oom"] * 3
-    assert "pass --retries 3" in result.output
+    assert "raise --oomaware-oom-retries (now 0)" in result.output
     assert list(project.path.glob("out/*")) == []
 
 
