@@ -8,9 +8,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from ..errors import UsageError
 from ..model.job import Resources
-from ..site.clocks import garbled
+from ..site.clocks import check_file
 from .private import Feature, load
 from .rules import resource_constant, resource_expression
 
@@ -40,9 +39,7 @@ def refuse_unquoted(workflow: Any, names: Collection[str], jobs: Iterable[Resour
     # A config file may be named before or after the Snakefile's `workdir:`.
     configs = {folder / file for file in workflow.configfiles for folder in (start, Path.cwd())}
     for path in (*profiles, *sorted(configs)):
-        for number, complaint in garbled(path, is_profile=path in profiles):
-            if str(number) in limits:
-                raise UsageError(complaint)
+        check_file(path, limits, is_profile=path in profiles)
 
 
 def _profiles(start: Path) -> list[Path]:

@@ -4,21 +4,21 @@ The text is edited in place, at the positions that the YAML parser reports, so t
 order, quoting and line ends stay as they are.
 """
 
-import itertools
 import re
-import shlex
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path, PurePath
+from pathlib import Path
 
 import yaml
 
 from ..errors import UsageError
+from ..site.clocks import bare_clocks, complaint
 from ..site.partition_file import compose
-from ..site.sbatch_options import FIELD, RESOURCE_OF_OPTION, TASK_OPTIONS, SbatchOptions, has_ranks
-from ..slurm.sbatch import parse_options, split_extra
+from ..site.sbatch_options import SbatchOptions
+from ..slurm.sbatch import split_extra
+from .submit_line import convert_command
 
 # What follows `slurm-` in the other executor's settings, and `oomaware-` in ours.
 SHARED_SETTINGS = frozenset(
@@ -32,6 +32,11 @@ SHARED_SETTINGS = frozenset(
 )
 _EXECUTORS = ("slurm", "cluster-generic", "cluster-sync")
 _SUBMIT_KEYS = ("cluster", "cluster-sync", "cluster-generic-submit-cmd", "cluster-sync-submit-cmd")
+# The resources that Snakemake 7's own `slurm: true` did not pass on.
+_NEW_SINCE_7 = (
+    *("gpu", "gpu_model", "gres", "cpus_per_gpu", "tasks_per_node", "tasks_per_gpu"),
+    *("qos", "cluster", "clusters", "slurm_cluster"),
+)
 # Keys that become comments with nothing lost, each with the reason.
 _UNNEEDED_KEYS = {
     r"slurm-jobstep-.*": "is internal to the slurm executor",
@@ -54,26 +59,6 @@ _UNSUPPORTED_KEYS = {
     "log-handler-script": "use a logger plugin",
     "wms-monitor": "use a logger plugin",
 }
-
-# In a submit command:
-_SEPARATORS = {"&&", ";", "|"}
-_OUTPUT_FILTERS = {"awk", "cut", "grep", "sed", "tail", "tr"}
-_FLAG_WITHOUT_VALUE = re.compile(
-    r"--(parsable|exclusive|(no-)?requeue|verbose|quiet|wait|hold|contiguous|no-kill|nice"
-    r"|over(subscribe|commit)|get-user-env|use-min-nodes|spread-job)|-[vQWHkOs]"
-)
-# sbatch options that are dropped, since the executor does the same by itself.
-_IMPLIED_OPTIONS = {
-    *("parsable", "quiet", "wait", "verbose", "export=ALL", "open-mode=append"),
-    *("cpus-per-task={threads}", "mem={resources.mem}"),
-    *("mem={resources.mem_mb}M", "mem={resources.mem_mb}MB", "time={resources.runtime}:00"),
-    *(
-        f"{option}={{resources.{resource}}}"
-        for option, resource in RESOURCE_OF_OPTION.items()
-        if not TASK_OPTIONS.fullmatch(option)
-    ),
-}
-_NAME_FIELD = re.compile(r"\{(rule|wildcards(\.\w+)?)\}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,9 +90,10 @@ def migrate(text: str, path: Path) -> Migration:
         editor.problems.append("The profile has no submit command, so none was converted.")
     notes = [
         *editor.notes,
+        *_about_new_requests(editor.new_requests, after),
         *_advice(after, converted=result != text and "oomaware" not in executors),
     ]
-    return Migration(result, tuple(notes), (*editor.problems, *_bad_values(after)))
+    return Migration(result, tuple(notes), (*editor.problems, *_bad_values(after, result)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,6 +143,7 @@ class _Editor:
     has_executor: bool
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    new_requests: list[str] = field(default_factory=list)  # resources that had no effect before
     _edits: dict[tuple[int, int], str] = field(default_factory=dict)
     _touched: set[str] = field(default_factory=set)  # keys that were changed, removed or added
 
@@ -214,9 +201,10 @@ class _Editor:
         new: dict[str, object] = {} if self.has_executor else {"executor": "oomaware"}
         self.has_executor |= not setting.key.start_mark.column  # not in a template's branch
         if setting.name == "slurm":
+            self.new_requests += _NEW_SINCE_7
             return new
         try:
-            conversion = _convert_command(setting.text)
+            conversion = convert_command(setting.text)
         except ValueError as error:
             raise UsageError(
                 f"{self.path}: can't convert `{setting.name}`: {error}. Replace it with an sbatch "
@@ -224,6 +212,7 @@ class _Editor:
             ) from None
         self.notes += conversion.notes
         self.problems += conversion.problems
+        self.new_requests += conversion.new_requests
         for name, value in conversion.settings.items():
             if name in setting.siblings:
                 self.problems.append(f"`{name}` is set already, and does not become {value}.")
@@ -262,15 +251,42 @@ def _advice(settings: list[_Setting], *, converted: bool) -> Iterator[str]:
         yield "The profile does not say how many jobs may run at once: pass `--jobs 100`."
 
 
-def _bad_values(settings: list[_Setting]) -> Iterator[str]:
+def _about_new_requests(names: list[str], settings: list[_Setting]) -> Iterator[str]:
+    """Name the resources that now reach SLURM: first the profile's, then a Snakefile's."""
+    resources, unseen = _resources(settings), []
+    for name in dict.fromkeys(names):
+        spellings = (name, "mem", "mem_mib") if name == "mem_mb" else (name,)
+        written = (f"{s}={text}" for s in spellings for _, text in _values_of(s, resources))
+        if values := ", ".join(dict.fromkeys(written)):
+            yield f"The profile's {values} did not reach sbatch, and now becomes a request."
+        else:
+            unseen.append(name)
+    if unseen:
+        yield (
+            "These resources did not reach sbatch, and now become requests if a rule sets them: "
+            f"{', '.join(unseen)}. `oomaware plan` shows what jobs will ask for."
+        )
+
+
+def _resources(settings: list[_Setting]) -> list[yaml.Node]:
+    return [s.value for s in settings if s.name in ("default-resources", "set-resources")]
+
+
+def _bad_values(settings: list[_Setting], profile: str) -> Iterator[str]:
     """Describe values that Snakemake loads but that fail in a run. Expressions are skipped."""
     options = [s.value for s in settings if s.name == "oomaware-sbatch-options"]
     if any(isinstance(node, yaml.MappingNode) for node in options):
         yield "Snakemake skips `oomaware-sbatch-options` unless it is a list of NAME=VALUE."
-    resources = [s.value for s in settings if s.name in ("default-resources", "set-resources")]
+    resources = _resources(settings)
     for line, text in _values_of("runtime", resources):
         if re.fullmatch(r"[\d-]+(:\d+)+", text.strip("'\" ")):
             yield f"Line {line}, runtime: Snakemake misreads {text}; write it as 90m or 2h."
+    lists = (node.value for node in options if isinstance(node, yaml.SequenceNode))
+    listed = (item.value for items in lists for item in items)
+    clocks = set(bare_clocks(profile))
+    for name in sorted(SbatchOptions(tuple(map(str, listed))).time_resources() - {"runtime"}):
+        for line, text in sorted(clocks.intersection(_values_of(name, resources))):
+            yield f"Line {line}, {name}: {complaint(text)}."
     if any("{resources.slurm_extra}" in yaml.serialize(node) for node in options):
         return  # then its flags are read like those of the submit command
     for line, text in _values_of("slurm_extra", resources):
@@ -294,133 +310,3 @@ def _values_of(resource: str, nodes: Iterable[yaml.Node]) -> Iterator[tuple[int,
             yield from _values_of(resource, node.value)
         elif match := re.fullmatch(rf"(?:\w+:)?{resource}=(.*)", node.value, re.DOTALL):
             yield node.start_mark.line + 1, match[1]
-
-
-# From a submit command to settings.
-
-
-@dataclass
-class _Conversion:
-    """The settings that replace a submit command, with notes and problems as in Migration."""
-
-    settings: dict[str, str | bool | list[str]] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
-
-
-def _convert_command(command: str) -> _Conversion:
-    """Turn a submit command into settings. Raise ValueError unless it is a plain sbatch call."""
-    result = _Conversion()
-    options = dict(_named_options(_sbatch_words(command, result)))
-    _keep_tasks(options, result)
-    _take_name(options, result)
-    _take_logs(options, result)
-    for name in ("requeue", "no-requeue"):
-        if options.pop(name, None) is not None:
-            result.settings[f"oomaware-{name}"] = True
-    if not any(name.startswith("mem") for name in options):
-        result.notes.append(
-            "The command asked for no memory. Jobs now ask for their mem_mb, which Snakemake "
-            "sets to 1000 or more in a profile that has default-resources."
-        )
-    templates = (f"{name}={value}" if value else name for name, value in options.items())
-    if kept := [
-        each for each in templates if each not in _IMPLIED_OPTIONS and _is_usable(each, result)
-    ]:
-        result.settings["oomaware-sbatch-options"] = kept
-    return result
-
-
-def _sbatch_words(command: str, result: _Conversion) -> list[str]:
-    """The arguments of the command's sbatch call. Other commands in it are noted as problems."""
-    if re.search(r"\$\(|`", command):
-        raise ValueError("it runs other commands to make its options")
-    joined = re.sub(r"\\\s|(?<=[&|;])\s*\n|\n(?=\s*[-{])", " ", command.strip())
-    joined = re.sub(r"\$\{\{(\w+)\}\}", r"${\1}", joined).replace("\n", " ; ")
-    lexer = shlex.shlex(joined, posix=True, punctuation_chars=True)
-    lexer.whitespace_split, lexer.commenters = True, ""
-    groups = itertools.groupby(lexer, _SEPARATORS.__contains__)
-    commands = [list(words) for is_separator, words in groups if not is_separator]
-    calls = [words for words in commands if PurePath(words[0]).name == "sbatch"]
-    if len(calls) != 1:
-        raise ValueError("it is not a plain sbatch line")
-    for words in commands:
-        if words not in calls and words[0] not in {"mkdir", *_OUTPUT_FILTERS}:
-            result.problems.append(f"`{' '.join(words)}` is no longer run with each sbatch.")
-    return calls[0][1:]
-
-
-def _named_options(words: list[str]) -> Iterator[tuple[str, str]]:
-    """Each option's long name and its value. A `{field}` that stands alone counts as a name."""
-    options = []
-    for before, word in itertools.pairwise(["", *words]):
-        is_value = re.fullmatch(r"--[\w-]+|-\w", before) and not _FLAG_WITHOUT_VALUE.fullmatch(
-            before
-        )
-        if re.fullmatch(r"\{[^{}]*\}", word) and not is_value:
-            options.append(f"--field={word}")
-        else:
-            options.append(word)
-    for flag, value, _ in parse_options(options):
-        yield (value, "") if flag == "--field" else (flag.lstrip("-"), value)
-
-
-def _keep_tasks(options: dict[str, str], result: _Conversion) -> None:
-    """Ask for the same tasks as before: the line does not tell MPI ranks from threads."""
-    if not has_ranks(options):
-        for name in ("nodes", "ntasks", "ntasks-per-node"):  # each is 1, which is the default
-            options.pop(name, None)
-        return
-    if options.keys() & {"cpus-per-task", "cpus-per-gpu"}:
-        return
-    # Our default of `threads` CPUs for each task would multiply the job's CPUs.
-    if [name for name in options if TASK_OPTIONS.fullmatch(name)] == ["nodes"]:
-        options["cpus-per-task"] = "-1"
-        result.notes.append("cpus-per-task=-1 leaves the tasks and CPUs to SLURM, as before.")
-    else:
-        options["cpus-per-task"] = "1"
-        result.notes.append(
-            "Jobs keep their tasks, with one CPU each. If no rule starts MPI ranks, replace the "
-            "entries for tasks and CPUs with cpus-per-task=N, which keeps a job on one node."
-        )
-
-
-def _take_name(options: dict[str, str], result: _Conversion) -> None:
-    """Move --job-name from `options` to a setting, and drop a --comment that can't be kept."""
-    written = options.pop("job-name", "")
-    name = re.sub(r"\{(name|rulename|rule\.name)\}", "{rule}", written)
-    kept = re.sub(r"[-_.]?(\{[^{}]*\})", lambda m: m[0] if _NAME_FIELD.match(m[1]) else "", name)
-    if kept:
-        result.settings["oomaware-jobname"] = kept
-    if kept != name:
-        result.notes.append(f"Of the fields in {written}, job names keep the rule and wildcards.")
-    if "{" in FIELD.sub("", options.get("comment", "")):
-        del options["comment"]
-        result.notes.append("--comment is dropped. Each job's comment names its rule already.")
-
-
-def _take_logs(options: dict[str, str], result: _Conversion) -> None:
-    """Move --output and --error from `options` to the settings for logs."""
-    paths = [options.pop(name) for name in ("output", "error") if name in options]
-    kept = [path for path in paths if not path.startswith("/dev/")]
-    if paths and not kept:
-        return
-    old = kept[0] if kept else "slurm-%j.out"
-    if folder := re.split(r"[{%]", old)[0].rpartition("/")[0]:
-        result.settings["oomaware-logdir"] = folder
-    # sbatch deleted none, and for a rule without `log:` they are the only record.
-    result.settings["oomaware-keep-successful-logs"] = True
-    result.notes.append(
-        f"SLURM's logs move from {old} to {folder or '.snakemake/slurm_logs'}/rule_NAME/."
-    )
-
-
-def _is_usable(template: str, result: _Conversion) -> bool:
-    """Whether --oomaware-sbatch-options takes this entry. If not, note the problem."""
-    try:
-        SbatchOptions.parse([template])
-    except ValueError as error:
-        spelled = template if template[0] == "{" else f"--{template}"
-        result.problems.append(f"{spelled} is left out: {error}.")
-        return False
-    return True

@@ -1,26 +1,39 @@
 """Time limits that YAML garbles: it reads a bare `12:00:00` as 43200, which would be minutes."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import yaml
 
+from ..errors import UsageError
+
 _CLOCK = re.compile(r"[1-9]\d*(?::[0-5]?\d){1,2}")
 
 
-def garbled(path: Path, *, is_profile: bool) -> Iterator[tuple[int, str]]:
-    """The number that each such clock in the file becomes, and what to tell its author."""
-    with suppress(OSError, ValueError, yaml.YAMLError):
-        text = path.read_text(encoding="utf-8") if path.is_file() else ""
-        for token in yaml.scan(text) if _CLOCK.search(text) else ():
-            clock = token.value if isinstance(token, yaml.ScalarToken) and token.plain else ""
+def bare_clocks(text: str) -> Iterator[tuple[int, str]]:
+    """The line and the text of each value that YAML takes for a number in base 60."""
+    for token in yaml.scan(text) if _CLOCK.search(text) else ():
+        if isinstance(token, yaml.ScalarToken) and token.plain and _CLOCK.fullmatch(token.value):
+            yield token.start_mark.line + 1, token.value
+
+
+def check_file(path: Path, limits: Container[str], *, is_profile: bool) -> None:
+    """Raise UsageError if a clock in the file has become one of these time limits."""
+    with suppress(OSError, UnicodeError, yaml.YAMLError):
+        for line, clock in bare_clocks(path.read_text(encoding="utf-8") if path.is_file() else ""):
             # Outside a profile, 1:30 may well be a ratio.
-            if _CLOCK.fullmatch(clock) and (is_profile or clock.count(":") == 2):
-                number, where = yaml.safe_load(clock), f"{path}, line {token.start_mark.line + 1}"
-                effect = f"as the number {number}, so jobs would ask for {number} minutes"
-                yield number, f"{where}: YAML reads {clock} {effect}. Write {_with_units(clock)}."
+            if str(yaml.safe_load(clock)) in limits and (is_profile or clock.count(":") == 2):
+                raise UsageError(f"{path}, line {line}: {complaint(clock)}.")
+
+
+def complaint(clock: str) -> str:
+    number = yaml.safe_load(clock)
+    return (
+        f"YAML reads {clock} as the number {number}, so jobs would ask for {number} minutes. "
+        f"Write {_with_units(clock)}"
+    )
 
 
 def _with_units(clock: str) -> str:

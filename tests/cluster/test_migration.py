@@ -4,9 +4,10 @@ from tests.cluster.gates import QUICK
 
 PROFILE = """
     cluster:
-      mkdir -p logs/{rule} &&
+      mkdir -p logs/$(date +%Y)/{rule} &&
       sbatch --parsable -p {resources.partition} -n {threads} --mem={resources.mem_gb}G
-      --time={resources.time} --job-name=smk-{rule} -o logs/{rule}/%j.out {resources.more}
+      --time={resources.time} --job-name=smk-{rule} -o logs/$(date +%Y)/{rule}/%j.out
+      {resources.more}
     cluster-cancel: scancel
     reason: true
     default-resources: [partition=small, mem_gb=1, time="00:10:00"]
@@ -42,4 +43,5 @@ def test_resources_with_own_names_reach_slurm_and_grow(project):
     ]
     assert [job.raw["Nice"] for job in jobs] == ["7", "7", "0"]
     assert jobs[0].raw["JobName"].startswith("smk-grows.")
+    assert len(list(project.path.glob("logs/20??/grows/*.log"))) == 2
     assert "is not passed to SLURM" not in output

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,7 @@ import yaml
 from snakemake_executor_plugin_oomaware import commands
 from snakemake_executor_plugin_oomaware.commands.profile_editor import migrate
 from snakemake_executor_plugin_oomaware.errors import UsageError
-from snakemake_executor_plugin_oomaware.site.resources import read_request
+from snakemake_executor_plugin_oomaware.site.resources import REQUESTING, read_request
 from snakemake_executor_plugin_oomaware.site.sbatch_options import SbatchOptions
 
 TEMPLATE = """\
@@ -143,6 +144,7 @@ def test_what_needs_a_word(before, after, note):
         ("cluster: [sbatch, -p, a]", "not a plain sbatch line"),
         ("cluster: qsub -pe smp {threads}", "not a plain sbatch line"),
         ("cluster: sbatch -p $(pick {rule})", "runs other commands"),
+        ("cluster: sbatch -o `date -d yesterday +%F`/%j", "runs other commands"),
         ("cluster: sbatch wrapper.sh", "'wrapper.sh' is not an option"),
         ("cluster: sbatch -J 'open", "closing quotation"),
         ("executor:\N{NO-BREAK SPACE}slurm\njobs: 1", "no-break space"),
@@ -188,7 +190,7 @@ def test_a_cluster_generic_profile_is_converted_once(profile, capsys, newline):
     assert yaml.safe_load(text) == {
         "executor": "oomaware",
         "oomaware-jobname": "smk-{rule}-{wildcards}",
-        "oomaware-logdir": "logs",
+        "oomaware-logdir": "logs/{rule}",
         "oomaware-keep-successful-logs": True,
         "oomaware-sbatch-options": ["partition={resources.partition}", "mem={resources.mem_gb}G"],
         "jobs": 5,
@@ -263,6 +265,67 @@ def test_logs_that_sbatch_kept_are_still_kept(line, folder, kept):
     assert settings.get("oomaware-keep-successful-logs") == kept
 
 
+@pytest.mark.parametrize(
+    ("pattern", "folder"),
+    [
+        ("logs/{rule}/%j.out", "logs/{rule}"),
+        ("logs/{name}/{rule}-{wildcards}-%j.out", "logs/{rule}/{wildcards}"),
+        ("logs/{rule}-{wildcards}-%j.out", "logs"),
+        ("{wildcards.sample}/logs/{rule}.out", "{wildcards.sample}/logs/{rule}"),
+        ('logs/`date +"%d-%m-%y"`/{rule}/%j.out', "logs/{date:%d-%m-%y}/{rule}"),
+        ("\"logs/$(date '+%Y/%m')/%j.out\"", "logs/{date:%Y/%m}"),
+        ("logs/$(date -I)/%j.out", "logs/{date}"),
+        ("logs/%j-$(date +%F).out", "logs/{date}"),
+        ("/scratch/%u/%x/%j.out -J smk-{rule}", "/scratch/${USER}/smk-{rule}"),
+        ("${{HOME}}/{rule}/{jobid}/{wildcards.s}.out", "${HOME}/{rule}/{wildcards.s}"),
+        ("{params.logs}/{rule}/%j.out", None),
+        ("{rule}-%j.out", None),
+    ],
+)
+def test_the_old_log_pattern_is_carried_over(profile, monkeypatch, pattern, folder):
+    monkeypatch.setenv("USER", "me")
+    profile.write_text(f"cluster: mkdir -p $(date +%F) && sbatch -o {pattern}")
+    write(profile)
+    assert yaml.safe_load(profile.read_text()).get("oomaware-logdir") == folder
+
+
+def new_requests(text):
+    notes = " ".join(note for note in migrated(text).notes if "did not reach sbatch" in note)
+    return set(re.findall(r"\w+", notes))
+
+
+@pytest.mark.parametrize(
+    ("line", "named", "not_named"),
+    [
+        ("", REQUESTING, ()),
+        ("-t {resources.runtime} --gpus={resources.gpu}", ["gres"], ["runtime", "gpu"]),
+        ("-t 90 --gres=gpu:{resources.gpu}", ["gpu_model"], ["runtime", "gpu", "gres"]),
+        ("--mem={resources.mem_mb}", ["mem_mb_per_cpu", "runtime", "gpu"], ["mem_mb"]),
+        ("--mem={resources.gb}G", ["runtime"], ["mem_mb", "mem_mb_per_cpu"]),
+        ("-c {threads} -n 1 -N 1", ["cpus_per_task", "tasks", "nodes"], ()),
+        ("--comment={resources.runtime} {resources.slurm_extra}", ["runtime"], ["slurm_extra"]),
+        ("-t {params.time}", ["runtime"], ()),
+    ],
+)
+def test_resources_that_the_command_ignored_are_named(line, named, not_named):
+    found = new_requests(f"cluster: sbatch {line}")
+    assert found >= set(named)
+    assert found.isdisjoint(not_named)
+
+
+def test_such_a_resource_in_the_profile_is_shown_with_its_value():
+    text = "default-resources: [mem=4G]\nset-resources:\n  a: {gpu: 2}\ncluster: sbatch"
+    notes = " ".join(migrated(text).notes)
+    assert "The profile's mem=4G did not reach" in notes
+    assert "The profile's gpu=2 did not reach" in notes
+    assert "Jobs now ask for their threads" in notes
+
+
+def test_only_snakemake_7s_slurm_support_ignored_resources():
+    assert new_requests("slurm: true") & {"gpu", "runtime"} == {"gpu"}
+    assert not new_requests("executor: slurm")
+
+
 def test_snakemake_7s_own_slurm_support():
     text = migrated("slurm: true\nreason: true\nslurm-qos: a\n").text
     assert yaml.safe_load(text) == {"executor": "oomaware", "oomaware-qos": "a"}
@@ -280,6 +343,7 @@ def test_snakemake_7s_own_slurm_support():
         ("executor: oomaware\noomaware-partition-config: config.yaml", "no entries under the key"),
         ("executor: oomaware\noomaware-partition-config: /gone.yaml", "No such file"),
         ("default-resources: [runtime='1:00:00']", "Snakemake misreads '1:00:00'"),
+        ("cluster: sbatch -t {resources.t}\ndefault-resources: {t: 8:00:00}", "t: YAML reads 8:00"),
         ("oomaware-sbatch-options: {mem: 4G}", "unless it is a list"),
         ("cluster: module load slurm && sbatch", "`module load slurm` is no longer run"),
         ("cluster: sbatch\ncluster-config: cluster.yaml", "move its values"),
