@@ -9,7 +9,13 @@ from ..errors import UsageError
 from ..model.attempts import AttemptRecord, Cause, Identity, JobAttempts, jobs_of, was_refused
 from ..model.job import LaunchKind
 from ..model.text import duration, ending_name, escape_controls, figure, megabytes, run_names
-from ..reports.failures import final_failures, full_summary, rule_log_ends, slurm_log_ends
+from ..reports.failures import (
+    final_failures,
+    full_summary,
+    is_closed,
+    rule_log_ends,
+    slurm_log_ends,
+)
 from ..sizing.imports import is_import
 from ..slurm.answers import split_id
 from ..units import counted
@@ -82,6 +88,8 @@ def _print_failures(
     if wanted is not None:
         jobs = _select([JobAttempts((record,)) for record in failed], wanted, here.directory)
         failed = [job.attempts[0] for job in jobs]
+    if not failed and here.private_files(run_ids):
+        raise UsageError(f"Can't tell what has failed in {where}.")
     if not failed:
         terminal.note(f"No {'such ' if wanted else ''}job has failed for good in {where}.")
         return Exit.NO
@@ -226,10 +234,10 @@ def _print_logs(job: JobAttempts, directory: Path, count: int) -> None:
         ends += slurm_log_ends(logged, directory, count)
     for end in ends:
         terminal.say()
-        terminal.say(f"  {end.title}:")
+        terminal.say(f"  {end.title}{':' if end.lines else '.'}")
         for line in end.lines:
             terminal.say(Styled("    | ", "dim"), line)
-    if not logged or os.path.isfile(directory / logged.log):
+    if not logged or os.path.isfile(log := directory / logged.log) or is_closed(log):
         return
     terminal.say()
     if logged.outcome is Cause.SUCCESS:

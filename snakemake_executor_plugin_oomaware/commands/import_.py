@@ -16,7 +16,7 @@ from ..sizing.imports import read_benchmark
 from ..slurm.answers import split_id
 from ..slurm.client import CommandError, Commands
 from ..slurm.past_jobs import past_jobs
-from ..store import history, runs
+from ..store import history, runs, starts
 from ..store.journal import Journal
 from ..units import counted
 from . import terminal
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     if args.source != "sacct" and (args.since or args.clusters or args.folders):
         raise UsageError("--since, --clusters and --from are for `oomaware import sacct`.")
     options = ["--ignore-incomplete", *args.snakemake]
-    found, new, folder = inspect_workflow(options, partial(_import, args))
+    found, new, folder = inspect_workflow(options, partial(_import, args, Path.cwd()))
     if not found:
         terminal.note(
             "Nothing to import: no job of this workflow has a readable benchmark file."
@@ -80,7 +80,9 @@ def run(args: argparse.Namespace) -> int:
     return Exit.OK
 
 
-def _import(args: argparse.Namespace, workflow: Any) -> tuple[int, list[AttemptRecord], Path]:
+def _import(
+    args: argparse.Namespace, cwd: Path, workflow: Any
+) -> tuple[int, list[AttemptRecord], Path]:
     """Write the new records. Return how many were found, the new ones, and the history folder."""
     from ..adapter.loading import JobLookup
     from ..adapter.workflow import WorkflowView
@@ -98,7 +100,8 @@ def _import(args: argparse.Namespace, workflow: Any) -> tuple[int, list[AttemptR
         projects = {folder: folder for folder in args.folders} | ours
         found = list(_from_sacct(args, lookup, run_id, projects))
     if new := imports.not_yet_known(imports.credible(found), history.read_records(folder)):
-        runs.end(state, runs.begin(state, run_id, folder))
+        runs.end(state, begun := runs.begin(state, run_id, folder))
+        starts.leave_signpost(cwd, starts.Start(begun.started, run_id, view.workdir))
         Journal(runs.run_dir(state, run_id)).remove_if_done()
         writer = history.History(folder, run_id, partial(_cannot_write, folder))
         spec = cache(lookup.spec)

@@ -1,7 +1,10 @@
 """Find the runs and the history that a command is about."""
 
 import argparse
+import os
+import shlex
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache, cached_property
 from itertools import groupby
 from pathlib import Path
@@ -9,12 +12,13 @@ from typing import Self
 
 from ..errors import UsageError
 from ..model.attempts import AttemptRecord, LiveJob
-from ..store import chains, history, runs
+from ..store import chains, history, runs, starts
 from ..store.runs import Progress, Run
 from . import terminal
 from .terminal import Exit
 
 HOW_TO_START = "Run `snakemake --executor oomaware` first, or name its directory with -d."
+_MOST_FOLDERS = 3
 
 
 def add_directory(parser: argparse.ArgumentParser) -> None:
@@ -22,9 +26,8 @@ def add_directory(parser: argparse.ArgumentParser) -> None:
         "-d",
         "--directory",
         type=Path,
-        default=Path(),
         metavar="DIR",
-        help="the workflow's working directory (default: the current one)",
+        help="where the workflow was started, or where it works (default: the current folder)",
     )
 
 
@@ -38,11 +41,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def named_folder(args: argparse.Namespace) -> Path:
+    """The folder of -d, or else the current one. Raises an error if it is closed to this user."""
+    folder: Path = args.directory or Path()
+    if not folder.is_dir():
+        raise UsageError(f"{folder} is not a directory.")
+    _require_readable(runs.state_dir(folder.resolve()) / "runs")
+    return folder.resolve()
+
+
+def _require_readable(folder: Path) -> None:
+    """A folder that is closed to this user must not pass for an empty one."""
+    try:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            os.scandir(folder).close()
+    except PermissionError:
+        owner = next(filter(None, map(runs.other_owner, (folder, *folder.parents))), "its owner")
+        raise UsageError(f"Can't read {folder}: {owner} has not opened it to you.") from None
+
+
+def _choose_workdir(folder: Path, args: argparse.Namespace) -> Path:
+    """That of the run that --run names; else the folder of -d, if it has runs; else the latest."""
+    found, wanted = starts.starts(folder), getattr(args, "run_id", None)
+    if named := [start for start in found if wanted and wanted in start.name]:
+        return named[-1].workdir
+    workdirs = [start.workdir for start in found] or [folder]
+    chosen = folder if args.directory and folder in workdirs else workdirs[-1]
+    if others := list(dict.fromkeys(each for each in reversed(workdirs) if each != chosen)):
+        choices = ", ".join(f"-d {shlex.quote(str(each))}" for each in others[:_MOST_FOLDERS])
+        more = ", ..." * (len(others) > _MOST_FOLDERS)
+        terminal.note(f"This is about {chosen}. For other runs started here: {choices}{more}")
+    return chosen
+
+
 class Project:
     """A working directory's runs and history. Make a new one to see newer history files."""
 
-    def __init__(self, directory: Path, history_dir: Path | None) -> None:
-        self.directory = directory.absolute()
+    def __init__(self, origin: Path, directory: Path, history_dir: Path | None) -> None:
+        self.origin = origin  # the folder that the user asks about, where a run may have started
+        self.directory = directory
         self.state = runs.state_dir(self.directory)
         self._warn = cache(terminal.warn)  # each warning once
         self._history_was_named = bool(history_dir)
@@ -50,10 +87,12 @@ class Project:
 
     @classmethod
     def of(cls, args: argparse.Namespace) -> Self:
-        for folder in (args.directory, args.history_dir):
-            if folder and not folder.is_dir():
-                raise UsageError(f"{folder} is not a directory.")
-        return cls(args.directory, args.history_dir)
+        origin = named_folder(args)
+        if args.history_dir and not args.history_dir.is_dir():
+            raise UsageError(f"{args.history_dir} is not a directory.")
+        directory = _choose_workdir(origin, args)
+        _require_readable(runs.state_dir(directory) / "runs")
+        return cls(origin, directory, args.history_dir)
 
     @cached_property
     def _files(self) -> dict[str, list[Path]]:
@@ -61,6 +100,15 @@ class Project:
 
     def runs(self) -> list[Run]:
         return runs.runs(self.state, self._warn)
+
+    def submitted(self) -> list[chains.Chain]:
+        """Each `oomaware submit`, oldest first, also one that has yet to read its `workdir:`."""
+        unread = (c for c in chains.started_in(self.origin) if c.workdir.resolve() == self.origin)
+        found = {chain.job_name: chain for chain in (*unread, *chains.started_in(self.directory))}
+        return sorted(found.values(), key=lambda chain: chain.began)
+
+    def other_owner(self, run: Run) -> str:
+        return runs.other_owner(runs.run_dir(self.state, run.run_id))
 
     def live_jobs(self) -> list[LiveJob]:
         return runs.live_jobs(self.state, self._warn)
@@ -78,7 +126,7 @@ class Project:
 
     def run_groups(self) -> list[list[str]]:
         """`run_ids` in groups: the runs of one `oomaware submit` together, and any other alone."""
-        found, submitted = self.runs(), chains.started_in(self.directory)
+        found, submitted = self.runs(), self.submitted()
         chain_of = {run.run_id: chain.job_name for chain in submitted for run in chain.own(found)}
         return [list(ids) for _, ids in groupby(self.run_ids(), lambda r: chain_of.get(r, r))]
 
@@ -94,8 +142,17 @@ class Project:
         raise UsageError(f"{problem} '{wanted}'. {remedy}")
 
     def records(self, run_ids: Iterable[str]) -> list[AttemptRecord]:
-        files = (path for run_id in run_ids for path in self._files.get(run_id, ()))
-        return list(history.read_files(files))
+        """The records of these runs, with a warning for each file that is closed to this user."""
+        run_ids = list(run_ids)
+        for path in self.private_files(run_ids):
+            self._warn(f"{path} is private to {runs.other_owner(path)}, so its jobs are left out.")
+        return list(history.read_files(self._files_of(run_ids)))
+
+    def private_files(self, run_ids: Iterable[str]) -> list[Path]:
+        return [path for path in self._files_of(run_ids) if not os.access(path, os.R_OK)]
+
+    def _files_of(self, run_ids: Iterable[str]) -> list[Path]:
+        return [path for run_id in run_ids for path in self._files.get(run_id, ())]
 
     def latest_records(self) -> list[AttemptRecord]:
         """The records of the latest run that has any."""
@@ -106,7 +163,10 @@ class Project:
         return list(history.read_remembered(self.history, self.run_ids()))
 
     def say_no_history(self) -> Exit:
-        if self.live_jobs():
+        _require_readable(self.history)
+        if self.private_files(self.run_ids()):
+            terminal.note(f"No history that you can read in {self.history}.")
+        elif self.live_jobs():
             terminal.note("No history yet: no job has ended. Try `oomaware status`.")
         else:
             terminal.note(f"No history in {self.history}. {HOW_TO_START}")

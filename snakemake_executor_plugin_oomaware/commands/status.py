@@ -73,24 +73,29 @@ def _print_status(here: project.Project, limit: int | None) -> Exit:
     if latest:
         together = chain.own(found) if chain and chain.own([latest]) else [latest]
         progress = _total_progress([here.progress(run) for run in together])
-        _print_run(latest, progress, here.records(run.run_id for run in together))
+        records = here.records(run.run_id for run in together)
+        _print_run(latest, progress, records, here.other_owner(latest))
+        if here.directory != here.origin:
+            terminal.say(f"  Working directory: {here.directory}")
     if jobs:
         _print_jobs(jobs, progress.reasons if progress else {}, limit)
+    elif latest and not latest.host:
+        terminal.say("Whether it has live jobs is unknown.")
     elif latest and runs.is_over(latest):
         terminal.say("No live jobs; see `oomaware report`.")
     else:
         terminal.say("No live jobs at the moment.")
     if chain:
         at_work = latest and not runs.is_over(latest) and not _silent_s(progress)
-        _print_controller(chain, here, at_work=bool(at_work))
+        _print_controller(chain, at_work=bool(at_work))
     if latest and (not chain or chain.has_ended) and not runs.is_copied(latest, here.state):
-        _print_how_to_resume(latest, progress, jobs)
+        _print_how_to_resume(latest, progress, jobs, here.other_owner(latest))
     return Exit.OK
 
 
 def _last_submitted(here: project.Project, latest: Run | None) -> chains.Chain | None:
     """The latest `oomaware submit`, unless it has ended and Snakemake was run by hand since."""
-    chain = next(reversed(chains.started_in(here.directory)), None)
+    chain = next(reversed(here.submitted()), None)
     if chain and chain.has_ended and latest and latest.started > chain.began:
         return chain if chain.own([latest]) else None
     return chain
@@ -113,16 +118,22 @@ def _silent_s(progress: Progress | None) -> float:
     return silent_s if silent_s > runs.SILENT_AFTER_S else 0
 
 
-def _print_run(run: Run, progress: Progress | None, records: Sequence[AttemptRecord]) -> None:
+def _print_run(
+    run: Run, progress: Progress | None, records: Sequence[AttemptRecord], owner: str
+) -> None:
     failed = final_failures(records) if progress or run.ended else []
     if progress:
         counts = f"{progress.done} of {counted(progress.total, 'job')} done"
-    else:
+    elif run.host or records:
         counts = f"{counted(sum(r.outcome is Cause.SUCCESS for r in records), 'job')} done"
+    else:
+        counts = "progress unknown, as its records can't be read"
     failures = max(len(failed), progress.failed if progress else 0)
-    when = f"ended {moment(run.ended)}" if run.ended else f"started {moment(run.started)}"
+    started = f"started {moment(run.started)}" if run.started else "start unknown"
+    when = f"ended {moment(run.ended)}" if run.ended else started
+    whose = f" of {owner}" if owner else ""
     failures_text = Styled(f", {failures} failed", "red") if failures else ""
-    terminal.say(f"Run {run.run_id}, {when}: ", Styled(counts, "bold"), failures_text)
+    terminal.say(f"Run {run.run_id}{whose}, {when}: ", Styled(counts, "bold"), failures_text)
     for record in failed[-_MOST_FAILURES:]:
         cause = record.evidence if record.outcome is Cause.FAILED else short_cause(record)
         terminal.say(f"  Failed: {shorten(str(record.job), 60)}: {shorten(cause, 80)}")
@@ -140,9 +151,14 @@ def _print_run(run: Run, progress: Progress | None, records: Sequence[AttemptRec
 def _print_jobs(jobs: Sequence[LiveJob], reasons: Mapping[str, int], limit: int | None) -> None:
     now = time.time()
     running = [job for job in jobs if job.node]
-    pending = len(jobs) - len(running)
+    unknown = sum(job.unknown for job in jobs)
+    pending = len(jobs) - len(running) - unknown
     why = f" ({_tally(reasons)})" if pending and reasons else ""
-    terminal.say(Styled(f"{len(running)} running, {pending} pending", "bold"), why)
+    if unknown == len(jobs):
+        terminal.say(Styled(f"{counted(unknown, 'job')} in an unknown state", "bold"))
+    else:
+        rest = f", {unknown} unknown" if unknown else ""
+        terminal.say(Styled(f"{len(running)} running, {pending} pending", "bold"), why, rest)
     if job := max(
         filter(_memory_fraction, running), key=lambda job: _memory_fraction(job) or 0, default=None
     ):
@@ -162,13 +178,13 @@ def _print_nearest(limit: str, job: LiveJob, amounts: str) -> None:
     terminal.say(f"  Nearest to its {limit} limit: {shorten(str(job.job), 60)}, {amounts}")
 
 
-def _print_controller(chain: chains.Chain, here: project.Project, *, at_work: bool) -> None:
+def _print_controller(chain: chains.Chain, *, at_work: bool) -> None:
     terminal.say()
     terminal.say(f"Submitted with `oomaware submit`. Its log: {chain.log}")
     if chain.has_ended:
         terminal.say(f"Its last controller has ended. {chain.why_ended}")
-    elif chain.workdir.resolve() != here.directory.resolve():
-        terminal.say(f"For its jobs: oomaware status -d {shlex.quote(str(chain.workdir))}")
+    elif not at_work and runs.other_owner(chain.folder):
+        terminal.say("Its controller is queued or starting.")
     elif not at_work:
         terminal.say(
             f"Its controller is queued or starting. If `squeue --name {chain.job_name}` shows "
@@ -176,7 +192,9 @@ def _print_controller(chain: chains.Chain, here: project.Project, *, at_work: bo
         )
 
 
-def _print_how_to_resume(run: Run, progress: Progress | None, jobs: Sequence[LiveJob]) -> None:
+def _print_how_to_resume(
+    run: Run, progress: Progress | None, jobs: Sequence[LiveJob], owner: str
+) -> None:
     if runs.is_over(run) and (jobs or not run.ended):
         trouble, condition = "Snakemake is no longer running.", "To resume"
     elif not run.ended and (silent_s := _silent_s(progress)):
@@ -184,8 +202,11 @@ def _print_how_to_resume(run: Run, progress: Progress | None, jobs: Sequence[Liv
         condition = "If it has died, resume"
     else:
         return
-    left = " Its jobs may still be running, and a new run takes them over." if jobs else ""
     terminal.say()
+    if owner:
+        terminal.say(Styled(trouble, "yellow"), f" Only {owner} can resume or cancel the run.")
+        return
+    left = " Its jobs may still be running, and a new run takes them over." if jobs else ""
     terminal.say(Styled(trouble + left, "yellow"), f" {condition}:")
     options = shlex.join(run.command[1:]) if run.command else "YOUR_OPTIONS"
     if run.cwd:
@@ -212,15 +233,16 @@ def _urgency(job: LiveJob) -> tuple[bool, float, float]:
 
 
 def _job_row(job: LiveJob, now: float) -> list[str | Styled]:
+    waited_s = None if job.unknown else now - job.submitted
     return [
         shorten(str(job.job), 60),
         job.slurm_id or MISSING,
-        str(job.attempt),
+        str(job.attempt) if job.submitted else MISSING,
         megabytes(job.mem_mb),
         megabytes(job.used_mb),
         _gauge(_memory_fraction(job)),
         megabytes(job.peak_mb),
-        duration(job.elapsed_s if job.node else now - job.submitted),
+        duration(job.elapsed_s if job.node else waited_s),
         _gauge(_time_fraction(job)),
         _state_cell(job, now),
     ]
@@ -233,6 +255,8 @@ def _gauge(fullness: float | None) -> str | Styled:
 
 
 def _state_cell(job: LiveJob, now: float) -> str | Styled:
+    if job.unknown:
+        return "unknown"
     if not job.node:
         return f"pending ({job.reason})" if job.reason else "pending"
     if job.heard and now - job.heard > _JOB_SILENT_AFTER_S:

@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     run_ids = list(dict.fromkeys(record.run_id for record in records))
     terminal.say(f"# Suggested by oomaware from {run_names(run_ids)}.")
     terminal.say("# No `attempt` is needed: the executor grows what runs out.")
-    terminal.say(f"# Paste this into {_workflow_profile(here.directory)}, or into the profile")
+    terminal.say(f"# Paste this into {_workflow_profile(here.origin)}, or into the profile")
     terminal.say("# that you name with --workflow-profile. Merge it with any such blocks there.")
     terminal.say("# A block there replaces the whole block of that name in the site's --profile,")
     terminal.say("# so copy the entries of that one too.")

@@ -29,7 +29,7 @@ from ..slurm.answers import ENDED, State, lasting_reason, parse_messages
 from ..slurm.client import CommandError, Commands, Slurm, is_moving, mail_at_end, submit_controller
 from ..slurm.sbatch import Accepted, Refusal, Trouble, take
 from ..slurm.survey import survey
-from ..store import chains, history, runs
+from ..store import chains, history, runs, starts
 from ..store.chains import Chain, Controller, Order
 from .adoption import cancel_runs
 
@@ -90,6 +90,8 @@ def _start_chain(order: Order, slurm: Slurm, warn: _Warn) -> tuple[Chain, str] |
         with suppress(CommandError):
             reply = _check_first_controller(chain, slurm, warn) or reply
     if isinstance(reply, Accepted):
+        start = starts.Start(chain.began, chain.folder.name, Path(order.directory))
+        starts.leave_signpost(Path(order.cwd), start)
         return chain, reply.slurm_id
     shutil.rmtree(chain.folder)  # a job that was accepted after all can't run without it
     return reply
@@ -178,13 +180,16 @@ def _stop_snakemakes(workdir: Path, warn: _Warn) -> int:
     for run in runs.runs(state):
         if runs.is_over(run) or runs.is_copied(run, state):
             continue
+        if owner := runs.other_owner(runs.run_dir(state, run.run_id)):
+            if runs.is_at_work(state, run):
+                warn(f"Run {run.run_id} belongs to {owner}, who alone can cancel it.")
+            continue
         try:
             runs.ask_to_cancel(state, run.run_id)
         except OSError as error:
             warn(f"Can't tell run {run.run_id} to stop ({error.strerror}): stop its Snakemake.")
         if run.host != socket.gethostname():
-            progress = runs.progress(state, run.run_id)
-            stopped += bool(progress and time.time() - progress.written < runs.SILENT_AFTER_S)
+            stopped += runs.is_at_work(state, run)
         elif _is_snakemake_in(workdir, run.pid):
             with suppress(ProcessLookupError):
                 os.kill(run.pid, signal.SIGTERM)  # it may be busy with local rules alone

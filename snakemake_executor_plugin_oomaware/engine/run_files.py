@@ -9,7 +9,7 @@ from socket import gethostname
 
 from ..errors import UsageError
 from ..settings import ExecutorSettings
-from ..store import runs
+from ..store import runs, starts
 from ..store.history import History, read_records
 from ..store.journal import Journal
 from ..store.log_layout import LogLayout
@@ -29,7 +29,10 @@ class RunFiles:
         warn: Callable[[str], None],
         cwd: str = "",
     ) -> None:
-        """Record the start of a run. Relative paths in `settings` start at `base`."""
+        """Record the start of a run. Relative paths in `settings` start at `base`.
+
+        `cwd` is where the user started it.
+        """
         self._state, self._base, self._settings = runs.state_dir(workdir), base, settings
         self._warn = warn
         self._history_dir = runs.history_for(settings.history_dir, base, self._state)
@@ -46,6 +49,7 @@ class RunFiles:
                 f"Can't write to {self._state}: {error.strerror}. Jobs get their orders and "
                 "report there, so it must be a writable folder that the nodes can see."
             ) from error
+        starts.leave_signpost(Path(cwd or base), starts.Start(self.run.started, run_id, workdir))
         folder = runs.run_dir(self._state, self.run.run_id)
         self.journal = Journal(folder, warn)
         self.history = History(self._history_dir, self.run.run_id, warn)

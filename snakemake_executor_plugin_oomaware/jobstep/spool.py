@@ -21,6 +21,7 @@ FORMAT = 2  # 0.1.0 wrote none, which is 1. Raise it when an older reader would 
 MAX_FILE_MB = 64
 EXIT_OOM = 87  # the companion's own exit code, so the cause survives a full disk
 RUN_MARK = "oomaware: starting on node"  # opens each run's part of a requeued job's log
+SHARED = 0o644  # the mode of a file without secrets: the umask decides who may read it
 Warn = Callable[[str], None]
 
 _LARGEST = 1e11  # more than any size in MB, process id or time in seconds
@@ -185,7 +186,7 @@ class Spool:
         return self._path("running", f"{token}.notes")
 
     def write_pulse(self, token: str, pulse: Pulse) -> None:
-        self._write(self._path("running", f"{token}.pulse"), pulse._asdict())
+        self._write(self._path("running", f"{token}.pulse"), pulse._asdict(), SHARED)
 
     def pulse(self, token: str) -> Pulse | None:
         return _read(Pulse, self._path("running", f"{token}.pulse"), self._warn)
@@ -212,9 +213,9 @@ class Spool:
         for restart in range(restarts + 1):
             remove(self._path("verdicts", f"{token}.{restart}"))
 
-    def _write(self, path: str, fields: dict[str, Any]) -> None:
+    def _write(self, path: str, fields: dict[str, Any], mode: int = 0o600) -> None:
         self._remake_folder_of(path)
-        write_json(path, {"format": FORMAT, **fields})
+        write_json(path, {"format": FORMAT, **fields}, mode)
 
     def _remake_folder_of(self, path: str) -> None:
         if not os.path.isdir(os.path.dirname(path)):
@@ -271,11 +272,13 @@ def read_notes(path: str) -> Notes:
     return Notes(*map(tuple, found.values()))
 
 
-def write_json(path: str, fields: dict[str, Any]) -> None:
+def write_json(path: str, fields: dict[str, Any], mode: int = 0o600) -> None:
     """Write the whole file or none of it."""
     draft = f"{path}.{os.getpid()}.tmp"
     try:
-        with open(draft, "w", encoding="utf-8", opener=owner_only) as file:
+        with open(
+            draft, "w", encoding="utf-8", opener=lambda p, how: os.open(p, how, mode)
+        ) as file:
             file.write(json.dumps(fields))
         os.replace(draft, path)
     except OSError:

@@ -161,6 +161,7 @@ class LiveJob:
     heard: float | None = None  # when its companion last reported
     runtime: int | None = None
     reason: str = ""  # why it is pending
+    unknown: bool = False  # its files can't be read, so it may be pending or running
 
 
 @dataclass(frozen=True, slots=True)

@@ -200,6 +200,8 @@ def rule_log_ends(
     if lines and may_quote(copy):
         return [LogEnd("The rule's log, on the node, ended", lines)]
     ends = _file_ends(record, directory, count, may_quote)
+    if not ends and copy and is_closed(copy):
+        return [_closed("The rule's log on the node")]
     return ends or ([_withheld("The rule's log on the node")] if lines else [])
 
 
@@ -207,11 +209,13 @@ def slurm_log_ends(
     record: AttemptRecord, directory: Path, count: int, may_quote: MayQuote = _anything
 ) -> list[LogEnd]:
     """The end of the job's SLURM log, if more than Snakemake's routine is in it."""
+    name = record.log.removeprefix(f"{directory}/")
+    if record.log and is_closed(directory / record.log):
+        return [_closed(name)]
     text = logs.tail(str(directory / record.log)) if record.log else ""
     lines = logs.latest_run(text).splitlines()[RUN_MARK in text :]
     if not (lines := _last_lines(list(_without_snakemake(lines)), count)):
         return []
-    name = record.log.removeprefix(f"{directory}/")
     return [LogEnd(f"{name} ends", lines) if may_quote(directory / record.log) else _withheld(name)]
 
 
@@ -225,7 +229,7 @@ def _file_ends(
             status = (directory / name).stat()
             if status.st_size and status.st_mtime > record.submitted - _MTIME_SLACK_S:
                 written[name] = status.st_mtime
-    ends = []
+    ends = [_closed(n) for n in record.rule_logs if is_closed(directory / n)][:_MOST_RULE_LOGS]
     for name in sorted(written, key=written.__getitem__)[-_MOST_RULE_LOGS:]:
         changed = written[name] > record.ended + _MTIME_SLACK_S
         title = f"{name} was written again later, and now ends" if changed else f"{name} ends"
@@ -236,6 +240,10 @@ def _file_ends(
 
 def _withheld(name: str) -> LogEnd:
     return LogEnd(f"{name} is not quoted, since it may be more private than this output", [])
+
+
+def _closed(name: str) -> LogEnd:
+    return LogEnd(f"{name} is private: you have no permission to read it", [])
 
 
 def _without_snakemake(lines: list[str]) -> Iterator[str]:
@@ -270,6 +278,15 @@ class _Restriction(NamedTuple):
     group_may: bool
     others_may: bool
     acl: tuple[object, ...]
+
+
+def is_closed(path: Path) -> bool:
+    """Whether this user may not read the file, or may not even see if it is there."""
+    try:
+        path.stat()
+    except (OSError, ValueError) as error:
+        return isinstance(error, PermissionError)
+    return not os.access(path, os.R_OK)
 
 
 def open_outputs() -> list[Path]:

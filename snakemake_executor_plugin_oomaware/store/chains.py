@@ -12,10 +12,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import msgspec
-
 from ..jobstep import nfs
-from ..jobstep.spool import owner_only, write_json
+from ..jobstep.spool import SHARED, owner_only, write_json
 from ..model.attempts import AttemptRecord
 from . import runs
 from .journal import JournalEntry, decode_json
@@ -107,9 +105,8 @@ class Chain:
     def create(cls, order: Order) -> Self:
         folder = _chains_dir(Path(order.directory)) / runs.new_run_id()
         folder.mkdir(mode=0o755, parents=True)
-        chain = cls(folder, order)
-        chain._write("order", order)
-        return chain
+        runs.write_private(folder / "order.json", asdict(order), snakemake=(), sbatch=(), mail=None)
+        return cls(folder, order)
 
     @classmethod
     def open(cls, folder: Path) -> Self | None:
@@ -175,7 +172,7 @@ class Chain:
         return runs.read_record(self.folder / f"{number}.json", Controller)
 
     def record(self, number: int, controller: Controller) -> None:
-        self._write(str(number), controller)
+        self._write(str(number), asdict(controller))
 
     def ledger(self) -> Ledger:
         return Ledger(self.folder / "finished")
@@ -183,7 +180,7 @@ class Chain:
     def is_unedited(self, sources: str) -> bool:
         """Whether the workflow's digest, `sources`, is the one that the first call recorded."""
         if not self._noted("sources"):
-            self._note("sources", sources)
+            write_json(str(self.folder / "sources.json"), {"sources": sources})  # not shared
         return self._noted("sources") == sources
 
     def note_handler(self, name: str) -> None:
@@ -225,8 +222,8 @@ class Chain:
         ours = {(controller.host, controller.pid) for controller in found if controller}
         return [run for run in candidates if (run.host, run.pid) in ours]
 
-    def _write(self, name: str, value: object) -> None:
-        write_json(str(self.folder / f"{name}.json"), msgspec.to_builtins(value))
+    def _write(self, name: str, fields: dict[str, Any]) -> None:
+        write_json(str(self.folder / f"{name}.json"), fields, SHARED)
 
     def _note(self, name: str, text: str) -> None:
         self._write(name, {name: text})

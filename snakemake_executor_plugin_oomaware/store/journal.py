@@ -1,13 +1,14 @@
 """A run's journal: which of its attempts are out, so that another process can show or adopt them.
 
 It gets a line before each attempt goes to sbatch, one when its id is known and one at its end.
+Only its owner can read it. A shared copy has just what `oomaware status` shows of each attempt.
 """
 
 import json
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -16,7 +17,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from ..jobstep.spool import Spool, Warn, owner_only
+from ..jobstep.spool import SHARED, Spool, Warn, owner_only
 from ..model.attempts import Identity, Sizing
 from ..model.job import Request
 
@@ -72,6 +73,12 @@ class JournalEntry:
         apart = self.allocation_token != self.token
         return (self.shared_log_dir or os.path.dirname(self.log_dir)) if apart else self.log_dir
 
+    def without_secrets(self) -> "JournalEntry":
+        """Its name and size. Digests of commands and the options for sbatch are left out."""
+        size = Request(node_mem_mb=self.request.node_mem_mb, runtime=self.request.runtime)
+        bare = JournalEntry(self.token, self.job, self.attempt, size, submitted=self.submitted)
+        return replace(bare, slurm_id=self.slurm_id, cancelled=self.cancelled)
+
 
 class _Line(msgspec.Struct):
     open: JournalEntry | None = None
@@ -94,7 +101,16 @@ class Journal:
         for folder in (self.path.parent.parent, self.path.parent):
             folder.mkdir(mode=0o755, parents=True, exist_ok=True)  # no one else may plant a Ticket
         self.spool.create()
-        self._write([{"open": asdict(entry)} for entry in self._open.values()])
+        shared_copy(self.path).touch(SHARED)
+        self._write([{"open": entry} for entry in self._open.values()])
+
+    def for_onlookers(self) -> "Journal":
+        """The journal as far as this user may read it: another user gets its shared copy."""
+        if os.access(self.path, os.R_OK):
+            return self
+        copy = Journal(self.path.parent.parent)  # what it can't read is unknown, and no fault
+        copy.path = shared_copy(self.path)
+        return copy
 
     def keep_whole(self) -> None:
         """If the spool was deleted, make it again, with every entry that is open."""
@@ -119,7 +135,7 @@ class Journal:
     def opened(self, entries: Iterable[JournalEntry]) -> None:
         """Add the entries, or replace earlier ones with the same tokens."""
         new = {entry.token: entry for entry in entries}
-        self._append([{"open": asdict(entry)} for entry in new.values()])
+        self._append([{"open": entry} for entry in new.values()])
         self._open |= new
 
     def identified(self, entries: Collection[JournalEntry]) -> None:
@@ -171,16 +187,31 @@ class Journal:
         self._write(events)
 
     def _write(self, events: list[dict[str, Any]]) -> None:
-        # The leading line end cuts off a line that a crash left torn.
-        text = "".join(f"\n{json.dumps(event)}" for event in events)
         try:
             with open(self.path, "a", encoding="utf-8", opener=owner_only) as file:
-                file.write(text)
+                file.write(_as_lines(events, asdict))
         except OSError as error:
             self._warn(
                 f"Can't write {self.path} ({error.strerror}). The run goes on, but if it is "
                 "killed, the next one may not find its jobs."
             )
+        # A copy that began in the middle of a run would pass for the whole.
+        with suppress(OSError), open(shared_copy(self.path), "a", opener=_if_it_exists) as file:
+            file.write(_as_lines(events, lambda entry: asdict(entry.without_secrets())))
+
+
+def shared_copy(path: Path) -> Path:
+    """Where a private file has its copy without secrets, which follows the umask."""
+    return path.with_suffix(f".shared{path.suffix}")
+
+
+def _if_it_exists(path: str, flags: int) -> int:
+    return os.open(path, flags & ~os.O_CREAT)
+
+
+def _as_lines(events: list[dict[str, Any]], fields: Callable[[JournalEntry], object]) -> str:
+    """Each starts with a line end, which cuts off a line that a crash left torn."""
+    return "".join(f"\n{json.dumps(event, default=fields)}" for event in events)
 
 
 def decode_json(text: bytes, kind: type[_T]) -> _T:

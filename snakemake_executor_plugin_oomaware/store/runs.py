@@ -1,9 +1,12 @@
 """Run records: which runs a working directory has seen, and which of their jobs are still out.
 
 Each run has a folder with `run.json`, `progress.json` and the spool, which holds its journal.
+The umask decides who may see how a run is going. Its command line is for its owner alone.
 """
 
+import calendar
 import os
+import pwd
 import secrets
 import socket
 import time
@@ -14,11 +17,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..jobstep import nfs
-from ..jobstep.spool import Warn, write_json
+from ..jobstep.spool import SHARED, Warn, write_json
 from ..model.attempts import LiveJob
-from .journal import LONGEST_TEXT, Journal, decode_json
+from .journal import LONGEST_TEXT, UNKNOWN_JOB, Journal, decode_json, shared_copy
 
 _RUN_FORMAT = 1
+_TIME_IN_ID = "%Y%m%d-%H%M%S"
 SILENT_AFTER_S = 300.0  # a live run writes its progress every minute
 _T = TypeVar("_T")
 
@@ -72,7 +76,7 @@ def history_for(setting: Path | None, base: Path, state: Path) -> Path:
 
 def new_run_id() -> str:
     """An id that sorts by time, in any time zone."""
-    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
+    return f"{time.strftime(_TIME_IN_ID, time.gmtime())}-{secrets.token_hex(3)}"
 
 
 # Writing.
@@ -99,7 +103,7 @@ def begin(
 
 def write_progress(state: Path, run_id: str, progress: Progress) -> None:
     with suppress(OSError):
-        write_json(str(run_dir(state, run_id) / "progress.json"), asdict(progress))
+        write_json(str(run_dir(state, run_id) / "progress.json"), asdict(progress), SHARED)
 
 
 def end(state: Path, run: Run) -> None:
@@ -114,8 +118,15 @@ def ask_to_cancel(state: Path, run_id: str) -> None:
     (run_dir(state, run_id) / "cancelled").touch()
 
 
+def write_private(path: Path, fields: dict[str, object], **instead: object) -> None:
+    """Write a file for its owner, and a shared copy with other values `instead` of its secrets."""
+    write_json(str(shared_copy(path)), fields | instead, SHARED)
+    write_json(str(path), fields)
+
+
 def _write_run(state: Path, run: Run) -> None:
-    write_json(str(run_dir(state, run.run_id) / "run.json"), {"format": _RUN_FORMAT, **asdict(run)})
+    fields = {"format": _RUN_FORMAT, **asdict(run)}
+    write_private(run_dir(state, run.run_id) / "run.json", fields, command=())
 
 
 # Reading.
@@ -123,7 +134,7 @@ def _write_run(state: Path, run: Run) -> None:
 
 def runs(state: Path, warn: Warn = _ignore) -> list[Run]:
     """The recorded runs, oldest first."""
-    found = (_read_run(path.parent, warn) for path in _in_each_run(state, "run.json"))
+    found = (_read_run(folder, warn) for folder in _runs_with(state, "run.json"))
     return sorted(found, key=lambda run: (run.started, run.run_id))
 
 
@@ -136,8 +147,8 @@ def history_dir(state: Path, warn: Warn = _ignore) -> Path:
 def journals(state: Path, warn: Warn = _ignore, *, copied: bool = False) -> list[Journal]:
     """The journals of this folder's runs or, with `copied`, of those that were copied here."""
     found = []
-    for spool in _in_each_run(state, "spool"):
-        journal, run = Journal(spool.parent, warn), _read_run(spool.parent, warn)
+    for folder in filter(_is_open, _runs_with(state, "spool")):
+        journal, run = Journal(folder, warn), _read_run(folder, warn)
         if not run.folder:  # 0.1.0 recorded none, but its logs lie in that folder by default
             folders = (
                 entry.log_dir.rpartition("/.snakemake/")[0] for entry in journal.open_entries()
@@ -151,8 +162,8 @@ def journals(state: Path, warn: Warn = _ignore, *, copied: bool = False) -> list
 def live_jobs(state: Path, warn: Warn = _ignore) -> list[LiveJob]:
     """The attempts of all of this folder's runs that are submitted and have no result yet."""
     live = []
-    for journal in journals(state, warn):
-        ended = journal.spool.verdicts()
+    for journal in map(Journal.for_onlookers, journals(state, warn)):
+        ended, claims = journal.spool.verdicts(), journal.claims()
         for entry in journal.open_entries():
             pulse = journal.spool.pulse(entry.token)
             if entry.cancelled or (entry.token, pulse.restart if pulse else 0) in ended:
@@ -165,6 +176,7 @@ def live_jobs(state: Path, warn: Warn = _ignore) -> list[LiveJob]:
                 mem_mb=(pulse and pulse.mem_mb) or entry.request.node_mem_mb,
                 submitted=entry.submitted,
                 runtime=entry.request.runtime,
+                unknown=not pulse and (entry.token in claims or entry.job == UNKNOWN_JOB),
             )
             if pulse:
                 job = replace(job, node=pulse.node, used_mb=pulse.used_mb, peak_mb=pulse.peak_mb)
@@ -181,9 +193,36 @@ def is_over(run: Run) -> bool:
     """Whether the run has certainly ended. Only on its own host can a dead run be recognised."""
     if run.ended is not None:
         return True
-    return (
-        run.host == socket.gethostname() and run.pid > 0 and not Path(f"/proc/{run.pid}").exists()
-    )
+    if run.host != socket.gethostname() or run.pid <= 0:
+        return False
+    try:
+        with suppress(PermissionError):  # another user's process, which /proc may hide
+            os.kill(run.pid, 0)
+    except (ProcessLookupError, OverflowError):
+        return True
+    return False
+
+
+def is_at_work(state: Path, run: Run) -> bool:
+    """Whether its Snakemake is alive, as far as can be told. On another host it must be heard."""
+    if is_over(run) or not run.host:
+        return False
+    heard = max(run.started, (progress(state, run.run_id) or Progress()).written)
+    return run.host == socket.gethostname() or time.time() - heard < SILENT_AFTER_S
+
+
+def other_owner(path: Path) -> str:
+    """The name of the user who owns a file; "" if it is ours to change, or out of sight."""
+    try:
+        uid = path.stat().st_uid
+    except OSError:
+        return ""
+    if uid == os.getuid() or os.access(path, os.W_OK):  # some mounts show one owner for all
+        return ""
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"user {uid}"
 
 
 def is_cancelled(state: Path, run_id: str) -> bool:
@@ -199,23 +238,40 @@ def is_copied(run: Run, state: Path) -> bool:
 
 
 def read_record(path: Path, kind: type[_T], warn: Warn = _ignore) -> _T | None:
-    """Read a JSON file into a `kind`; None if it is missing or damaged."""
+    """Read a JSON file into a `kind`; None if it is missing or damaged.
+
+    Of a file that is private to another user, the shared copy is read, if there is one.
+    """
     nfs.reopen(str(path.parent))
+    if foreign := not os.access(path, os.R_OK) and other_owner(path.parent):
+        path = shared_copy(path)
     try:
         with path.open("rb") as file:
             return decode_json(file.read(LONGEST_TEXT + 1), kind)
     except FileNotFoundError:
         return None
     except (OSError, ValueError) as error:
-        warn(f"{path} can't be read ({error}). Going on without it.")
+        if not foreign:
+            warn(f"{path} can't be read ({error}). Going on without it.")
         return None
 
 
 def _read_run(folder: Path, warn: Warn) -> Run:
-    run = read_record(folder / "run.json", Run, warn) or Run("")
-    return replace(run, run_id=folder.name)
+    """If its record can't be read, a run has no host, and only its id tells when it started."""
+    if run := read_record(folder / "run.json", Run, warn):
+        return replace(run, run_id=folder.name)
+    with suppress(ValueError):
+        started = time.strptime("-".join(folder.name.split("-")[:2]), _TIME_IN_ID)
+        return Run(folder.name, calendar.timegm(started))
+    return Run(folder.name)
 
 
-def _in_each_run(state: Path, name: str) -> list[Path]:
+def _runs_with(state: Path, name: str) -> list[Path]:
+    """The folders of the runs that have this file, or that are closed to us and so may have it."""
     nfs.renew([str(state / "runs")])
-    return sorted(filter(nfs.exists, (folder / name for folder in state.glob("runs/*"))))
+    folders = filter(os.path.isdir, state.glob("runs/*"))
+    return sorted(each for each in folders if nfs.exists(each / name) or not _is_open(each))
+
+
+def _is_open(folder: Path) -> bool:
+    return os.access(folder, os.X_OK)

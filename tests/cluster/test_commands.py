@@ -76,6 +76,56 @@ def test_after_a_logout_status_gives_the_commands_that_resume(project):
     assert lines(project, "out/a") == WHOLE and lines(project) == ["a"]
 
 
+def test_a_group_follows_a_run_from_where_it_was_started_and_sees_no_secret(project):
+    project.snakefile("""
+        workdir: "analysis"
+        rule all:
+            input: "slow", "broken"
+        rule slow:
+            output: "slow"
+            resources: mem_mb=300, slurm_extra="--mail-user=hush-hush"
+            shell: "until [ -e go ]; do sleep 0.2; done # hush-hush"
+        rule broken:
+            output: "broken"
+            log: "own.log"
+            shell: "umask 077; echo patient-$((6 * 7)) > {log}; exit 1"
+    """)
+    submit = ("oomaware", "submit", "--mem=500", "--", "--jobs=8", "--keep-going", *QUICK)
+    project.run("sh", "-c", 'umask 002; "$@"', "sh", *submit, "--config", "key=hush-hush")
+
+    def under_way():
+        status = project.as_colleague("oomaware", "status")
+        return "1 failed" in status.stdout and "1 running" in status.stdout and status
+
+    wait_until(under_way, 240, "one job to fail and one to run")
+    status = under_way()
+    assert re.search(r"^slow +\d+ +1 +300 MB .* on n\d", status.stdout, re.MULTILINE)
+    assert "of labuser" in status.stdout and "controller.log" in status.stdout
+    assert status.stderr == ""
+    assert "broken" in project.as_colleague("oomaware", "report").stdout
+    theirs = project.as_colleague("oomaware", "explain", "--failed").stdout
+    assert "own.log is private" in theirs and "patient-42" not in theirs
+    assert "patient-42" in project.run("oomaware", "explain", "broken").stdout
+    ours = ("--exclude=controller.log", ".snakemake/oomaware", "analysis/.snakemake/oomaware")
+    assert project.run("grep", "-rl", "hush-hush", *ours).stdout
+    assert not project.as_colleague("grep", "-rls", "hush-hush", *ours, ok=None).stdout
+    assert "who alone can cancel" in project.as_colleague("oomaware", "cancel", ok=False).stderr
+
+    # What follows a stricter umask is unknown, as are the files of earlier releases.
+    project.run("sh", "-c", "chmod 600 analysis/.snakemake/oomaware/runs/*/*.json")
+    project.run("sh", "-c", "chmod 600 analysis/.snakemake/oomaware/runs/*/spool/*.jsonl")
+    project.run("sh", "-c", "chmod 600 analysis/.snakemake/oomaware/history/*")
+    status = project.as_colleague("oomaware", "status").stdout
+    assert "progress unknown" in status and "(unknown)" in status and "1970" not in status
+    assert "private to labuser" in project.as_colleague("oomaware", "report", ok=False).stderr
+    assert project.as_colleague("oomaware", "explain", "--failed", ok=False).code == 2
+    project.run("chmod", "700", "analysis/.snakemake")
+    assert "labuser has not opened" in project.as_colleague("oomaware", "status", ok=False).stderr
+
+    assert "the controller and 1 job" in project.run("oomaware", "cancel").stdout
+    project.settled_jobs()
+
+
 @pytest.mark.cgroups
 def test_what_the_slurm_executor_left_sizes_our_first_run(project):
     install(project)

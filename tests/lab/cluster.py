@@ -19,6 +19,8 @@ from tests.lab.vm import VirtualMachine
 Environment = Mapping[str, str | None]  # None removes a variable
 
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/usr/sbin"
+# For an admin command: another user of the same group, who has no name.
+AS_COLLEAGUE = ("/usr/bin/setpriv", f"--reuid={UID + 1}", f"--regid={UID}", "--clear-groups")
 AS_USER = ("/usr/bin/setpriv", f"--reuid={UID}", f"--regid={UID}", "--clear-groups")
 DAEMONS = {
     "munged": "setpriv --reuid=munge --regid=munge --clear-groups munged --foreground",

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tests.lab import venvs
-from tests.lab.cluster import SYSTEM_PATH, Cluster, Environment
+from tests.lab.cluster import AS_COLLEAGUE, SYSTEM_PATH, Cluster, Environment
 from tests.lab.debian import UID
 from tests.lab.host import wait_until
 from tests.lab.jobs import Job, addressing, all_jobs
@@ -92,6 +92,12 @@ class Project:
         """Run any command to its end. It must succeed; `ok=False`: must fail; `None`: either."""
         __tracebackhide__ = True
         return self.popen(*argv, **how).wait(timeout, ok)
+
+    def as_colleague(self, *argv: str | Path, ok: bool | None = True) -> Result:
+        """Run a command here as another user of the owner's group."""
+        self.path.parent.chmod(0o750)
+        env = {"PATH": f"{self.cluster.venv}/bin:{SYSTEM_PATH}", "HOME": "/nonexistent"}
+        return self.cluster.admin(*AS_COLLEAGUE, *argv, cwd=self.path, env=env, ok=ok)
 
     def start(self, *args: str | Path, executor: str | None = "oomaware", **how: Any) -> Process:
         """Start Snakemake. `executor="slurm"` is the incumbent; `None` adds no options."""

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from snakemake_executor_plugin_oomaware.commands import main
-from snakemake_executor_plugin_oomaware.jobstep.spool import Pulse
+from snakemake_executor_plugin_oomaware.jobstep.spool import Pulse, Ticket
 from snakemake_executor_plugin_oomaware.model.attempts import Cause, Identity
 from snakemake_executor_plugin_oomaware.model.job import Request
 from snakemake_executor_plugin_oomaware.store import chains, journal, runs
@@ -58,6 +58,36 @@ def test_the_job_closest_to_its_limit_comes_first(live, capsys):
         "waiting 7 2 100 MB - -",
     ]
     assert "95%" in lines[6]
+
+
+def test_a_job_whose_files_cannot_be_read_is_unknown_and_not_pending(live, capsys):
+    live.journal.spool.issue("1", Ticket([], "", {}))
+    live.journal.path.write_text("ruined")
+    (live.state / "runs/r1/run.json").write_text("ruined")
+    assert main(["status"]) == 0
+    out = capsys.readouterr().out
+    assert "start unknown" in out and "1 job in an unknown state" in out
+    assert out.splitlines()[-1].split() == ["(unknown)", *"-" * 8, "unknown"]
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o002, 0o644), (0o027, 0o640), (0o077, 0o600)])
+def test_progress_follows_the_umask_and_secrets_do_not(tmp_path, umask, mode):
+    before = os.umask(umask)
+    try:
+        live = LiveRun(tmp_path)
+        request = Request(extra=("--comment=a=b c",))
+        live.journal.opened([JournalEntry("1", Identity("x"), 1, request, definitions={"": "a=b"})])
+        live.report("1", 5)
+        runs.write_progress(live.state, "r1", runs.Progress())
+        chains.Chain.create(chains.Order(COMMAND, request.extra, "", str(tmp_path)))
+    finally:
+        os.umask(before)
+
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    secret = [path for path in files if "a=b" in path.read_text()]
+    assert {path.name for path in secret} == {"run.json", "journal.jsonl", "order.json"}
+    assert {path.stat().st_mode & 0o777 for path in secret} == {0o600}
+    assert {path.stat().st_mode & 0o777 for path in files if path not in secret} == {mode}
 
 
 def test_old_figures_are_not_shown_as_current(live, capsys):

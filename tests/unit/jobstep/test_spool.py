@@ -63,7 +63,7 @@ def test_files_are_private_and_discarded_together(spool, tmp_path):
 
     assert spool.verdicts() == {("a", 0), ("a", 1)}
     assert [spool.verdict("a", restart).clean for restart in (0, 1)] == [True, False]
-    assert {path.stat().st_mode & 0o777 for path in files()} == {0o600}
+    assert {path.stat().st_mode & 0o777 for path in files() if path.suffix != ".pulse"} == {0o600}
     spool.discard("a", "7", restarts=1)
     assert files() == []
 
