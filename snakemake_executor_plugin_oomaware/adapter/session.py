@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from ..engine.adoption import RunStart
@@ -24,6 +25,7 @@ from ..settings import ExecutorSettings
 from ..sizing.plans import Plan
 from ..slurm.client import Commands, Slurm
 from ..store import runs
+from .blocking import blocked_by
 from .job_view import JobView
 from .private import CONTAINERS, Feature, deployment_methods, patch
 from .resuming import Resumption, ledger_of
@@ -69,6 +71,7 @@ class Session:
         self._clusters = ClusterCache(self._config, self._commands, self._messages.warn_once)
         self._jobs: dict[Any, ActiveJob] = {}  # by Snakemake's job
         self._views: dict[ActiveJob, JobView] = {}
+        self._given_up: dict[str, Any] = {}  # Snakemake's jobs, by name
         self._unprinted: set[ActiveJob] = set()
         self._run: _Run | None = None
         self._idle_work: _IdleWork | None = None
@@ -112,6 +115,7 @@ class Session:
             self._views[job].retry_as(job.plan.attempt)
         else:
             self._views.pop(self._jobs.pop(theirs)).forbid_retry()
+            self._given_up[str(job.spec.identity)] = theirs
 
     def close(self, *, interrupted: bool) -> None:
         """Only Ctrl-C cancels jobs. After an error they go on, for the next run to adopt."""
@@ -133,14 +137,16 @@ class Session:
                 if interrupted:
                     self._restore_updates()
             finally:
-                self._note_progress(run, final=True)
+                cut_short = interrupted or busy or _is_stopping(self._host.workflow)
+                self._note_progress(run, final=True, ran_its_course=not cut_short)
                 run.files.close()
         self._messages.summarise(self._config.settings)
         if self._config.settings.efficiency_report and (
             path := run.files.write_efficiency_report()
         ):
             self._messages.info(f"Efficiency report: {path}")
-        if summary := closing_summary(self._messages.failures, self._workflow.workdir):
+        workdir = self._workflow.workdir
+        if summary := closing_summary(self._messages.failures, workdir, run.files.blocked):
             self._host.logger.error(summary)
 
     def _begin(self) -> _Run:
@@ -246,11 +252,17 @@ class Session:
         if _is_stopping(workflow):
             run.engine.drain(cancel=cancelled)
 
-    def _note_progress(self, run: _Run, *, final: bool = False) -> None:
+    def _note_progress(
+        self, run: _Run, *, final: bool = False, ran_its_course: bool = False
+    ) -> None:
         done, total = self._workflow.progress()
         failed, reasons = len(self._messages.failures), dict(self._messages.pending_reasons)
         progress = runs.Progress(done, total, failed, reasons, time.time())
         run.files.note_progress(progress, final=final)
+        find = partial(
+            blocked_by, self._host.workflow, self._given_up, ran_its_course=ran_its_course
+        )
+        run.files.note_blocked(len(self._given_up), find, final=final)
 
     def _restore_updates(self) -> None:
         """Undo the `update()` jobs that Ctrl-C has ended. One still dying does that itself."""
@@ -352,7 +364,7 @@ def _keep_source_copies(workflow: Any) -> None:
 
 def _is_stopping(workflow: Any) -> bool:
     """Whether Snakemake has been told to start no more jobs, as by SIGTERM."""
-    return bool(workflow.scheduler._user_kill)
+    return bool(workflow.scheduler and workflow.scheduler._user_kill)
 
 
 def _take_back(workflow: Any, job: Any) -> None:

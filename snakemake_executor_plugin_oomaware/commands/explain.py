@@ -93,7 +93,8 @@ def _print_failures(
     if not failed:
         terminal.note(f"No {'such ' if wanted else ''}job has failed for good in {where}.")
         return Exit.NO
-    print(f"In {escape_controls(where)}, {full_summary(failed, here.directory, lines)}")
+    summary = full_summary(failed, here.directory, lines, here.blocked(run_ids))
+    print(f"In {escape_controls(where)}, {summary}")
     return Exit.OK
 
 

@@ -12,6 +12,7 @@ from typing import Self
 
 from ..errors import UsageError
 from ..model.attempts import AttemptRecord, LiveJob
+from ..model.blocked import Blocked
 from ..store import chains, history, runs, starts
 from ..store.runs import Progress, Run
 from . import terminal
@@ -115,6 +116,14 @@ class Project:
 
     def progress(self, run: Run) -> Progress | None:
         return runs.progress(self.state, run.run_id, self._warn)
+
+    def blocked(self, run_ids: Iterable[str]) -> Blocked:
+        """What these runs' failures kept from running. The last controller may have no records."""
+        wanted, found = set(run_ids), self.runs()
+        for chain in self.submitted():
+            if not wanted.isdisjoint(own := [run.run_id for run in chain.own(found)]):
+                wanted.update(own)
+        return runs.blocked(self.state, [run.run_id for run in found if run.run_id in wanted])
 
     def run_ids(self) -> list[str]:
         """This project's recorded runs, oldest first. A shared history holds others as well."""

@@ -374,7 +374,8 @@ class ControllerJob:
         paths = (path for run in own for path in files.get(run.run_id, ()))
         failed = final_failures(history.read_files(paths))
         if failed and self._number > 1:
-            print(f"Under all controllers, {closing_summary(failed, self._chain.workdir)}")
+            blocked = runs.blocked(state, [run.run_id for run in own])
+            print(f"Under all controllers, {closing_summary(failed, self._chain.workdir, blocked)}")
 
     def _update_record(self, **facts: Any) -> None:
         self._record = replace(self._record, **facts)

@@ -2,12 +2,14 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from socket import gethostname
 
 from ..errors import UsageError
+from ..model.blocked import Blocked
 from ..settings import ExecutorSettings
 from ..store import runs, starts
 from ..store.history import History, read_records
@@ -17,6 +19,7 @@ from ..store.logs import Logs
 
 _CHANGED_PROGRESS_S = 2.0  # between two writes of the progress
 _UNCHANGED_PROGRESS_S = 60.0
+_BLOCKED_S = 10.0  # between two walks through the DAG
 
 
 class RunFiles:
@@ -42,6 +45,7 @@ class RunFiles:
         self.dead = {run.run_id for run in others if runs.is_over(run)}
         self.elsewhere = {run.run_id for run in others if run.host != gethostname()} - self.dead
         self._progress = runs.Progress()
+        self.blocked, self._next_blocked = Blocked(), 0.0
         try:
             self.run = runs.begin(self._state, run_id, self._history_dir, sys.argv, cwd)
         except OSError as error:
@@ -87,6 +91,13 @@ class RunFiles:
         if final or waited_s >= (_CHANGED_PROGRESS_S if changed else _UNCHANGED_PROGRESS_S):
             self._progress = progress
             runs.write_progress(self._state, self.run.run_id, progress)
+
+    def note_blocked(self, failed: int, find: Callable[[], Blocked], *, final: bool) -> None:
+        """Write what this many failed jobs keep from running, if it is due."""
+        news = failed != len(self.blocked.failed) and time.monotonic() >= self._next_blocked
+        if failed and (final or news):
+            self.blocked, self._next_blocked = find(), time.monotonic() + _BLOCKED_S
+            runs.write_blocked(self._state, self.run.run_id, self.blocked)
 
     def write_efficiency_report(self) -> Path | None:
         from ..reports.export import write_efficiency_report

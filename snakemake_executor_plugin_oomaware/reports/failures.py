@@ -9,7 +9,7 @@ import errno
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from ..jobstep.spool import RUN_MARK
 from ..model.attempts import AttemptRecord, Cause, in_order, job_key, was_refused
+from ..model.blocked import Blocked
 from ..model.text import ENDINGS, REFUSED, ending_name, escape_controls, shorten
 from ..store import logs
 from ..units import counted
@@ -27,6 +28,7 @@ _CLOSING_ENTRIES = 10
 _CLOSING_NAMES = 12
 _CLOSING_LINES = 8
 
+_NOT_KNOWN = Blocked()
 _MOST_RULE_LOGS = 3
 _LONGEST_QUOTED_LINE = 500
 _MTIME_SLACK_S = 60
@@ -82,7 +84,9 @@ def final_failures(records: Iterable[AttemptRecord]) -> list[AttemptRecord]:
     return [last for last in lasts if last.outcome not in (Cause.SUCCESS, Cause.CANCELLED)]
 
 
-def closing_summary(records: Iterable[AttemptRecord], directory: Path) -> str:
+def closing_summary(
+    records: Iterable[AttemptRecord], directory: Path, blocked: Blocked = _NOT_KNOWN
+) -> str:
     """List the failed jobs at the end of a run, from the last record of each. Empty if none.
 
     It quotes a log only if all who can read this process's output can also read that log.
@@ -93,13 +97,16 @@ def closing_summary(records: Iterable[AttemptRecord], directory: Path) -> str:
     )
     if not failures:
         return ""
-    lines = list(_describe(failures, _CLOSING_ENTRIES, _CLOSING_NAMES))
+    lines = list(_describe(failures, blocked, _CLOSING_ENTRIES, _CLOSING_NAMES))
     return "\n".join([*lines, "", "`oomaware explain --failed` shows this again, in full."])
 
 
-def full_summary(records: Iterable[AttemptRecord], directory: Path, log_lines: int) -> str:
+def full_summary(
+    records: Iterable[AttemptRecord], directory: Path, log_lines: int, blocked: Blocked = _NOT_KNOWN
+) -> str:
     """List all failed jobs and quote their logs, private or not, for `explain --failed`."""
-    return "\n".join(_describe(_grouped(records, directory, log_lines, _anything), None, None))
+    failures = _grouped(records, directory, log_lines, _anything)
+    return "\n".join(_describe(failures, blocked, None, None))
 
 
 def short_cause(record: AttemptRecord) -> str:
@@ -139,23 +146,53 @@ def _group_key(record: AttemptRecord, ends: Sequence[LogEnd]) -> object:
 
 
 def _describe(
-    failures: Sequence[_FailureGroup], most_entries: int | None, most_names: int | None
+    failures: Sequence[_FailureGroup],
+    blocked: Blocked,
+    most_entries: int | None,
+    most_names: int | None,
 ) -> Iterator[str]:
     shown = failures[:most_entries]
     yield f"{counted(_jobs_in(failures), 'job')} failed:"
     for failure in shown:
         yield ""
-        yield from map(escape_controls, _failure_lines(failure, most_names))
+        yield from map(escape_controls, _failure_lines(failure, blocked, most_names))
     if rest := failures[len(shown) :]:
         rules = escape_controls(", ".join(dict.fromkeys(each.record.job.rule for each in rest)))
         yield from ("", f"  And {counted(_jobs_in(rest), 'more job')}, of {rules}.")
+        yield from _kept_from_running(rest, blocked, most_names)
+    if blocked.bystanders:
+        jobs = _jobs_by_rule(blocked.bystanders, most_names)
+        yield from ("", f"  Snakemake then stopped. With --keep-going it would also run: {jobs}")
+
+
+def _kept_from_running(
+    failures: Iterable[_FailureGroup], blocked: Blocked, most_names: int | None
+) -> Iterator[str]:
+    jobs = (record.job for each in failures for record in (each.record, *each.alike))
+    if behind := blocked.behind(jobs):
+        counts, may_be_more = behind
+        more = "any jobs that a checkpoint would add" * may_be_more
+        named = ", and ".join(filter(None, (_jobs_by_rule(counts, most_names), more)))
+        yield f"    Kept from running: {named or 'no other job'}"
+
+
+def _jobs_by_rule(counts: Mapping[str, int], most_names: int | None) -> str:
+    rules = list(counts)
+    shown = rules[:most_names]
+    named = [f"{escape_controls(rule)} ({counted(counts[rule], 'job')})" for rule in shown]
+    if rest := rules[len(shown) :]:
+        jobs = counted(sum(counts[rule] for rule in rest), "job")
+        named.append(f"{counted(len(rest), 'more rule')} ({jobs})")
+    return ", ".join(named)
 
 
 def _jobs_in(failures: Iterable[_FailureGroup]) -> int:
     return sum(1 + len(failure.alike) for failure in failures)
 
 
-def _failure_lines(failure: _FailureGroup, most_names: int | None) -> Iterator[str]:
+def _failure_lines(
+    failure: _FailureGroup, blocked: Blocked, most_names: int | None
+) -> Iterator[str]:
     record = failure.record
     where = f", SLURM job {record.slurm_id}" if record.slurm_id else ""
     yield f"  {record.job}{where}: {short_cause(record)}"
@@ -168,6 +205,7 @@ def _failure_lines(failure: _FailureGroup, most_names: int | None) -> Iterator[s
     for log in failure.logs:
         yield f"    {log.title}{':' if log.lines else '.'}"
         yield from (f"      | {line}" for line in log.lines)
+    yield from _kept_from_running([failure], blocked, most_names)
     # After a plain failure, `next_step` speaks only of retries, so add what the user can do.
     remedy = _remedy(record) if record.outcome is Cause.FAILED or not record.next_step else ""
     yield f"    Next: {' '.join(filter(None, (record.hint, remedy, record.next_step)))}"

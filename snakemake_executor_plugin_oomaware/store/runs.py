@@ -19,6 +19,7 @@ from typing import TypeVar
 from ..jobstep import nfs
 from ..jobstep.spool import SHARED, Warn, write_json
 from ..model.attempts import LiveJob
+from ..model.blocked import Blocked
 from .journal import LONGEST_TEXT, UNKNOWN_JOB, Journal, decode_json, shared_copy
 
 _RUN_FORMAT = 1
@@ -106,6 +107,11 @@ def write_progress(state: Path, run_id: str, progress: Progress) -> None:
         write_json(str(run_dir(state, run_id) / "progress.json"), asdict(progress), SHARED)
 
 
+def write_blocked(state: Path, run_id: str, blocked: Blocked) -> None:
+    with suppress(OSError):
+        write_json(str(run_dir(state, run_id) / "blocked.json"), asdict(blocked), SHARED)
+
+
 def end(state: Path, run: Run) -> None:
     """Record the end of a run. Its command is kept only if it has jobs left to resume."""
     resumable = bool(Journal(run_dir(state, run.run_id)).open_entries())
@@ -187,6 +193,12 @@ def live_jobs(state: Path, warn: Warn = _ignore) -> list[LiveJob]:
 
 def progress(state: Path, run_id: str, warn: Warn = _ignore) -> Progress | None:
     return read_record(run_dir(state, run_id) / "progress.json", Progress, warn)
+
+
+def blocked(state: Path, run_ids: Sequence[str]) -> Blocked:
+    """What failures kept from running, as the last of a chain's runs that had any has seen it."""
+    each = (read_record(run_dir(state, run) / "blocked.json", Blocked) for run in reversed(run_ids))
+    return next(filter(None, each), Blocked())
 
 
 def is_over(run: Run) -> bool:

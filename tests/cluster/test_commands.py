@@ -13,7 +13,11 @@ from tests.lab import wait_until
 def test_a_run_ends_with_what_failed_and_the_commands_show_it_later(project):
     project.snakefile("""
         rule all:
-            input: "calls/S10.vcf", "calls/S11.vcf", "plain", "huge", "good"
+            input: "joint.vcf", "plain", "huge", "good"
+        rule merge:
+            input: "calls/S10.vcf", "calls/S11.vcf"
+            output: "joint.vcf"
+            shell: "cat {input} > {output}"
         rule call:
             output: "calls/{sample}.vcf"
             log: "logs/{sample}.log"
@@ -39,13 +43,15 @@ def test_a_run_ends_with_what_failed_and_the_commands_show_it_later(project):
         assert "Likewise 1 more job: sample=S1" in summary
         assert "huge: not submitted" in summary and "900000" in summary
         assert "Building DAG" not in summary
+        assert summary.count("Kept from running: merge (1 job)\n") == 1
+        assert summary.count("Kept from running: no other job") == 2
     assert "| NO READS FOR S1" in later and "| DISK IS FULL" in later
     # The project is in a private folder, and nobody knows where the run's pipe leads.
     assert "NO READS" not in run.output and ".log is not quoted" in run.output
     assert "of its CPU time" not in run.output
     story = project.run("oomaware", "explain", "sample=S11").stdout
     assert "| NO READS FOR S11" in story and "S10" not in story and "Building DAG" not in story
-    assert "1 of 6 jobs done, 4 failed" in project.run("oomaware", "status").stdout
+    assert "1 of 7 jobs done, 4 failed" in project.run("oomaware", "status").stdout
     rules = json.loads(project.run("oomaware", "report", "--json").stdout)["rules"]
     (good,) = (rule for rule in rules if rule["rule"] == "good")
     assert (good["max_threads"], good["max_cpus"], good["max_runtime_min"]) == (2, 2, 5)
@@ -81,6 +87,7 @@ def test_a_group_follows_a_run_from_where_it_was_started_and_sees_no_secret(proj
         workdir: "analysis"
         rule all:
             input: "slow", "broken"
+            shell: "true"
         rule slow:
             output: "slow"
             resources: mem_mb=300, slurm_extra="--mail-user=hush-hush"
@@ -103,7 +110,9 @@ def test_a_group_follows_a_run_from_where_it_was_started_and_sees_no_secret(proj
     assert "of labuser" in status.stdout and "controller.log" in status.stdout
     assert status.stderr == ""
     assert "broken" in project.as_colleague("oomaware", "report").stdout
+    wait_until(lambda: any(project.path.glob("analysis/.snakemake/oomaware/runs/*/blocked.json")))
     theirs = project.as_colleague("oomaware", "explain", "--failed").stdout
+    assert "Kept from running: all (1 job)" in theirs
     assert "own.log is private" in theirs and "patient-42" not in theirs
     assert "patient-42" in project.run("oomaware", "explain", "broken").stdout
     ours = ("--exclude=controller.log", ".snakemake/oomaware", "analysis/.snakemake/oomaware")
