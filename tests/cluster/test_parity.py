@@ -26,6 +26,7 @@ HELD = {
     "tasks_per_node_without_mpi": "tasks_per_node=4",
     "both_memories": "mem_mb=3000, mem_mb_per_cpu=300",
     "extra": "slurm_extra=\"--hold --nice=5 --mail-user 'a b' --mail-type=FAIL --exclusive\"",
+    "extra_variables": "slurm_extra='-H --mail-type=FAIL --mail-user=$USER@${NO_LAB:-lab}'",
     "extra_short": "slurm_extra='-H -q long -G 1'",
 }
 # Here SLURM works the allocation out, so these run.
