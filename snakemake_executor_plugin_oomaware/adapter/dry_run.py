@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from ..engine.config import ClusterCache, read_config
 from ..engine.engine import planner_for
+from ..engine.packing import pack_minutes, why_alone
 from ..errors import UsageError
 from ..model.job import JobSpec, Request
 from ..model.text import one_line
@@ -21,6 +22,9 @@ from .workflow import WorkflowView, check_before_submitting
 _MOST_REASONS = 3  # shown for one rule
 _MOST_TESTS = 6  # calls of `sbatch --test-only` for one rule
 _SIZES = frozenset({"mem_mb", "runtime"})
+# The obstacles to running directly that a file which is yet to be made can cause.
+_MAY_LACK_INPUT = ("its params depend on", "its command could not be worked out")
+_MAY_LACK_CONDA = "the Python of its conda environment"
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +36,23 @@ class PlannedJob:
     expected_s: float | None = None
     problem: str = ""  # why it could never start
     unknown: frozenset[str] = frozenset()  # of `mem_mb` and `runtime`: they wait for an input
+    # "" if it would run that way, and None if that is not known yet.
+    why_not_direct: str | None = None
+    why_not_packed: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Reach:
+    """How many of a rule's jobs would run directly, or packed, and why the others would not."""
+
+    jobs: int
+    unknown_jobs: int
+    reasons: list[str]
+
+    @classmethod
+    def of(cls, obstacles: Sequence[str | None]) -> Self:
+        reasons = _commonest([each or "" for each in obstacles])
+        return cls(obstacles.count(""), obstacles.count(None), reasons)
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +75,8 @@ class RuleForecast:
     gb_hours: float | None
     reasons: list[str]
     problems: list[str]
+    direct: Reach | None  # None if the setting is off
+    packed: Reach | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +97,9 @@ class Forecast:
         return not self.checkpoints and None not in hours
 
 
-def forecast_rule(rule: str, jobs: Sequence[PlannedJob]) -> RuleForecast:
+def forecast_rule(
+    rule: str, jobs: Sequence[PlannedJob], *, direct: bool = False, packs: bool = False
+) -> RuleForecast:
     requests = [job.request for job in jobs if job.request]
     return RuleForecast(
         rule,
@@ -89,6 +114,8 @@ def forecast_rule(rule: str, jobs: Sequence[PlannedJob]) -> RuleForecast:
         gb_hours=_hours(jobs, _gigabytes),
         reasons=_commonest([job.reason for job in jobs]),
         problems=_commonest([job.problem for job in jobs], "at least "),
+        direct=Reach.of([job.why_not_direct for job in jobs]) if direct else None,
+        packed=Reach.of([job.why_not_packed for job in jobs]) if packs else None,
     )
 
 
@@ -165,7 +192,8 @@ class _DryRun:
         except UsageError:  # a bad resource is shown with its rule
             if not any(job.problem for jobs in by_rule.values() for job in jobs):
                 raise
-        rules = [forecast_rule(rule, self._tested(jobs)) for rule, jobs in by_rule.items()]
+        ways = {"direct": bool(self._workflow.direct), "packs": bool(self._config.pack_minutes)}
+        rules = [forecast_rule(rule, self._tested(jobs), **ways) for rule, jobs in by_rule.items()]
         warnings = list(dict.fromkeys(self._warnings))
         return Forecast(rules, self._upcoming.local_count, self._upcoming.checkpoints, warnings)
 
@@ -193,18 +221,34 @@ class _DryRun:
         why = f"{' and '.join(sorted(unknown))} will follow from input that is yet to be made"
         return PlannedJob(
             rule,
-            **self._sized(plan, why if unknown else ""),
+            **self._sized(spec, plan, why if unknown else ""),
             expected_s=self._planner.expected_s(spec),
             unknown=unknown,
+            why_not_direct=self._why_not_direct(job, spec.launch_reason),
         )
 
-    def _sized(self, plan: Plan, remark: str = "") -> dict[str, Any]:
+    def _sized(self, spec: JobSpec, plan: Plan, remark: str = "") -> dict[str, Any]:
         request = plan.request
         return {
             "request": request,
             "partition": request.partition or self._default_partition(request),
             "reason": "; ".join(filter(None, [plan.reason, remark])),
+            "why_not_packed": self._why_not_packed(spec, plan),
         }
+
+    def _why_not_direct(self, job: Any, obstacle: str) -> str | None:
+        """A run decides when the job is ready. By then, an obstacle may be gone."""
+        if obstacle.startswith(_MAY_LACK_INPUT) and self._upcoming.lacks_input(job):
+            return None
+        if obstacle.startswith(_MAY_LACK_CONDA) and self._upcoming.lacks_conda_env(job):
+            return None
+        return obstacle
+
+    def _why_not_packed(self, spec: JobSpec, plan: Plan) -> str | None:
+        if not (wanted := self._config.pack_minutes):
+            return None
+        minutes = pack_minutes(wanted, plan.request, self._clusters.placer(plan.request))
+        return why_alone(spec, plan, self._planner.expected_s(spec), minutes) or ""
 
     def _default_partition(self, request: Request) -> str:
         is_home = request.clusters == self._config.default_clusters
@@ -242,7 +286,7 @@ class _DryRun:
             return {}
         smaller = self._planner.refused(spec, plan, refusal.words)
         if isinstance(smaller, Plan):  # the size was ours, and a run would take it back
-            return self._sized(smaller) | self._test(spec, smaller)
+            return self._sized(spec, smaller) | self._test(spec, smaller)
         summed = "the request is the sum of the group's members" if spec.group else ""
         causes = [self._clusters.doubt(plan.request), summed, f"sbatch says: {refusal.words}"]
         return {"problem": "; ".join(filter(None, causes))}

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections import defaultdict
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -11,10 +12,10 @@ from . import terminal
 from .terminal import Exit, Styled, Subparsers, add_command
 
 if TYPE_CHECKING:
-    from ..adapter.dry_run import Forecast, RuleForecast
+    from ..adapter.dry_run import Forecast, Reach, RuleForecast
 
 _UNKNOWN = "unknown"
-_WORDS = ("Rule", "Partition")  # the columns that are aligned left
+_WORDS = ("Rule", "Partition", "Direct", "Packed")  # the columns that are aligned left
 
 
 def register(subparsers: Subparsers) -> None:
@@ -24,9 +25,10 @@ def register(subparsers: Subparsers) -> None:
         run,
         summary="show what a run would ask for and cost, and submit nothing",
         description="Show by rule the jobs that would run, the CPUs, GPUs, memory, time and "
-        "partition that they would get and why, and the hours to expect. Checks the settings, and "
-        "asks `sbatch --test-only` about each rule's largest requests. Exits with 1 if a job could "
-        "never start. Snakemake's options go after `--`.",
+        "partition that they would get and why, and the hours to expect. With --oomaware-direct "
+        "or --oomaware-pack, also show which rules would run that way. Checks the settings, and "
+        "asks `sbatch --test-only` about each rule's largest requests. Exits with 1 if a job "
+        "could never start. Snakemake's options go after `--`.",
         example="oomaware plan -- --profile cluster\noomaware plan --json -- --forcerun align",
         snakemake_options=True,
     )
@@ -59,6 +61,8 @@ def _print_plan(plan: "Forecast") -> None:
     for rule in plan.rules:
         for reason in rule.reasons:
             terminal.say(f"{rule.rule}: {reason.rstrip('.')}.")
+    for line in _obstacles(plan):
+        terminal.say(line)
     for warning in plan.warnings:
         terminal.say(Styled(warning, "yellow"))
     for rule in plan.rules:
@@ -81,7 +85,31 @@ def _forecast_row(rule: "RuleForecast") -> dict[str, str]:
         "Partition": ", ".join(rule.partitions) or "default",
         "CPU-hours": _UNKNOWN if rule.cpu_hours is None else figure(rule.cpu_hours),
         "GB-hours": _UNKNOWN if rule.gb_hours is None else figure(rule.gb_hours),
+        **{way: _share(reach, rule.jobs) for way, reach in _ways(rule).items()},
     }
+
+
+def _ways(rule: "RuleForecast") -> dict[str, "Reach"]:
+    ways = {"Direct": rule.direct, "Packed": rule.packed}
+    return {way: reach for way, reach in ways.items() if reach}
+
+
+def _share(reach: "Reach", jobs: int) -> str:
+    if reach.unknown_jobs == jobs:
+        return _UNKNOWN
+    known = {0: "no", jobs: "yes"}.get(reach.jobs, f"{reach.jobs} of {jobs}")
+    return f"{known}, {reach.unknown_jobs} {_UNKNOWN}" if reach.unknown_jobs else known
+
+
+def _obstacles(plan: "Forecast") -> list[str]:
+    """A line for each reason not to run directly or packed, with all the rules that have it."""
+    rules = defaultdict(list)
+    for rule in plan.rules:
+        for way, reach in _ways(rule).items():
+            for reason in reach.reasons:
+                rules[way.lower(), reason].append(rule.rule)
+    lines = (f"Not {way} ({', '.join(names)}): {why}." for (way, why), names in rules.items())
+    return sorted(lines)
 
 
 def _total(plan: "Forecast") -> str:

@@ -79,6 +79,49 @@ def test_the_plan_has_the_sizes_of_the_run_that_follows(project):
     assert project.jobs()[-1].mem_mb == 400
 
 
+def test_the_plan_says_which_jobs_then_run_directly_or_packed(project):
+    project.snakefile("""
+        rule reader:
+            input: "python", "alone"
+            output: "reader"
+            params: text=lambda wildcards, input: open(input[0]).read()
+            shell: "echo {params.text} > {output}"
+        rule plain:
+            output: "plain"
+            shell: "touch {output}"
+        rule python:
+            input: "plain"
+            output: touch("python")
+            run: pass
+        rule alone:
+            input: "plain"
+            output: "alone"
+            resources: oom_pack=0
+            shell: "touch {output}"
+    """)
+    options = ("--oomaware-direct", "--oomaware-pack=30m", *QUICK)
+
+    said = project.run("oomaware", "plan", "--", *options).stdout
+    project.snakemake(*options)
+
+    lines = said.splitlines()
+    assert lines[0].split()[:4] == ["Rule", "Jobs", "CPUs", "GPUs"]
+    assert {line.split()[0]: line.split()[-2:] for line in lines[2:6]} == {
+        "reader": ["unknown", "yes"],
+        "plain": ["yes", "yes"],
+        "python": ["no", "yes"],
+        "alone": ["yes", "no"],
+    }
+    report = json.loads(project.run("oomaware", "report", "--json").stdout)
+    ran = {attempt["rule"]: attempt for attempt in report["attempts"]}
+    assert {rule for rule in ran if ran[rule]["launch"] != "direct"} == {"python"}
+    assert [line for line in lines if line.startswith("Not ")] == [
+        f"Not direct (python): {ran['python']['launch_reason']}.",
+        "Not packed (alone): it has oom_pack=0.",
+    ]
+    assert not ran["alone"]["packed"]
+
+
 @pytest.fixture
 def tight_qos(project):
     """Without DenyOnLimit, sbatch accepts a job that exceeds it."""

@@ -2,7 +2,7 @@
 
 import pytest
 
-from snakemake_executor_plugin_oomaware.adapter.dry_run import PlannedJob, forecast_rule
+from snakemake_executor_plugin_oomaware.adapter.dry_run import PlannedJob, Reach, forecast_rule
 from snakemake_executor_plugin_oomaware.model.job import Request
 
 
@@ -33,6 +33,13 @@ def test_the_cost_of_an_hour(asked, cpu_hours, gb_hours):
 def test_cpus_and_gpus_are_those_of_the_whole_job(asked, cpus, gpus):
     rule = forecast_rule("a", [PlannedJob("a", asked), PlannedJob("a", Request())])
     assert (rule.min_cpus, rule.max_cpus, rule.min_gpus, rule.max_gpus) == (1, cpus, 0, gpus)
+
+
+def test_jobs_that_differ_in_how_they_would_run_are_counted():
+    jobs = [PlannedJob("a", why_not_direct=why) for why in ("", "", "it is odd", None)]
+    rule = forecast_rule("a", jobs, direct=True)
+    assert rule.direct == Reach(jobs=2, unknown_jobs=1, reasons=["1 of 4 jobs: it is odd"])
+    assert rule.packed is None
 
 
 def test_one_job_without_evidence_makes_the_hours_unknown():
