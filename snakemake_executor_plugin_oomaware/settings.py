@@ -136,7 +136,7 @@ class ExecutorSettings(ExecutorSettingsBase):
     # Short jobs
     direct: bool = _flag(False, "Run plain shell: jobs without starting a Snakemake in them.")
     pack: Optional[str] = _flag(
-        None, "Let short jobs of one rule share SLURM jobs of about this length, as in 30m.", "TIME"
+        None, "Let jobs that ask for the same share SLURM jobs of this length, as in 30m.", "TIME"
     )
 
     # Tracking

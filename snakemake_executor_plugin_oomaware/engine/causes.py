@@ -7,6 +7,7 @@ from ..model.attempts import Cause, Diagnosis, SlurmStatus
 from ..slurm.answers import STEP_KILLED, LogMessages
 
 STEP_OOM = "SLURM reports a step that ran out of memory"
+CUT_OFF = "its pack reached its time limit first"
 REQUEUED = "REQUEUED"  # the state of a run that SLURM has since replaced with another
 _CAUSE_OF_STATE = {
     "NODE_FAIL": Cause.NODE_FAIL,
@@ -60,7 +61,7 @@ def diagnose(evidence: Evidence) -> Diagnosis:
     if not (excused or stopped) and (killed := _step_killed(evidence)):
         return killed
     if stopped and evidence.packed:
-        return Diagnosis(Cause.PREEMPTED, "its pack reached its time limit first")
+        return Diagnosis(Cause.PREEMPTED, CUT_OFF)
     return stopped or (Diagnosis(Cause.SUCCESS) if succeeded else _failed(evidence))
 
 

@@ -13,6 +13,7 @@ from ..sizing.planner import Planner
 from ..slurm.answers import State, parse_messages, split_id
 from ..store import logs
 from ..store.journal import JournalEntry
+from ..store.packs import PackRecord, write_pack
 from .causes import Evidence, diagnose
 from .config import ClusterCache, Config
 from .messages import Messages
@@ -71,6 +72,20 @@ class Recorder:
         """Record that a job failed for good, for a reason other than how an attempt ended."""
         record = self._record(self._files.run.run_id, entry, Diagnosis(Cause.FAILED, why))
         self.store(replace(record, next_step=next_step, gave_up=True))
+
+    def vacated(self, allocation: Allocation) -> None:
+        """Deal with an ended allocation's own log, and record how long a pack was idle."""
+        files, verdict = self._files, allocation.final_verdict
+        (files.logs.succeeded if verdict and verdict.clean else files.logs.keep)(allocation.log)
+        if verdict and verdict.idle_s is not None:
+            pulse = verdict.pulse
+            record = PackRecord(
+                *(allocation.journal.run_id, pulse.slurm_id, pulse.mem_mb, pulse.cpus),
+                held_s=pulse.heard - pulse.started,
+                idle_s=verdict.idle_s,
+                ended=pulse.heard,
+            )
+            write_pack(files.history_dir, files.run.run_id, record)
 
     def _record(self, run_id: str, entry: JournalEntry, diagnosis: Diagnosis) -> AttemptRecord:
         record = record_of(run_id, entry, diagnosis, self._clock())

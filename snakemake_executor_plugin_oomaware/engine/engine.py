@@ -18,6 +18,7 @@ from ..store.journal import JournalEntry
 from .adoption import Action, Adoption, EarlierRuns, RunStart
 from .config import ClusterCache, Config
 from .ends import OutputWait, Recorder
+from .launcher import Launcher, is_not_the_jobs_fault
 from .messages import (
     Messages,
     advice_after_refusal,
@@ -27,7 +28,6 @@ from .messages import (
     name_attempts,
     still_running,
 )
-from .packing import Launcher, is_not_the_jobs_fault
 from .poller import Background
 from .run_files import RunFiles
 from .states import (
@@ -40,12 +40,12 @@ from .states import (
     Identified,
     JobEvent,
     JobState,
-    LogClosed,
     Notice,
     Polled,
     Submitted,
     Succeeded,
     TrackerEvent,
+    Vacated,
     unstarted,
 )
 from .tracker import Tracker
@@ -93,7 +93,8 @@ class Engine:
         self._scouts = Scouts[ActiveJob](
             config.settings.scouts, config.scout_wait_s, planner.needs_scouts
         )
-        self._launcher = Launcher(config, files, clusters, tracker)
+        self._launcher = Launcher(config, files, clusters, tracker, clock)
+        self._pool = self._launcher.pool
         self._recorder = Recorder(config, files, clusters, planner, messages, clock)
         self._output_wait = OutputWait(latency_wait)
         self._jobs: dict[JobState, dict[ActiveJob, None]] = {state: {} for state in JobState}
@@ -141,6 +142,8 @@ class Engine:
         for job in self._output_wait.step(self._clock()):
             self._move(job, JobState.CHECKING)
             yield Succeeded(job)
+        if not self._draining:
+            self._relaunch(self._pool.rebalance())
         if self._review_wanted and not self._draining and self._clock() >= self._next_review:
             self._review_sizes()
         if self._messages.progress_is_due(self._clock()):
@@ -201,7 +204,8 @@ class Engine:
                 self._move(job, JobState.HELD)
                 self._scouts.add(job, job.spec, self._clock())
         if self._jobs[JobState.HELD]:
-            for job in self._scouts.release(self._clock()):
+            released = [*self._scouts.release(self._clock()), *self._pool.released()]
+            for job in sorted(released, key=self._pool.is_heir, reverse=True):
                 yield from self._launch(job)
             for rule in self._scouts.waiting():
                 self._messages.held(rule, self._scouts.why)
@@ -215,16 +219,21 @@ class Engine:
         else:
             yield self._give_up(job, first.reason)
             return
+        if (seat := self._launcher.seat(job, plan, self._planner.expected_s(job.spec))) is None:
+            return
         if plan is not job.plan:
             self._messages.resized(job.spec.identity.rule, plan)
         job.plan = plan
         try:
-            ticket = self._make_ticket(job, plan)
+            ticket = self._make_ticket(job, seat.plan)
         except Exception as error:  # the Snakefile's own code, which fails this job alone
             yield self._give_up(job, f"It can't be launched: {error}")
             return
-        usual_s = self._planner.expected_s(job.spec)
-        self._own(job, self._launcher.launch(job, plan, ticket, usual_s))
+        self._own(job, self._launcher.launch(job, seat, ticket))
+
+    def _relaunch(self, withdrawn: Iterable[Attempt]) -> None:
+        for attempt in withdrawn:
+            self._move(self._owners.pop(attempt), JobState.READY)
 
     def _continue(self, job: ActiveJob, entry: JournalEntry, record: AttemptRecord) -> _Events:
         """Go on after a failure under an earlier controller, as that one would have."""
@@ -259,7 +268,7 @@ class Engine:
         """Take an attempt of ours back. False if it has started, or sbatch is under way."""
         if withdrawn := self._tracker.withdraw(attempt):
             del self._owners[attempt]
-            self._launcher.release_slot(attempt)
+            self._pool.left(attempt)
         return withdrawn
 
     def _give_up(self, job: ActiveJob, why: str) -> Failed:
@@ -349,10 +358,8 @@ class Engine:
                         f"Job {job.spec.number} has been submitted with SLURM jobid "
                         f"{entry.slurm_id} (log: {entry.log})."
                     )
-                case LogClosed(path, clean=True):
-                    self._files.logs.succeeded(path)
-                case LogClosed(path):
-                    self._files.logs.keep(path)
+                case Vacated(allocation):
+                    self._recorder.vacated(allocation)
                 case EndEvent(requeued=True):
                     self._requeued(event)
                 case EndEvent():
@@ -379,7 +386,7 @@ class Engine:
 
     def _ended(self, end: EndEvent) -> _Events:
         attempt, job = end.attempt, self._owners.pop(end.attempt, None)
-        self._launcher.release_slot(attempt)
+        self._pool.left(attempt, ran=job if end.pulse else None)
         diagnosis = (
             None if end.void or attempt.entry.cancelled else self._recorder.diagnose(end, job)
         )
@@ -405,7 +412,7 @@ class Engine:
             self._succeed(job, end.verdict)
         else:
             job.proven = job.plan.request if end.pulse else job.proven
-            job.alone |= record.packed and record.outcome == Cause.PREEMPTED
+            self._relaunch(self._launcher.after_failure(job, record))
             step = self._planner.after(job.spec, job.plan, record.outcome, Allocated.of(record))
             yield from self._after_failure(job, job.plan, record, step)
 

@@ -1,159 +1,71 @@
-"""Which allocation an attempt goes into: a new one, or a pack that has room."""
+"""Which jobs may be packed, and which packs they fit."""
 
-import os
+import math
 import re
 from dataclasses import replace
-from itertools import islice
+from typing import NamedTuple
 
-from ..jobstep.job_variables import can_hide_array
-from ..jobstep.spool import Ticket
-from ..model.attempts import Cause, Diagnosis, Identity
 from ..model.job import JobSpec, Request
 from ..site.placer import Placer
+from ..sizing.evidence import MEMORY
 from ..sizing.plans import Plan
-from ..slurm.sbatch import signal_batch_step, take
-from ..store.journal import JournalEntry
-from .config import ClusterCache, Config
-from .run_files import RunFiles
-from .states import ActiveJob, Allocation, Attempt, EndEvent
-from .tracker import Tracker
 
-_PACKS_TRIED = 8  # for each job, so that the cost does not grow with their number
+MOST_SPARE_MEMORY = 0.25  # of what a job asks for
+SHORT_S = 4.0  # jobs that book no more may be lined up
 _LEAST_BOOKED_S = 0.5
+_LEAST_LINE_S = 2.0
 _ACTS_ON_OWN_JOB = re.compile(r"\b(scancel|scontrol +(?!show)).*SLURM_JOB_?ID")
 # These are about the SLURM job as a whole, and would not reach each job in a pack.
 _PER_ALLOCATION = ("--mail", "--signal", "--time-min", "--deadline")
 
 
-class Launcher:
-    def __init__(
-        self, config: Config, files: RunFiles, clusters: ClusterCache, tracker: Tracker
-    ) -> None:
-        self._config, self._files, self._clusters = config, files, clusters
-        self._tracker = tracker
-        # By rule and request, the packs that may have room. They take turns.
-        self._packs: dict[tuple[str, Request], dict[Allocation, None]] = {}
+class Need(NamedTuple):
+    """What a job needs of a pack."""
 
-    def entry(self, job: JobSpec, plan: Plan) -> JournalEntry:
-        request = plan.request
-        if not (self._uses_srun(plan) or request.mpi):
-            request = replace(request, extra=signal_batch_step(request.extra))
-        if not job.reruns_freely:
-            request = replace(request, extra=(*request.extra, "--no-requeue"))
-        return JournalEntry(
-            token="",
-            job=job.identity,
-            attempt=plan.attempt,
-            request=request,
-            asked_mb=plan.declared.request.node_mem_mb,
-            reason=plan.reason,
-            sizing=plan.sizing,
-            launch=job.launch,
-            launch_reason=job.launch_reason,
-            definitions=job.definitions,
-            newest_input=max(job.inputs.values(), default=0.0),
-            outputs=job.outputs,
-            rule_logs=job.logs,
-            ignore_oom=plan.declared.oom.ignore,
-            log_dir=self._files.logs.folder(job.identity, job.group),
-            shared_log_dir=self._files.logs.shared_folder(job.identity),
-        )
+    request: Request  # of a pack that is made for it
+    most_mb: float  # the memory of the largest pack that it may take
+    seconds: float
+    is_guess: bool  # it has neither a runtime nor a history
 
-    def launch(self, job: ActiveJob, plan: Plan, ticket: Ticket, usual_s: float | None) -> Attempt:
-        """Put a new attempt into an allocation. `usual_s` is its run time according to history."""
-        entry = self.entry(job.spec, plan)
-        ticket = ticket._replace(
-            use_srun=self._uses_srun(plan),
-            ignore_oom=entry.ignore_oom,
-            log_dir=entry.log_dir,
-            runtime=plan.request.runtime,
-            acts_on_own_job=acts_on_own_job(job.spec),
-        )
-        if entry.shared_log_dir and (packing := self._packing(job, plan, usual_s, entry.request)):
-            request, seconds = packing
-            entry = replace(entry, log_dir=self._files.logs.folder(entry.job, None, in_pack=True))
-            ticket = ticket._replace(expected_s=seconds, log_dir=entry.log_dir)
-            if attempt := self._join_a_pack(job, request, entry, ticket):
-                return attempt
-            allocation = self._open_a_pack(request, entry, ticket)
-        else:
-            journal = self._files.journal
-            allocation = Allocation(journal, entry.request, entry.job, entry.log_dir, ticket)
-        allocation.arrayable = self._may_be_in_array(job.spec, entry)
-        proven = job.proven or plan.declared.request
-        if _size(proven) != _size(allocation.request):
-            allocation.proven = proven
-        attempt = allocation.add(entry, ticket)
-        self._tracker.submit(allocation)
-        return attempt
-
-    def release_slot(self, attempt: Attempt) -> None:
-        """Let the allocation of an ended or withdrawn attempt take another job, if it may."""
-        allocation = attempt.allocation
-        if allocation.takes_more:
-            self._packs[allocation.named_for.rule, allocation.request][allocation] = None
-
-    def _may_be_in_array(self, job: JobSpec, entry: JournalEntry) -> bool:
-        """A job that asks for mail may not: SLURM would send it for the array or its spare."""
-        mail, _ = take(entry.request.extra, "--mail-type")
-        if job.group or not entry.shared_log_dir or (mail or "NONE").upper() != "NONE":
-            return False
-        return self._config.allows_array(job.identity.rule) and can_hide_array(os.environ)
-
-    def _packing(
-        self, job: ActiveJob, plan: Plan, usual_s: float | None, request: Request
-    ) -> tuple[Request, float] | None:
-        """The request of a pack for the job and the seconds to book in it; None to run alone."""
-        if not self._config.pack_minutes or job.alone:
-            return None
-        minutes = pack_minutes(self._config.pack_minutes, request, self._clusters.placer(request))
-        if why_alone(job.spec, plan, usual_s, minutes) or not job.spec.identity.wildcards:
-            return None
-        seconds = time_to_book(request.runtime, usual_s, minutes)
-        return replace(request, runtime=minutes, extra=(*request.extra, "--no-requeue")), seconds
-
-    def _join_a_pack(
-        self, job: ActiveJob, request: Request, entry: JournalEntry, ticket: Ticket
-    ) -> Attempt | None:
-        packs = self._packs.get((entry.job.rule, request), {})
-        for allocation in list(islice(packs, _PACKS_TRIED)):
-            if allocation in job.ran_in:
-                continue
-            del packs[allocation]
-            if attempt := self._tracker.join(allocation, entry, ticket):
-                packs[allocation] = None
-                return attempt
-        return None
-
-    def _open_a_pack(self, request: Request, entry: JournalEntry, first: Ticket) -> Allocation:
-        """An empty allocation for jobs of the entry's rule. Its own Ticket has no command."""
-        rule, log_dir = Identity(entry.job.rule), entry.shared_log_dir
-        own = Ticket([], first.workdir, {}, first.mem_mb, first.mem_per, first.use_srun)
-        own = own._replace(log_dir=log_dir, runtime=request.runtime, pack=True)
-        allocation = Allocation(self._files.journal, request, rule, log_dir, own, takes_more=True)
-        self._packs.setdefault((rule.rule, request), {})[allocation] = None
-        return allocation
-
-    def _uses_srun(self, plan: Plan) -> bool:
-        """Whether to run in a step. Not with `oom_ignore`: srun fails a step after any kill."""
-        return not (self._config.settings.no_srun or plan.request.mpi or plan.declared.oom.ignore)
+    def is_met_by(self, mem_mb: int | None) -> bool:
+        asked_mb = self.request.node_mem_mb
+        return asked_mb <= mem_mb <= self.most_mb if asked_mb and mem_mb else asked_mb == mem_mb
 
 
-def is_not_the_jobs_fault(end: EndEvent, diagnosis: Diagnosis) -> bool:
-    """Whether an attempt lost its place in an allocation that was not made for it alone.
+def need_of(plan: Plan, usual_s: float | None, minutes: int) -> Need:
+    request = plan.request
+    most_mb = (request.node_mem_mb or 0) * (1 + MOST_SPARE_MEMORY)
+    return Need(
+        replace(request, runtime=minutes, extra=(*request.extra, "--no-requeue")),
+        most_mb=max(request.node_mem_mb or 0, min(most_mb, plan.ceilings.get(MEMORY, math.inf))),
+        seconds=time_to_book(request.runtime, usual_s, minutes),
+        is_guess=not (request.runtime or usual_s),
+    )
 
-    SLURM refused that allocation, or killed it for memory before the attempt had started.
+
+def shape_of(request: Request) -> Request:
+    """All that SLURM is told, but for memory and time. Jobs share a pack only if it is equal."""
+    return replace(request, node_mem_mb=None, runtime=None, threads=1, mpi_tasks=None)
+
+
+def in_pack_of(mem_mb: int | None, plan: Plan) -> Plan:
+    """The plan with the memory that the job really has in such a pack."""
+    if mem_mb == plan.request.node_mem_mb:
+        return plan
+    reason = "; ".join(filter(None, (plan.reason, "it joined a pack of that size")))
+    return replace(plan, request=replace(plan.request, node_mem_mb=mem_mb), reason=reason)
+
+
+def longest_line_s(lines: int) -> float:
+    """How much may be booked in each of this many lines of short jobs.
+
+    Each SLURM job takes a moment to start. So the more there are, the less another one helps.
     """
-    killed_before = end.unstarted and diagnosis.cause == Cause.OOM
-    return not end.attempt.shares_ticket and (bool(end.refusal) or killed_before)
+    return max(_LEAST_LINE_S, lines)
 
 
 def acts_on_own_job(job: JobSpec) -> bool:
     return any(map(_ACTS_ON_OWN_JOB.search, job.commands))
-
-
-def _size(request: Request) -> tuple[int | None, int | None]:
-    return request.node_mem_mb, request.runtime
 
 
 def pack_minutes(wanted: int, request: Request, placer: Placer) -> int:

@@ -38,7 +38,7 @@ class RunFiles:
         """
         self._state, self._base, self._settings = runs.state_dir(workdir), base, settings
         self._warn = warn
-        self._history_dir = runs.history_for(settings.history_dir, base, self._state)
+        self.history_dir = runs.history_for(settings.history_dir, base, self._state)
         self.earlier = runs.journals(self._state, warn)
         _check_owners(self.earlier)
         others = runs.runs(self._state, warn) if self.earlier else []
@@ -47,7 +47,7 @@ class RunFiles:
         self._progress = runs.Progress()
         self.blocked, self._next_blocked = Blocked(), 0.0
         try:
-            self.run = runs.begin(self._state, run_id, self._history_dir, sys.argv, cwd)
+            self.run = runs.begin(self._state, run_id, self.history_dir, sys.argv, cwd)
         except OSError as error:
             raise UsageError(
                 f"Can't write to {self._state}: {error.strerror}. Jobs get their orders and "
@@ -56,7 +56,7 @@ class RunFiles:
         starts.leave_signpost(Path(cwd or base), starts.Start(self.run.started, run_id, workdir))
         folder = runs.run_dir(self._state, self.run.run_id)
         self.journal = Journal(folder, warn)
-        self.history = History(self._history_dir, self.run.run_id, warn)
+        self.history = History(self.history_dir, self.run.run_id, warn)
         self.logs = Logs(
             LogLayout.parse(settings.logdir, base)
             if settings.logdir
@@ -104,7 +104,7 @@ class RunFiles:
 
         run_id, threshold = self.run.run_id, self._settings.efficiency_threshold
         folder = self._base / (self._settings.efficiency_report_path or "")
-        records = list(read_records(self._history_dir, run_id))
+        records = list(read_records(self.history_dir, run_id))
         try:
             path, remarks = write_efficiency_report(records, folder, run_id, threshold)
         except OSError as error:

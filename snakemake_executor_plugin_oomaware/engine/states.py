@@ -171,7 +171,7 @@ class Allocation:
         self.attempts.remove(attempt)
         self.booked_s -= attempt.booked_s
 
-    def has_room(self, seconds: float, now: float) -> bool:
+    def has_time(self, seconds: float, now: float) -> bool:
         used_s = 0.0 if self.started is None else now - self.started
         limit_s = 60 * (self.request.runtime or 0)
         return self.takes_more and used_s + self.booked_s + seconds <= limit_s
@@ -246,11 +246,10 @@ class EndEvent:
 
 
 @dataclass(frozen=True, slots=True)
-class LogClosed:
+class Vacated:
     """An allocation has ended, and the log that SLURM wrote for it belongs to no attempt."""
 
-    path: str
-    clean: bool  # the allocation ended without trouble
+    allocation: Allocation
 
 
 @dataclass(frozen=True, slots=True)
@@ -265,7 +264,7 @@ class Notice:
     text: str
 
 
-TrackerEvent = Identified | EndEvent | LogClosed | Polled | Notice
+TrackerEvent = Identified | EndEvent | Vacated | Polled | Notice
 
 
 class JobState(Enum):
@@ -307,6 +306,7 @@ class ActiveJob:
     ran_in: list[Allocation] = field(default_factory=list)  # it never goes back to one of these
     passed_over: int = 0  # how many packs have ended without starting it
     alone: bool = False  # it joins no more packs
+    lines_up: bool = True  # it may wait in a pack behind other jobs
 
     def move(self, state: JobState) -> None:
         assert state in JOB_TRANSITIONS[self.state], f"a job went from {self.state} to {state}"

@@ -237,6 +237,7 @@ class Submitter:
         if listed:
             spool.add_to_pack(allocation.token, listed)
         if allocation.ticket:
+            os.makedirs(allocation.log_dir, exist_ok=True)
             spool.issue(allocation.token, allocation.ticket)
 
     def _withdraw(self, allocation: Allocation) -> bool:

@@ -34,12 +34,12 @@ from .states import (
     ClusterLimits,
     EndEvent,
     Identified,
-    LogClosed,
     Notice,
     Polled,
     Seen,
     SlurmJob,
     TrackerEvent,
+    Vacated,
 )
 from .submitter import Answered, Spares, Submitter
 
@@ -74,14 +74,16 @@ class Tracker:
     def submit(self, allocation: Allocation) -> None:
         self._submitter.add(allocation)
 
+    def has_room(self, allocation: Allocation, seconds: float) -> bool:
+        """Whether an attempt can join it now. None can while its sbatch is unanswered."""
+        out = self._is_out(allocation) and bool(allocation.job.slurm_id)
+        is_open = out or self._submitter.is_waiting(allocation)
+        return is_open and allocation.has_time(seconds, self._clock())
+
     def join(self, allocation: Allocation, entry: JournalEntry, ticket: Ticket) -> Attempt | None:
-        """Add an attempt to a queued, pending or running allocation. None if it has no room."""
-        waiting = self._submitter.is_waiting(allocation)
-        out = self._is_out(allocation) and allocation.job.slurm_id
-        if not ((waiting or out) and allocation.has_room(ticket.expected_s or 0, self._clock())):
-            return None
+        """Add an attempt to an allocation that has room. None if its Ticket can't be written."""
         attempt = allocation.add(entry, ticket)
-        if waiting:
+        if not self._is_out(allocation):
             return attempt
         try:
             self._submitter.issue_late(attempt, self._clock())
@@ -132,7 +134,7 @@ class Tracker:
         self._cancel_spares()
         self._canceller.step(now)
 
-    def withdraw(self, attempt: Attempt) -> bool:
+    def withdraw(self, attempt: Attempt, *, keep_pack: bool = False) -> bool:
         """Take an attempt back if it has not started. Then it has no EndEvent, and never runs."""
         allocation = attempt.allocation
         last = len(allocation.attempts) == 1
@@ -141,13 +143,20 @@ class Tracker:
                 return False
             if last:
                 self._submitter.remove(allocation)
+                allocation.takes_more = False
         elif not allocation.spool.withdraw(attempt.entry.token):
             return False
-        elif last and (attempt.shares_ticket or allocation.spool.withdraw(allocation.token)):
-            self._cancel(allocation)
-            self._forget(allocation)
+        elif last and not (keep_pack and allocation.job.slurm_id):
+            self.dismiss(allocation, unclaimed=attempt.shares_ticket)
         self._close(attempt, AttemptState.WITHDRAWN)
         return True
+
+    def dismiss(self, allocation: Allocation, *, unclaimed: bool = False) -> bool:
+        """Cancel an allocation that is not needed any more. False if it has started."""
+        if unclaimed := unclaimed or allocation.spool.withdraw(allocation.token):
+            self._cancel(allocation)
+            self._forget(allocation)
+        return unclaimed
 
     def cancel(self, attempt: Attempt, cause: Diagnosis | None = None) -> None:
         """Cancel the attempt's allocation, and track it until it is gone."""
@@ -163,7 +172,7 @@ class Tracker:
 
     def settle(self) -> bool:
         """End the idle allocations. True while one is left, or a failed job may be requeued."""
-        idle = [each for each in self._allocations() if not each.attempts]
+        idle = [each for each in self._allocations() if not (each.attempts or self.dismiss(each))]
         for allocation in idle:
             allocation.spool.release(allocation.token, allocation.job.slurm_id)
         if self._may_be_requeued:
@@ -205,6 +214,7 @@ class Tracker:
             if isinstance(reply, Notice):
                 yield reply
             elif reply.refusal:
+                reply.allocation.takes_more = False
                 for attempt in list(reply.allocation.attempts):
                     yield from self._report(EndEvent(attempt, refusal=reply.refusal))
             else:
@@ -231,8 +241,8 @@ class Tracker:
         if verdict is None:
             return
         yield from self._follow_claimant(allocation, verdict.pulse.slurm_id)
-        if allocation.started is None:
-            allocation.started = self._clock() - (verdict.pulse.heard - verdict.pulse.started)
+        began = self._clock() - (verdict.pulse.heard - verdict.pulse.started)
+        allocation.started = min(began, allocation.started or began)
         self._await_steps(allocation, verdict)
         allocation.takes_more &= verdict.conclusive and not verdict.oom
         if verdict.conclusive:
@@ -436,15 +446,14 @@ class Tracker:
 
     def _finish(self, allocation: Allocation, ends: Iterable[EndEvent]) -> _Events:
         """Report the ends of the allocation's remaining attempts, and stop tracking it."""
-        log, verdict = allocation.log, allocation.final_verdict
-        allocation.takes_more = False
+        log, allocation.takes_more = allocation.log, False
         unstage(allocation.staged_log, log, allocation.job.name)
         belongs_to_an_attempt = any(each.entry.log == log for each in allocation.attempts)
         for end in ends:
             yield from self._report(end)
         self._forget(allocation)
         if log and not belongs_to_an_attempt:
-            yield LogClosed(log, clean=verdict is not None and verdict.clean)
+            yield Vacated(allocation)
 
     def _report(self, end: EndEvent) -> _Events:
         yield end  # first, so that after a crash the journal lacks no job that history lacks

@@ -53,6 +53,7 @@ class Companion:
         self._waiting: deque[str] = deque()
         self._list_offset = 0  # how much of the list has been read
         self._next_pulse = 0.0
+        self._idle_s: float | None = None  # unknown to a companion that takes over
         self._spared: frozenset[int] = frozenset()
 
     def run(self, *, resume: bool) -> int:
@@ -88,8 +89,13 @@ class Companion:
         self._write_pulse()
         self._spared = frozenset(self._node.pids())  # such as a daemon of the --precommand
         shared_mb = self._shared_mb()
-        first = True
-        while token := self._next(first=first):
+        first, self._idle_s = True, 0.0
+        while True:
+            idle_since = time.monotonic()
+            token = self._next(first=first)
+            self._idle_s += time.monotonic() - idle_since
+            if token is None:
+                return
             if not (ticket := claim(self._spool, token)):
                 continue
             first = False
@@ -181,7 +187,7 @@ class Companion:
         self._spool.release(self._token, self._pulse.slurm_id)
         pulse = self._pulse._replace(heard=time.time())
         verdict = Verdict(pulse, exit_code, terminated=self._node.terminated, conclusive=conclusive)
-        self._node.write_verdict(self._token, verdict)
+        self._node.write_verdict(self._token, verdict._replace(idle_s=self._idle_s))
         return exit_code
 
 

@@ -90,6 +90,7 @@ class Verdict(NamedTuple):
     sizes: dict[str, int] | None = None  # of the files that a success has made, by path
     check_steps: bool = False  # the rule made steps, in which only SLURM may have seen a kill
     node_failure: str = ""  # srun's message, if SLURM took a node from the job. Then `terminated`
+    idle_s: float | None = None  # of a pack: how long it had no attempt to run
 
     @property
     def clean(self) -> bool:

@@ -48,7 +48,7 @@ class JournalEntry:
     rule_logs: tuple[str, ...] = ()
     ignore_oom: bool = False
     log_dir: str = ""
-    shared_log_dir: str = ""  # for the logs of its rule's packs and arrays, if it may join one
+    shared_log_dir: str = ""  # for the log of its pack, or of its rule's arrays if it may join one
     staged_log: str = ""
     name: str = ""
     task: int | None = None  # its index, if it went out in a job array

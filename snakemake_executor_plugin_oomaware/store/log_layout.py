@@ -55,7 +55,8 @@ class LogLayout:
         """A pack and its jobs have one SLURM id, so each job needs a folder to itself."""
         fields = set(JOB_FIELD.findall("/".join(self.names)))
         named = "wildcards" in fields or {f"wildcards.{name}" for name in job.wildcards} <= fields
-        return self.folder(job) / (_values(job) if fields and not named else "")
+        rule = _file_name(f"rule_{job.rule}") if fields and not fields & {"rule", "name"} else ""
+        return self.folder(job) / rule / (_values(job) if fields and not named else "")
 
 
 def _values(job: Identity) -> str:

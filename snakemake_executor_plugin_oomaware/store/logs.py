@@ -49,7 +49,7 @@ class Logs:
         return str(folder)
 
     def shared_folder(self, job: Identity) -> str:
-        """Where the rule's packs log, and its arrays until each task moves its log.
+        """Where the rule's arrays log until each task moves its log.
 
         "" if that is not writable, or on another file system than the job's own folder.
         """
