@@ -3,11 +3,24 @@
 import pytest
 
 from snakemake_executor_plugin_oomaware.model.job import Request
+from snakemake_executor_plugin_oomaware.store.history import encode_record
+from snakemake_executor_plugin_oomaware.store.packs import read_packs
 from tests.cluster import workloads
-from tests.cluster.gates import QUICK, WHOLE, await_runs, gated, open_gate, outs
+from tests.cluster.gates import (
+    QUICK,
+    SUBMITTED,
+    WHOLE,
+    await_runs,
+    gated,
+    open_gate,
+    outs,
+    release_all,
+)
+from tests.cluster.patient_packs import keep_packs_waiting
 from tests.cluster.workloads import attempts, lines
 from tests.lab import wait_until
 from tests.lab.bare import BarePack
+from tests.unit import made_up_history
 
 PACK = "--oomaware-pack=10m"
 pytestmark = pytest.mark.usefixtures("quiet_node")
@@ -17,61 +30,76 @@ def by_name(project):
     """Each job's attempts, oldest first."""
     records = {}
     for record in attempts(project):
-        records.setdefault(record["wildcards"]["name"], []).append(record)
+        records.setdefault(record["wildcards"].get("name", record["rule"]), []).append(record)
     return records
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("direct", [["--oomaware-direct"], []])
-def test_the_first_oom_ends_the_pack_and_only_that_job_uses_a_retry(project, direct):
-    """The third job to start runs out of memory, whichever that is."""
+@pytest.mark.parametrize("direct", [1, 0])
+def test_rules_share_a_pack_until_the_first_oom_and_only_that_job_uses_a_retry(project, direct):
+    """The rule `c` runs out of memory, directly or under a Snakemake."""
     workloads.install(project)
-    project.snakefile("""
-        rule work:
-            output: "out/{name}"
-            resources: mem_mb=300, runtime=1
-            retries: 1
-            shell:
-                "echo {wildcards.name} >> runs; echo I am {wildcards.name}.; "
-                "[ $(wc -l < runs) != 3 ] || python hog.py 400 || true; touch {output}"
+    keep_packs_waiting(project)
+    project.snakefile(f"""
+        MEMORY = dict(a=300, b=250, c=300, d=300, e=200)
+        for name, before in zip(MEMORY, [[], *MEMORY]):
+            rule:
+                name: name
+                input: before
+                output: name
+                resources: mem_mb=MEMORY[name], oom_direct={{"b": 0, "c": {direct}}}.get(name, 1)
+                shell:
+                    "echo {{rule}} has {{resources.mem_mb}}. | tee -a runs; "
+                    "[ {{rule}} != c ] || python hog.py 400 || true; touch {{output}}"
     """)
 
-    project.snakemake(*outs(*"abcde"), PACK, *direct, "--oomaware-keep-successful-logs", *QUICK)
+    project.snakemake("e", PACK, "--oomaware-direct", "--oomaware-keep-successful-logs", *QUICK)
 
-    runs, jobs = lines(project), by_name(project)
-    killed, retry = jobs.pop(runs[2])
-    assert sorted(runs) == sorted([*"abcde", runs[2]])
-    assert [(r["attempt"], r["outcome"], r["mem_mb"]) for r in (killed, retry)] == [
-        (1, "oom", 300),
-        (2, "success", 600),
-    ]
-    assert {(r["attempt"], r["outcome"]) for [r] in jobs.values()} == {(1, "success")}
-    assert {name for name, [r] in jobs.items() if r["slurm_id"] == killed["slurm_id"]} == {
-        *runs[:2]
-    }
-    assert len(project.settled_jobs()) == 3
-    for name, [record] in jobs.items():
-        assert [x for x in lines(project, record["log"]) if x[:4] == "I am"] == [f"I am {name}."]
+    sizes = zip("abccde", (300, 300, 300, 600, 300, 200), strict=True)
+    assert lines(project) == [f"{name} has {mem_mb}." for name, mem_mb in sizes]
+    records = attempts(project)
+    assert [(r["attempt"], r["outcome"]) for r in records[2:4]] == [(1, "oom"), (2, "success")]
+    packs = [job.id for job in project.settled_jobs()]
+    assert [packs.index(record["slurm_id"]) for record in records] == [0, 0, 0, 1, 2, 3]
+    for record, said in zip(records, lines(project), strict=True):
+        assert [line for line in lines(project, record["log"]) if line[1:6] == " has "] == [said]
 
 
-def test_jobs_that_become_ready_join_a_running_pack_which_leaves_no_log(project):
-    gated(project, "runtime=1")
+def test_jobs_start_side_by_side_and_a_free_pack_takes_one_that_is_still_queued(project):
+    """The cluster has room for two. Nothing is left in the queue, and no log."""
+    gated(project, "cpus_per_task=16, slurm_partition='big'")
+    keep_packs_waiting(project)
+    run = project.start(*outs(*"abcd"), PACK, "--oomaware-direct")
+    await_runs(project, 2)
+
+    for started in (2, 3):
+        open_gate(project, lines(project)[-1])
+        await_runs(project, started + 1)
+    wait_until(lambda: all(job.state != "PENDING" for job in project.jobs()))
     open_gate(project)
+    run.wait(ok=True)
 
-    project.snakemake(*outs(*"abcdefgh"), "-j3", PACK, "--oomaware-direct")
-
-    assert sorted(lines(project)) == list("abcdefgh")
-    assert [(job.state, job.runtime) for job in project.settled_jobs()] == [("COMPLETED", 10)]
+    packs = [by_name(project)[name][0]["slurm_id"] for name in lines(project)]
+    assert packs[0] != packs[1] == packs[2] == packs[3]
     assert list(project.path.glob(".snakemake/slurm_logs/*/*")) == []
+    idle = list(read_packs(project.path / ".snakemake/oomaware/history"))
+    assert {each.slurm_id for each in idle} == set(packs)
+    assert all(0 < each.idle_s < each.held_s and each.cpus == 16 for each in idle)
 
 
 def test_a_pack_is_adopted_after_a_kill_and_scancel_ends_all_of_its_jobs(project):
+    """History says that they are very short, so they are lined up."""
     gated(project, "runtime=1")
-    options = (*outs(*"abc"), PACK, "--oomaware-direct", "--retries=1", "--keep-going", *QUICK)
+    earlier = encode_record(made_up_history.attempt("work", wall_s=0.1)).decode()
+    project.write(f".snakemake/oomaware/history/{made_up_history.RUN}.jsonl", earlier)
+    names = ["held1", "held2", "held3"]
+    options = (*outs(*names), PACK, "--oomaware-direct", "--retries=1", "--keep-going", *QUICK)
     first = project.start(*options)
-    await_runs(project, 1)
+    first.wait_for_output(SUBMITTED, count=3)
     first.kill()
     first.wait()
+    release_all(project)
+    await_runs(project, 1)
 
     second = project.start(*options, "--nolock", "--rerun-incomplete")
     second.wait_for_output("adopts SLURM jobid", count=3)
@@ -81,8 +109,8 @@ def test_a_pack_is_adopted_after_a_kill_and_scancel_ends_all_of_its_jobs(project
 
     second.wait(ok=False)
     done, _ = lines(project)
-    assert {name: r["outcome"] for name, [r] in by_name(project).items()} == {
-        name: "success" if name == done else "cancelled" for name in "abc"
+    assert {name: [r["outcome"] for r in by_name(project)[name]] for name in names} == {
+        name: ["success" if name == done else "cancelled"] for name in names
     }
     assert [path.name for path in project.path.glob("out/*")] == [done]
     assert lines(project, f"out/{done}") == WHOLE
@@ -100,8 +128,9 @@ def test_where_each_slurm_job_has_its_own_tmpdir_each_packed_job_has_one_until_i
                 "find /scratch/$SLURM_JOB_ID -name '*.x' -printf '%f\\\\n' >{output}"
     """)
     site = "--precommand=export TMPDIR=/scratch/$SLURM_JOB_ID && mkdir $TMPDIR"
+    keep_packs_waiting(project)
 
-    project.snakemake(*outs(*"abcd"), PACK, "--oomaware-direct", site, *QUICK)
+    project.snakemake(*outs(*"abcd"), "-j1", PACK, "--oomaware-direct", site, *QUICK)
 
     assert [lines(project, f"out/{name}") for name in "abcd"] == [[f"{n}.x"] for n in "abcd"]
     assert len(project.settled_jobs()) <= 2

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from tests.lab import Cluster, Project, wait_until
 from tests.stories import workflow
-from tests.stories.story import NEVER, PACK, Gap, Story
+from tests.stories.story import NEVER, Gap, Story
 from tests.stories.workflow import Edit, Job
 
 PATIENCE_S = 240
@@ -212,20 +212,23 @@ class SlurmPlayer(Player, ABC):
         self._let_run(gap.before, is_reached, "the jobs before the gap")
         self.interrupt()
         self._let_run(gap.after, lambda: self.ends() >= gap.after, "the jobs in the gap")
-        over = {event.slurm_id for event in self.events() if event.what in ("succeeded", "failed")}
-        wait_until(lambda: over.isdisjoint(self.queue("--format=%A %i")), PATIENCE_S, "their ends")
+        wait_until(self._spent_jobs_are_gone, PATIENCE_S, "their ends")
+
+    def _spent_jobs_are_gone(self) -> bool:
+        """A pack is not spent while it runs a further job."""
+        latest = {event.slurm_id: event.what for event in self.events()}
+        spent = {slurm_id for slurm_id, what in latest.items() if what in ("succeeded", "failed")}
+        return spent.isdisjoint(self.queue("--format=%A %i"))
 
     def _are_out(self, jobs: Iterable[Job]) -> bool:
-        """Whether all are submitted, and at their gates unless they wait for SLURM or in a pack."""
+        """Whether all are submitted, and at their gates unless they wait for SLURM or a group."""
         announced, at_gate = self._announced(), self.count("began") - self.ends()
 
         def is_out(job: Job) -> bool:
+            slurm_id = announced.get(job.submitted_as)
             # A released id belongs to a failed attempt, whose retry is still to be submitted.
-            if announced.get(job.submitted_as) in (None, *self._released):
-                return False
-            fellows = job.rule.jobs if PACK in self.story.options else [job]
             waits = job.rule.on_hold or job.name != job.submitted_as
-            return waits or any(at_gate[fellow] for fellow in fellows)
+            return bool(slurm_id and (at_gate[job] or (waits and slurm_id not in self._released)))
 
         return all(map(is_out, jobs))
 

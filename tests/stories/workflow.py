@@ -111,10 +111,12 @@ def _rule(rule: Rule, edits: Collection[Edit]) -> str:
     else:
         inputs = _outputs(parent, parent.jobs)
     pair = "f\"--tumour {SHEET['tumour']} --normal {SHEET['normal']}\""
+    # Rules share packs, but for those on hold: the player releases each rule by itself.
+    hold = f', slurm_extra="--hold --nice={(rule.group or rule.name)[1:]}"'
     lines = [
         f"input: {inputs}",
         f'params: value=config["{rule.name}"]' + (f", pair={pair}" if rule.reads_sheet else ""),
-        "resources: mem_mb=400, runtime=20" + (', slurm_extra="--hold"' if rule.on_hold else ""),
+        "resources: mem_mb=400, runtime=20" + hold * rule.on_hold,
     ]
     if rule.kind in ("temp", "update"):
         lines.insert(1, f"output: {rule.kind}({output})")

@@ -20,7 +20,7 @@ def test_every_promise_is_kept():
 
     causes = ("success", "failed", "oom", "timeout", "preempted", "node_fail", "cancelled", "lost")
     events = {"adopted", "Ctrl-C", "free retry", "resized"}
-    events |= {"failure requeued", "packed"}
+    events |= {"failure requeued", "packed with another rule", "in a larger pack", "cut off"}
     assert {f"outcome: {cause}" for cause in causes} | events <= seen.keys()
 
 

@@ -34,7 +34,8 @@ def play_many(seeds):
 
 
 def _run_to_the_end(world, state):
-    wanted = {f"out{number}": "first" for number in range(world.random.randint(1, 6))}
+    jobs = world.random.randint(1, 10 if world.settings["pack"] else 6)
+    wanted = {f"out{number}": "first" for number in range(jobs)}
     controller = Controller(world, state, wanted)
     while wanted:
         assert world.now < _DEADLINE_S, "it does not end"

@@ -15,23 +15,42 @@ from snakemake_executor_plugin_oomaware.model.job import Declared, JobSpec, Requ
 from snakemake_executor_plugin_oomaware.store.history import read_records
 
 _RETRIES = 2
-_TELLING = {"adopts": "adopted", "Resubmitting it": "free retry", "instead of": "resized"}
+_TELLING = {
+    "adopts": "adopted",
+    "Resubmitting it": "free retry",
+    "instead of": "resized",
+    "its pack reached": "cut off",
+}
 
 
-def spec(output, definition):
-    declared = Declared(Request(node_mem_mb=300, runtime=2))
+# With packs, the outputs take turns among these. The first three can share a pack of 300 MB.
+_RULES = {
+    "work": Request(node_mem_mb=300, runtime=2),
+    "smaller": Request(node_mem_mb=250, runtime=5),
+    "untimed": Request(node_mem_mb=300),
+    "elsewhere": Request(node_mem_mb=300, runtime=2, account="other"),
+}
+
+
+def spec(output, definition, *, mixed):
+    """If `mixed`, the jobs are of several rules, and each from the fifth on needs an earlier."""
+    number = int(output.removeprefix("out"))
+    rule = list(_RULES)[(0, 0, 1, 2, 0, 2, 3, 1)[number % 8] if mixed else 0]
     return JobSpec(
-        Identity("work", {"name": output}),
-        dict.fromkeys(range(1, _RETRIES + 2), declared),
+        Identity(rule, {"name": output}),
+        dict.fromkeys(range(1, _RETRIES + 2), Declared(_RULES[rule])),
         retries=Retries(_RETRIES, _RETRIES),
         definitions={output: definition},
+        inputs={f"out{number - 4}": 0.0} if mixed and number >= 4 else {},
         outputs=(output,),
     )
 
 
 def ticket(job, plan):
     [(output, definition)] = job.spec.definitions.items()
-    return Ticket([output, definition], "", {}, plan.request.node_mem_mb)
+    asked = {"rule": job.spec.identity.rule, "account": plan.request.account}
+    asked["mem_mb"] = job.plan.request.node_mem_mb
+    return Ticket([output, definition], "", asked, plan.request.node_mem_mb)
 
 
 class Controller:
@@ -58,12 +77,12 @@ class Controller:
 
     def step(self):
         random = self._world.random
-        while self._ready and self._has_a_slot() and random.random() < 0.8:
-            output = random.choice(list(self._ready))
+        while (ready := self._with_inputs()) and self._has_a_slot() and random.random() < 0.8:
+            output = random.choice(ready)
             if job := self._ready.pop(output):
                 self._engine.retry(job)
             else:
-                self._engine.add(spec(output, self._wanted[output]))
+                self._engine.add(self._spec(output))
         self._handle(self._engine.step())
 
     def interrupt(self):
@@ -93,6 +112,14 @@ class Controller:
                 end = (record.slurm_id, str(record.job))
                 assert end not in ends, f"two outcomes for {end}"
                 ends.add(end)
+
+    def _spec(self, output):
+        return spec(output, self._wanted[output], mixed=bool(self._world.settings["pack"]))
+
+    def _with_inputs(self):
+        return [
+            each for each in self._ready if self._wanted.keys().isdisjoint(self._spec(each).inputs)
+        ]
 
     def _has_a_slot(self):
         return len(self._wanted) - len(self._ready) < self._slots

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from snakemake_executor_plugin_oomaware.jobstep.spool import EXIT_OOM, Pulse, Spool, Verdict
 from snakemake_executor_plugin_oomaware.model.attempts import SlurmStatus
+from snakemake_executor_plugin_oomaware.model.job import Request
 from snakemake_executor_plugin_oomaware.slurm.client import CommandError
 from snakemake_executor_plugin_oomaware.slurm.sbatch import Accepted, Refusal, Trouble
 
@@ -55,8 +56,7 @@ class Job:
     token: str
     starts: float
     disk_full: bool
-    mem_mb: int
-    minutes: int
+    request: Request
     state: str = "PENDING"
     reason: str = ""
     restarts: int = 0
@@ -66,6 +66,7 @@ class Job:
     pack_since: float | None = None  # when it started, if it is a running pack
     idle_since: float = 0.0
     failed: set = field(default_factory=set)  # outputs
+    rules: set = field(default_factory=set)  # of the jobs that it has run
     next_state: str = ""  # after COMPLETING
 
     def status(self):
@@ -99,6 +100,8 @@ class World:
         self._requeues_failures = choose((False, False, False, True))
         self._roughness = choose((0.3, 1, 3))
         self._down_until = {"slurmctld": 0, "slurmdbd": 0}
+        # With steps of up to 6 s, a pack must mostly wait longer than a real one to get a job.
+        self._linger_s = 20 if self.settings["pack"] == "30m" else 3
         self._later = []
         self._last_id = 0
 
@@ -230,8 +233,8 @@ class World:
             slurm_id = f"{self._last_id}" + f"_{index}" * (len(submission.tokens) > 1)
             starts = self.now + self.random.choice((0, 1, 10, 100))
             disk_full = self.fault("disk full", 0.08, slurm_id)
-            size = (submission.request.node_mem_mb, submission.request.runtime)
-            job = Job(slurm_id, submission.name, Spool(spool), token, starts, disk_full, *size)
+            request = submission.request
+            job = Job(slurm_id, submission.name, Spool(spool), token, starts, disk_full, request)
             if self.fault("pends for ever", 0.02, slurm_id):
                 job.reason = "DependencyNeverSatisfied"
             self.jobs.append(job)
@@ -308,18 +311,18 @@ class World:
             job.state, job.pack_since, job.idle_since = "RUNNING", self.now, self.now
         else:
             job.state = "RUNNING"
-            assert ticket.mem_mb == job.mem_mb, "the rule does not see its grant"
             self._start_work(job, job.token, ticket)
 
     def _go_on_with_pack(self, job):
-        left_s = job.pack_since + 60 * job.minutes - self.now
+        left_s = job.pack_since + 60 * job.request.runtime - self.now
         waiting = job.spool.unclaimed()
         for token in job.spool.pack_members(job.token):
             if token in waiting and left_s > 0 and (ticket := job.spool.claim(token, job.id)):
                 assert ticket.command[0] not in job.failed, "retried where it failed"
-                self.note("packed")
+                job.rules.add(ticket.launch["rule"])
+                self.note("packed with another rule" if len(job.rules) > 1 else "packed")
                 return self._start_work(job, token, ticket)
-        if self.now >= job.idle_since + 3:
+        if self.now >= job.idle_since + self._linger_s:
             self._end_pack(job, 0, conclusive=True)
             self._exit(job)
         return None
@@ -328,12 +331,18 @@ class World:
         output, definition = ticket.command
         self.note("started", f"{job.id} on {output}")
         assert output not in self.latest or self.latest[output].done, "two live copies"
+        mem_mb, asked = job.request.node_mem_mb, ticket.launch
+        assert ticket.mem_mb == mem_mb, "the rule does not see its grant"
+        assert asked["mem_mb"] <= mem_mb <= 1.25 * asked["mem_mb"], "the wrong size"
+        assert asked["account"] == job.request.account, "the wrong account"
+        if mem_mb > asked["mem_mb"]:
+            self.note("in a larger pack")
         fate = self.random.choice(("success", "success", "success", "failure", "oom"))
-        if job.mem_mb < self._need_mb:
+        if mem_mb < self._need_mb:
             fate = "oom"
         ends = self.now + self.random.choice((0, 3, 20, 150))
-        pulse = Pulse(job.id, restart=job.restarts, started=self.now, mem_mb=job.mem_mb)
-        pulse = pulse._replace(peak_mb=min(job.mem_mb, self._need_mb))
+        pulse = Pulse(job.id, restart=job.restarts, started=self.now, mem_mb=mem_mb)
+        pulse = pulse._replace(peak_mb=min(mem_mb, self._need_mb))
         job.work = self.latest[output] = Work(output, definition, token, pulse, fate, ends)
         self._write_pulse(job)
 
