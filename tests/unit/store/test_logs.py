@@ -85,7 +85,7 @@ JOB = Identity("a", {"s": "x/y", "n": "1"})
         ("l/{rule}/{wildcards}", "l/a/s=x_y,n=1", "l/a", ""),
         ("l/{wildcards.s}/{rule}", "l/x_y/a", "l", "x_y_1"),
         ("/l/{rule}-{wildcards.s}/{wildcards.n}", "/l/a-x_y/1", "/l", ""),
-        ("{wildcards.other}/l", "l", "", "x_y_1"),
+        ("{wildcards.other}/l", "l", "", "rule_a/x_y_1"),
     ],
 )
 def test_fields_in_the_log_folder(monkeypatch, template, own, shared, in_pack):
