@@ -78,6 +78,8 @@ class Sizing:
 
     lowered: bool = False  # by us, below the Snakefile's memory
     lowered_runtime: bool = False
+    fixed_mem: bool = False  # `fit` may not lower it
+    fixed_runtime: bool = False
     asked_runtime: int | None = None  # the Snakefile's value for this attempt
     values_of: int | None = (
         None  # the attempt whose Snakefile values it had, if earlier ones failed

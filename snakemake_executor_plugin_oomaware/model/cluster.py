@@ -37,6 +37,7 @@ class Partition:
     default_mem_per_cpu: int | None = None
     default_mem_per_node: int | None = None
     allocates: Literal["cpu", "core", "socket", "node"] = "cpu"  # the least that a job is given
+    default_runtime: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -55,6 +55,9 @@ class Resource:
             return request.with_node_mem(size, at_most=at_most)
         return replace(request, runtime=size)
 
+    def was_lowered(self, record: AttemptRecord) -> bool:
+        return _sizing(record).lowered if self is MEMORY else _sizing(record).lowered_runtime
+
     def overhead(self, launch: str) -> int:
         """How much of it a job uses that is not the rule's doing."""
         return SNAKEMAKE_MB if self is MEMORY and launch != LaunchKind.DIRECT else 0
@@ -93,17 +96,19 @@ class Bounds:
     version: str  # of the rule's code
     overhead: int  # what Snakemake itself used; the next four sizes include it
     measured: float = 0.0  # the most that a success used
-    at_least: float = 0.0  # used by an attempt that has not finished, or never did
+    at_least: float = 0.0  # used by an attempt that is still running
     too_little: int = 0  # a size that it ran out of
     enough: int = 0  # a size with which it passed
     failures: int = 0  # times that it ran out since it last passed
     by_tool: bool = False  # at `too_little` the tool reported an error, and was not killed
-    doubtful: bool = False  # that failure may have been at the tool's own limit, such as -Xmx
+    doubtful: bool = False  # the cause may be bad input, or the tool's own limit, such as -Xmx
+    lowered: bool = False  # `too_little` is a size that we had lowered
+    broken: bool = False  # it failed for another reason, with all that the Snakefile gives it
     low_runs: tuple[float, ...] = ()  # the latest measurements, if well below the rest
 
     @classmethod
     def of(cls, record: AttemptRecord, resource: Resource) -> Self:
-        sizing = record.sizing or Sizing.guessed(record.attempt, record.mem_mb, record.asked_mb)
+        sizing = _sizing(record)
         asked, size, used = record.asked_mb, record.mem_mb, record.peak_mb or 0.0
         if resource is TIME:
             asked = sizing.asked_runtime if record.sizing else record.runtime
@@ -111,36 +116,40 @@ class Bounds:
         version = IMPORTED if record.imported else record.job.code
         bounds = partial(cls, asked, record.job.input_mb, version, resource.overhead(record.launch))
         size, used = max(size or asked or 0, 0), max(used, 0)
-        if record.starved and sizing.lowered and resource is MEMORY:
-            return bounds(too_little=size, failures=1)
+        lowered = resource.was_lowered(record)
+        ran_out = partial(bounds, too_little=size or math.ceil(used), failures=1, lowered=lowered)
+        if record.starved and lowered and resource is MEMORY:
+            return ran_out()
         if record.outcome is Cause.SUCCESS:
             enough = size or (resource.padded(used) if used else 0)
             return bounds(measured=used, enough=enough)
-        size = size or math.ceil(used)
         if record.outcome is resource.cause and not (record.loading and resource is MEMORY):
             doubtful = at_own_limit(record.by_tool, sizing.follows_mem, used, size)
-            return bounds(too_little=size, failures=1, by_tool=record.by_tool, doubtful=doubtful)
+            return ran_out(by_tool=record.by_tool, doubtful=doubtful)
+        if not (crashed(record) and resource is MEMORY):
+            return bounds()
         # A tool may fail in its own way when `fit` gave it less than its author did.
-        if crashed(record) and sizing.lowered and resource is MEMORY:
-            return bounds(too_little=size, failures=1, by_tool=True)
-        return bounds() if record.outcome is Cause.NODE_FAIL else bounds(at_least=used)
+        # Whether that was the cause shows when it runs with the Snakefile's value.
+        return ran_out(by_tool=True, doubtful=True) if lowered else bounds(broken=True)
 
     def then(self, new: Self) -> Self:
         """These bounds after one more attempt. Where the two disagree, the newer counts."""
+        if new.broken:
+            return self.acquitted() if self.failures and self.lowered else self
         if not 1 / OTHER_JOB_RATIO <= input_ratio(new.input_mb, self.input_mb) <= OTHER_JOB_RATIO:
             return new
         old = self.with_overhead(new.overhead)
         measured = max(old.measured, new.measured)
         if not new.enough:
+            worst = new if new.too_little >= old.too_little else old
             return replace(
                 new,
                 measured=measured,
-                at_least=max(old.at_least, new.at_least),
-                too_little=max(old.too_little, new.too_little),
+                too_little=worst.too_little,
                 enough=old.enough if old.enough > new.too_little else 0,
                 failures=old.failures + new.failures,
-                by_tool=new.by_tool if new.too_little >= old.too_little else old.by_tool,
-                doubtful=new.doubtful if new.too_little else old.doubtful,
+                by_tool=worst.by_tool,
+                lowered=worst.lowered,
             )
         is_low = 0 < new.measured < WELL_BELOW * max(old.measured, old.too_little)
         settled = old.enough and not old.failures and not old.by_tool
@@ -154,8 +163,13 @@ class Bounds:
             too_little=old.too_little if holds else 0,
             enough=old.enough if old.enough < new.enough <= old.stretched else new.enough,
             by_tool=old.by_tool and holds,
+            lowered=old.lowered and holds,
             low_runs=low_runs,
         )
+
+    def acquitted(self) -> Self:
+        """These bounds without their failures, for which the size was not to blame."""
+        return replace(self, too_little=0, failures=0, by_tool=False, doubtful=False, lowered=False)
 
     def with_overhead(self, overhead: int) -> Self:
         """These bounds as they would be with this `overhead` in place of their own."""
@@ -211,6 +225,10 @@ class Bounds:
         """
         used = self.need if self.is_measured else self.at_least
         return max(math.ceil(used) - 1 if used > (self.asked or 0) else 0, self.too_little)
+
+
+def _sizing(record: AttemptRecord) -> Sizing:
+    return record.sizing or Sizing.guessed(record.attempt, record.mem_mb, record.asked_mb)
 
 
 def crashed(record: AttemptRecord) -> bool:

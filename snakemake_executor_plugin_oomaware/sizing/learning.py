@@ -1,14 +1,13 @@
 """Size a job from its own past, or else from its siblings'. docs/learning.md gives the rule."""
 
-import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
-from ..model.attempts import AttemptRecord, Cause, Identity, Sizing
-from ..model.job import Definition, JobSpec, LaunchKind, Request
+from ..model.attempts import AttemptRecord, Cause, Identity
+from ..model.job import LaunchKind
 from .evidence import (
     GUESS_STEP,
     IMPORTED,
@@ -23,6 +22,7 @@ from .evidence import (
     Siblings,
     input_ratio,
 )
+from .later_values import LaterValues
 
 RECENT_JOBS = 200
 FREE_KILLS = 2  # below the Snakefile's value, before the job goes back to it
@@ -116,9 +116,10 @@ class _RuleEvidence:
         self.resource = resource
         self.may_raise = False  # it has run out, or its past was imported
         self.leaves_room = False  # some job stayed well below its grant
-        self.defaults: dict[int, int] = {}  # by CPUs: what a job without a request ran out of
+        self.defaults: dict[int, int] = {}  # by CPUs: what the site gave a job without a request
         self.passed: set[str] = set()  # the versions under which a job has passed
         self._jobs: dict[_JobKey, Bounds] = {}
+        self._projects: set[str] = set()
         self._running: dict[_JobKey, Bounds] = {}
         self._most_running = 0.0
         self._recent: defaultdict[str, dict[_JobKey, Bounds]] = defaultdict(dict)  # by version
@@ -130,21 +131,21 @@ class _RuleEvidence:
         self._running.pop(key, None)
         self._summaries.clear()
         new = Bounds.of(record, self.resource)
-        if not (new.enough or new.too_little):
-            return
         before = self._jobs.get(key)
+        if not (new.enough or new.too_little or (new.broken and before and before.failures)):
+            return
         if before and before.version != IMPORTED and record.imported:
             return
         self._jobs[key] = bounds = self._merge(before, new, record)
         self._remember(key, bounds, typical)
+        self._projects.add(key[0])
         if not key[0]:
             self._versions.pop(new.version, None)
             self._versions[new.version] = None
         if record.imported or record.outcome is self.resource.cause:
             self.may_raise = True
-        if new.too_little and not new.asked and not record.imported:
-            cpus = (record.sizing and record.sizing.asked_cpus) or record.cpus
-            self.defaults[cpus] = min(new.too_little, self.defaults.get(cpus, new.too_little))
+        if not (new.asked or record.imported):
+            self._note_default(record, new)
         if new.enough:
             self.passed.add(new.version)
             self.leaves_room |= bounds.is_measured and bounds.measured < WELL_BELOW * bounds.enough
@@ -173,6 +174,20 @@ class _RuleEvidence:
             bounds if bounds.version == job.code or job.code not in self._proved_smaller else None
         )
 
+    def twins(self, job: Identity, selection: _Selection) -> list[Bounds]:
+        """The job's like in other projects, if no project has more than one job of the rule."""
+        if len(self._recent[job.code]) > len(self._projects):
+            return []
+        jobs = self.recent(job.code, selection)
+        projects = [project for project, _ in {*jobs, _key(job)}]
+        if len(set(projects)) < len(projects):
+            return []
+        return [
+            bounds
+            for (project, _), bounds in jobs.items()
+            if project and input_ratio(bounds.input_mb, job.input_mb) <= OTHER_JOB_RATIO
+        ]
+
     def prior_version(self, code: str) -> str | None:
         """The older code whose records are used until this code has two results of its own."""
         if len(self._recent[code]) >= WITNESSES or code in self._proved_smaller:
@@ -195,6 +210,8 @@ class _RuleEvidence:
         """A job's bounds after one more attempt. After an edit, they start afresh."""
         if before is None:
             return new
+        if new.broken:
+            return before.then(new)
         if record.attempt > 1 or (record.sizing and record.sizing.values_of):
             new = replace(new, asked=before.asked or new.asked)
         # No peak can show whether an edit has cured a tool's own error, so that is kept.
@@ -204,11 +221,22 @@ class _RuleEvidence:
             self._proved_smaller.add(new.version)
         return new
 
+    def _note_default(self, record: AttemptRecord, new: Bounds) -> None:
+        """Learn the site's default from a job whose Snakefile names no size."""
+        cpus = (record.sizing and record.sizing.asked_cpus) or record.cpus
+        granted = record.mem_mb if self.resource is MEMORY else record.runtime
+        if self.resource.was_lowered(record):
+            return
+        if new.too_little:  # we may have raised it
+            self.defaults[cpus] = min(new.too_little, self.defaults.get(cpus, new.too_little))
+        elif granted and granted >= new.measured and not record.reason:
+            self.defaults[cpus] = granted
+
     def _remember(self, key: _JobKey, bounds: Bounds, typical: bool) -> None:
         """Make the job the latest of its rule's recent jobs, from which siblings are sized."""
         recent = self._recent[bounds.version]
         recent.pop(key, None)
-        if typical and bounds.is_telling:
+        if typical and bounds.is_telling and not bounds.doubtful:
             recent[key] = bounds
         if len(recent) > RECENT_JOBS:
             del recent[next(iter(recent))]
@@ -222,24 +250,24 @@ class JobEvidence:
     resource: Resource
     _rule: _RuleEvidence
     _selection: _Selection
-    _own: Bounds | None
+    own: Bounds | None
 
     def first(self, asked: int | None, *, lower: bool, default: int | None = None) -> Advice | None:
-        """The size for a first attempt, or None to leave it as written.
-
-        The site's `default` is never lowered: there would be no size to go back to.
-        """
+        """The size for a first attempt, or None to leave it as `asked`, or else at `default`."""
         if not (written := asked or default):
             return None
         advice = self._best(asked, written, self._step(lower))
+        advice = self._from_twin(advice.size if advice else written, written) or advice
         if advice is None or advice.size == written:
             return None
-        allowed = self._rule.may_raise if advice.size > written else lower and asked
+        allowed = self._rule.may_raise if advice.size > written else lower
         return advice if allowed else None
 
-    def retry(self, asked: int | None, failed: int, planned: int, *, lower: bool) -> Advice | None:
+    def retry(
+        self, asked: int | None, failed: int, planned: int, *, lower: bool, default: int = 0
+    ) -> Advice | None:
         """The size after running out at `failed`, or None to ask for `planned`."""
-        own, step = self._own, self._step(lower)
+        own, step = self.own, self._step(lower)
         band = _band(own.asked if own else asked)
         recent = self._rule.recent(self.job.code, self._selection._replace(band=band))
         recent.pop(_key(self.job), None)
@@ -250,7 +278,7 @@ class JobEvidence:
             return advice
         if step == GUESS_STEP:
             return None
-        if failed < (asked or 0):
+        if failed < (asked or default):
             tries_left = own is not None and own.failures < FREE_KILLS
             advice = self._free_retry(siblings, failed) if tries_left else None
             return advice if advice and advice.size < planned else None
@@ -264,7 +292,7 @@ class JobEvidence:
 
     def risk(self, asked: int | None, size: int, failed: int = 0) -> float:
         """The chance that the job runs out of `size`, given that it has run out of `failed`."""
-        if self._own and self._own.outgrown >= size:
+        if self.own and self.own.outgrown >= size:
             return 1.0
         selection = self._selection._replace(band=_band(asked))
         known = (
@@ -276,8 +304,8 @@ class JobEvidence:
 
     def expected(self) -> float | None:
         """What it is likely to use, without headroom."""
-        if self._own and self._own.is_measured and self._same_input(self._own):
-            return self._own.need
+        if self.own and self.own.is_measured and self._same_input(self.own):
+            return self.own.need
         for version in self._versions():
             siblings = self._rule.siblings(version, self._selection, GUESS_STEP)
             if siblings and siblings.measured:
@@ -291,7 +319,7 @@ class JobEvidence:
 
     def _best(self, asked: int | None, written: int, step: int) -> Advice | None:
         """The best size, above or below the written one."""
-        bounds = self._own
+        bounds = self.own
         own = self._from_own(bounds, written) if bounds else None
         if bounds and self._needs_no_siblings(bounds):
             return own
@@ -306,11 +334,21 @@ class JobEvidence:
         current = own.version == self.job.code or imported
         return current and self._same_input(own) and (own.is_measured or own.was_raised)
 
-    def _from_own(self, own: Bounds, written: int) -> Advice:
+    def _from_twin(self, size: int, written: int) -> Advice | None:
+        """More than `size`, if the rule's only job has outgrown that in another project."""
+        if self.own and self.own.enough:
+            return None
+        twins = self._rule.twins(self.job, self._selection)
+        twin = max(twins, key=lambda each: each.outgrown, default=None)
+        if twin is None or twin.outgrown < size:
+            return None
+        return self._from_own(twin, written, "in another project, it")
+
+    def _from_own(self, own: Bounds, written: int, whose: str = "this job") -> Advice:
         unit = self.resource.unit
         ran_out = own.too_little >= written
         failure = f"ran out of {self.resource.noun} at {own.too_little} {unit}"
-        whose = "this job" if own.version in (self.job.code, IMPORTED) else "before an edit, it"
+        whose = whose if own.version in (self.job.code, IMPORTED) else "before an edit, it"
         if not own.enough:
             size = GUESS_STEP * own.too_little
             return Advice(size if ran_out else min(size, written), f"{whose} {failure}")
@@ -384,85 +422,3 @@ def _band(asked: int | None) -> int | None:
 
 def _near(band: int | None, other: int | None) -> bool:
     return band is None or other is None or abs(band - other) <= 2
-
-
-def definition_of(job: JobSpec) -> str:
-    """A digest of the job's command, files, params and first resources."""
-    members = sorted(Definition.parse(text).ordered for text in job.definitions.values())
-    others = sorted(first.other_resources.items()) if (first := job.at(1)) else []
-    return hashlib.sha256(repr((members, others)).encode()).hexdigest()[:16]
-
-
-class _Setup(NamedTuple):
-    """What a job ran with at its first attempt."""
-
-    definition: str
-    code: str
-    input_mb: float | None
-    mem_mb: int | None
-    runtime: int | None
-    cpus: int | None
-
-    @classmethod
-    def recorded(cls, record: AttemptRecord, sizing: Sizing) -> Self:
-        sizes = record.asked_mb, sizing.asked_runtime, sizing.asked_cpus
-        return cls(sizing.definition, record.job.code, record.job.input_mb, *sizes)
-
-    @classmethod
-    def wanted(cls, job: JobSpec, request: Request) -> Self:
-        sizes = request.node_mem_mb, request.runtime, request.node_cpus
-        return cls(definition_of(job), job.identity.code, job.identity.input_mb, *sizes)
-
-
-@dataclass(slots=True)
-class _Tries:
-    """A job's attempts since it last ran out with the values of attempt 1."""
-
-    setup: _Setup
-    began: float
-    ran_out_up_to: int = 1  # it has run out with the values of this attempt and all before it
-    passed_with: int = 1
-
-
-class LaterValues:
-    """Learns which jobs need the threads or other resources of a later attempt.
-
-    Give it this project's own records, oldest first.
-    """
-
-    def __init__(self) -> None:
-        self._tries: dict[tuple[str, frozenset[tuple[str, str]]], _Tries] = {}
-
-    def observe(self, record: AttemptRecord) -> None:
-        if not (sizing := record.sizing):
-            return
-        key, values_of = _job_key(record.job), sizing.values_of or record.attempt
-        ran_out = _ran_out_by_itself(record, sizing)
-        if ran_out and values_of == 1:
-            self._tries[key] = _Tries(_Setup.recorded(record, sizing), record.submitted)
-        elif (tries := self._tries.get(key)) and tries.setup.code == record.job.code:
-            if ran_out and values_of == tries.ran_out_up_to + 1:
-                tries.ran_out_up_to = values_of
-            elif record.outcome is Cause.SUCCESS:
-                tries.passed_with = values_of
-
-    def attempt_for(self, job: JobSpec, first: Request) -> int:
-        """The attempt whose values the job may start with. `first` is attempt 1's request."""
-        tries = self._tries.get(_job_key(job.identity))
-        if tries is None or tries.setup != _Setup.wanted(job, first):
-            return 1
-        if any(changed > tries.began for changed in job.inputs.values()):
-            return 1
-        return min(tries.passed_with, tries.ran_out_up_to + 1)
-
-
-def _ran_out_by_itself(record: AttemptRecord, sizing: Sizing) -> bool:
-    """Whether it ran out in the rule's own work, at a size that we had not lowered."""
-    if sizing.lowered or record.loading:
-        return False
-    timed_out = record.outcome is Cause.TIMEOUT and not sizing.lowered_runtime
-    return timed_out or record.outcome is Cause.OOM
-
-
-def _job_key(job: Identity) -> tuple[str, frozenset[tuple[str, str]]]:
-    return job.rule, frozenset(job.wildcards.items())

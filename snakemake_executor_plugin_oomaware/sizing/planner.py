@@ -12,7 +12,8 @@ from ..model.attempts import AttemptRecord, Cause, Sizing
 from ..model.job import Declared, JobSpec, LaunchKind, Request
 from ..site.placer import Placement, Placer
 from .evidence import MEMORY, RESOURCES, TIME, Advice, Bounds, Resource
-from .learning import JobEvidence, Learner, definition_of
+from .later_values import definition_of
+from .learning import JobEvidence, Learner
 from .plans import (
     Allocated,
     Ceiling,
@@ -38,7 +39,11 @@ class _Choice:
     size: int | None  # None keeps the written size
     reason: str
     lowers: bool  # the wish is to save on the written size
+    written: int
     ceiling: Ceiling | None
+
+    def saves_in(self, placed: Request) -> bool:
+        return self.lowers and 0 < (self.resource.of(placed) or 0) < self.written
 
     def applied_to(self, request: Request) -> Request:
         """Round a saving up, to be safe, and any other size down, to stay within its ceiling."""
@@ -80,12 +85,12 @@ class Planner:
                 overhead = resource.overhead(job.launch)
                 so_far = Bounds(resource.of(asked), who.input_mb, who.code, overhead, at_least=used)
                 is_highest = self._learner.observe_running(who, resource, so_far)
-                if is_highest and self._may_lower(job, plan.declared, resource):
+                if is_highest and self._may_lower(plan, resource):
                     self._to_resize.add(who.rule)
 
     def needs_scouts(self, job: JobSpec) -> bool:
         """Whether its rule has no success yet. To lower sizes, it takes one of the present code."""
-        lowering = self._options.learn == "fit" or self._options.fit_runtime
+        lowering = any(map(self._options.lowers, RESOURCES))
         return not self._evidence(job, MEMORY).has_success(of_this_code=lowering)
 
     def expected_s(self, job: JobSpec) -> float | None:
@@ -124,6 +129,7 @@ class Planner:
             lowered=frozenset(each for each in RESOURCES if lowered[each]),
             last=FailedAttempt(Cause.LOST, request, Allocated()) if attempt > 1 else None,
             follows_mem=job.follows_mem,
+            reruns_freely=job.reruns_freely,
             definition=sizing.definition,
         )
 
@@ -136,10 +142,10 @@ class Planner:
 
     def _first_advice(self, job: JobSpec, plan: Plan, resource: Resource) -> Advice | None:
         """History's size for a job that has not run out of this resource in this run."""
-        if not self._may_learn(plan.declared, resource):
+        if not self._options.may_learn(plan.declared, resource):
             return None
         written = self._written(job, plan, resource)
-        lower = self._may_lower(job, plan.declared, resource) and plan.values_of == plan.attempt
+        lower = self._may_lower(plan, resource) and plan.values_of == plan.attempt
         evidence = self._sizing_evidence(job, plan, resource)
         advice = evidence.first(_asked(job, plan, resource), lower=lower, default=written)
         if advice and self._site.is_too_small(job.identity.rule, resource, advice.size):
@@ -176,7 +182,10 @@ class Planner:
 
     def _updated_wish(self, job: JobSpec, plan: Plan, resource: Resource) -> Advice | None:
         """What history advises now. A job that has failed in this run is only ever raised."""
-        wish, may_lower = plan.wishes.get(resource), self._may_lower(job, plan.declared, resource)
+        wish, may_lower = (
+            plan.wishes.get(resource),
+            self._may_lower(plan, resource),
+        )
         if not (may_lower or self._learner.may_raise(job.identity, resource)):
             return wish
         size = wish.size if wish else self._written(job, plan, resource) or 0
@@ -271,7 +280,7 @@ class Planner:
         # The site's default is more than it had only if it now comes with more CPUs.
         explicit = resource.of(plan.declared.request)
         more_cpus = plan.declared.request.node_cpus > last.request.node_cpus
-        rises = written > had and (explicit or more_cpus)
+        rises = written > had and (explicit or (more_cpus and resource is MEMORY))
         grown = None if rises else self._grown(had, resource)
         return self._retry_advice(job, plan, resource, grown.size if grown else written) or grown
 
@@ -294,12 +303,17 @@ class Planner:
     ) -> Advice | None:
         """History's size for a job that has run out, or None to go on with `planned`."""
         failed = plan.ran_out.get(resource, planned)
-        if not self._may_learn(plan.declared, resource) or planned <= failed:
+        if not self._options.may_learn(plan.declared, resource) or planned <= failed:
             return None
-        asked, lower = _asked(job, plan, resource), self._may_lower(job, plan.declared, resource)
+        asked, lower = (
+            _asked(job, plan, resource),
+            self._may_lower(plan, resource),
+        )
         if failed < (asked or 0) and resource not in plan.lowered:
             lower = False  # the Snakefile's own value has risen, and a retry gets all of it
-        return self._sizing_evidence(job, plan, resource).retry(asked, failed, planned, lower=lower)
+        default = (resource in plan.lowered and self._written(job, plan, resource)) or 0
+        evidence = self._sizing_evidence(job, plan, resource)
+        return evidence.retry(asked, failed, planned, lower=lower, default=default)
 
     def _grown(self, had: int, resource: Resource) -> Advice:
         if (growth := self._options.growth) == 1:
@@ -356,7 +370,9 @@ class Planner:
             if written < size or not plan.is_retry:
                 least = max(least, written)
             if resource in plan.lowered:
-                self._site.refused_as_small(rule, resource, size)
+                # If the rule names no size, the site may take none at all.
+                named = _asked(job, plan, resource)
+                self._site.refused_as_small(rule, resource, size if named else written - 1)
                 wishes[resource] = None
             elif size > least:
                 refused[resource] = size
@@ -377,7 +393,6 @@ class Planner:
         placed = self._place(plan, written, _floored(job, wanted))
         # 4. Note why, and what later plans need to know.
         reasons = [*_other_reasons(job, plan, wishes), *(c.reason for c in choices), placed.note]
-        smaller = _smaller_sizes(placed.request, than=written)
         ceilings = {c.resource: c.ceiling.amount for c in choices if c.ceiling}
         return replace(
             plan,
@@ -385,7 +400,7 @@ class Planner:
             reason="; ".join(each.rstrip(".") for each in reasons if each),
             doubt=placed.obstacle,
             wishes={each: wish for each, wish in wishes.items() if wish},
-            lowered=frozenset(c.resource for c in choices if c.lowers and c.resource in smaller),
+            lowered=frozenset(c.resource for c in choices if c.saves_in(placed.request)),
             ceilings=ceilings | _limits_met(placed.request, wanted),
         )
 
@@ -402,6 +417,7 @@ class Planner:
             size=capped.size if changes else None,
             reason=capped.reason if changes or just_ran_out else "",
             lowers=wish.size < written and (not plan.last or resource in plan.lowered),
+            written=written,
             ceiling=ceiling,
         )
 
@@ -414,7 +430,9 @@ class Planner:
         it could not grow otherwise, as the site's limit may have been lifted.
         """
         written = self._written(job, plan, resource) or 0
-        had = plan.had(resource) if plan.is_retry else max(plan.had(resource), written)
+        had = plan.had(resource)
+        if not plan.is_retry or (resource is TIME and not plan.declared.request.runtime):
+            had = max(had, written)
         if ceiling:
             wish = ceiling.hold(wish, had, resource.unit)
         if wish.size <= (least := max(had, written)):
@@ -436,6 +454,7 @@ class Planner:
         self._reviews.setdefault(job.identity.rule, ReviewSchedule())
         declared = self._declared(job, values_of)
         plan = Plan(attempt, values_of, declared, declared.request, follows_mem=job.follows_mem)
+        plan = replace(plan, reruns_freely=job.reruns_freely)
         return replace(plan, definition=definition_of(job)) if _others_may_change(job, 1) else plan
 
     def _declared(self, job: JobSpec, attempt: int, last: Request | None = None) -> Declared:
@@ -450,8 +469,9 @@ class Planner:
         request = _floored(job, plan.declared.request)
         if size := resource.of(request):
             return size
-        expected = self._placer_for(request).expected_mb(request) if resource is MEMORY else None
-        return self._evidence(job, resource).default(request.node_cpus, expected)
+        placer = self._placer_for(request)
+        expected = placer.expected_mb if resource is MEMORY else placer.expected_runtime
+        return self._evidence(job, resource).default(request.node_cpus, expected(request))
 
     # What history says, and when it counts.
 
@@ -466,21 +486,8 @@ class Planner:
         counts = plan.values_of > plan.attempt or not _others_may_change(job, plan.values_of)
         return self._learner.about(job.identity, resource, job.launch, tool_errors=counts)
 
-    def _may_learn(self, declared: Declared, resource: Resource) -> bool:
-        """Not if learning is off, and not memory per CPU while SLURM may spread the tasks."""
-        spread = declared.request.mem_per != "node" and declared.request.may_span_nodes
-        return self._options.learn != "off" and not (spread and resource is MEMORY)
-
-    def _may_lower(self, job: JobSpec, declared: Declared, resource: Resource) -> bool:
-        """Whether the job may get less than the Snakefile's value.
-
-        Not if going back on it would use a retry. And no less memory where a
-        peak says too little: the job may span nodes, or it carries on after a kill.
-        """
-        if resource is TIME:
-            return self._options.fit_runtime and job.reruns_freely
-        unsafe = declared.request.may_span_nodes or declared.oom.ignore or not job.reruns_freely
-        return self._options.learn == "fit" and not unsafe
+    def _may_lower(self, plan: Plan, resource: Resource) -> bool:
+        return self._options.lowers(resource) and not plan.is_fixed(resource)
 
 
 def _after_interruption(plan: Plan) -> Plan | Stop:

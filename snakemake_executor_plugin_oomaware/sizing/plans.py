@@ -147,6 +147,14 @@ class SizingOptions:
     def ceilings(self, resource: Resource) -> tuple[Ceiling, ...]:
         return self.mem_ceilings if resource is MEMORY else self.runtime_ceilings
 
+    def may_learn(self, declared: Declared, resource: Resource) -> bool:
+        """Not if learning is off, and not memory per CPU while SLURM may spread the tasks."""
+        spread = declared.request.mem_per != "node" and declared.request.may_span_nodes
+        return self.learn != "off" and not (spread and resource is MEMORY)
+
+    def lowers(self, resource: Resource) -> bool:
+        return self.learn == "fit" if resource is MEMORY else self.fit_runtime
+
 
 @dataclass(frozen=True, slots=True)
 class Plan:
@@ -167,12 +175,24 @@ class Plan:
     resizable: bool = True  # not once the site has refused a size of ours
     interruptions: int = 0
     follows_mem: bool = True
+    reruns_freely: bool = True
     definition: str = ""  # see `Sizing`
 
     @property
     def is_retry(self) -> bool:
         """Whether it follows a failure in this run and is past Snakemake's attempt 1."""
         return self.last is not None and self.attempt > 1
+
+    def is_fixed(self, resource: Resource) -> bool:
+        """Whether the job never gets less than the Snakefile's value or the site's default.
+
+        That is so if going back on a size would use a retry. For memory, also if a peak says too
+        little, as the job may span nodes or carries on after a kill, or if its CPUs bring it all.
+        """
+        request = self.declared.request
+        with_cpus = request.mem_as in ("cpus", "none") and not request.node_mem_mb
+        keeps_memory = request.may_span_nodes or self.declared.oom.ignore or with_cpus
+        return not self.reruns_freely or (resource is MEMORY and keeps_memory)
 
     def after(self, last: FailedAttempt) -> Self:
         """This plan with its failure noted, from which the next one is made."""
@@ -191,6 +211,8 @@ class Plan:
         return Sizing(
             lowered=MEMORY in self.lowered,
             lowered_runtime=TIME in self.lowered,
+            fixed_mem=self.is_fixed(MEMORY),
+            fixed_runtime=self.is_fixed(TIME),
             asked_runtime=asked.runtime,
             values_of=self.values_of if needed_later else None,
             follows_mem=self.follows_mem,

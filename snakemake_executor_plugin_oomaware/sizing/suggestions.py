@@ -1,13 +1,13 @@
-"""The fixed sizes that would have carried a rule's recorded jobs, as blocks for the profile."""
+"""The sizes that `fit` would give a rule's recorded jobs, as one value for the profile."""
 
 import math
 import statistics
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import reduce
+from dataclasses import dataclass, field
 from statistics import fmean
+from typing import NamedTuple
 
 import yaml
 
@@ -16,6 +16,7 @@ from ..model.job import LaunchKind
 from ..model.text import escape_controls, figure, megabytes, percent, span
 from ..units import counted
 from .evidence import GUESS_STEP, MEMORY, TIME, Bounds, Resource, Trend, crashed
+from .hindsight import Fitted, Hindsight
 
 _FEWEST_JOBS = 3  # to fit a line; few will do, as the line is lifted above them all
 _LEAST_INPUT_SPREAD = 1.5
@@ -25,6 +26,8 @@ _CPU_MARGIN = 1.25
 
 _LEAST_SAVING = 0.05
 _OUTLIER_FACTOR = 3
+_OTHER_GRANT = 1.5  # grants that differ by this factor show whether a job's peak follows them
+_FLAGS = {MEMORY: "--oomaware-learn fit", TIME: "--oomaware-fit-runtime"}
 # Snakemake may evaluate a formula before the job's input exists. A profile can't say `import`.
 _INPUT_EXISTS = "all(map(__import__('os').path.exists, input))"
 
@@ -41,35 +44,6 @@ class SizeLine:
     def at(self, input_mb: float | None) -> int:
         size = max(self.least, int(self.base + self.slope * (input_mb or 0)))
         return min(size, self.most or size)
-
-
-def bounds_of(attempts: Sequence[AttemptRecord], resource: Resource, launch: str) -> Bounds:
-    """One job's bounds over all runs.
-
-    A plain failure counts as a lack of memory if the job next passed with more.
-    """
-    each = [Bounds.of(record, resource) for record in attempts]
-    for number, record in enumerate(attempts):
-        if resource is MEMORY and crashed(record):
-            later = (other.enough for other in each[number:] if other.enough)
-            if 0 < (record.mem_mb or 0) < next(later, 0):
-                each[number] = replace(each[number], too_little=record.mem_mb or 0, by_tool=True)
-    return reduce(Bounds.then, each).with_overhead(resource.overhead(launch))
-
-
-def size_for(bounds: Bounds, resource: Resource) -> int:
-    """The size to give this job, or 0 if that is unknown.
-
-    It is never more than the job passed with, which may be a ceiling or a size that the tool fills.
-    """
-    if bounds.measured > bounds.enough > 0:  # the limit is not enforced
-        return resource.padded(bounds.measured)
-    if bounds.enough:
-        size = min(resource.padded(max(bounds.need, bounds.at_least)), bounds.enough)
-        return size if size > bounds.too_little else bounds.enough
-    if bounds.too_little:
-        return bounds.too_little if bounds.doubtful else GUESS_STEP * bounds.too_little
-    return resource.padded(bounds.at_least) if bounds.at_least else 0
 
 
 def covering(jobs: Sequence[Bounds], sizes: Sequence[int], most: int | None) -> SizeLine:
@@ -137,6 +111,14 @@ def profile_block(suggestions: Sequence[Suggestion]) -> str:
     return "\n".join(lines).rstrip()
 
 
+class _Sized(NamedTuple):
+    """One resource of a job that has shown something of its need."""
+
+    attempts: Sequence[AttemptRecord]
+    bounds: Bounds
+    fitted: Fitted
+
+
 class _RuleAdviser:
     """Works out one rule's suggestion.
 
@@ -156,22 +138,28 @@ class _RuleAdviser:
         self._jobs = list((imported | current).values())
         self._attempts = [record for attempts in self._jobs for record in attempts]
         self._successes = [r for r in self._attempts if r.outcome is Cause.SUCCESS]
+        self._hindsight = Hindsight(records, self._latest, self._launch)
+        self._fitted = [self._hindsight.again(attempts) for attempts in self._jobs]
 
     def suggestion(self) -> Suggestion:
         result = Suggestion(self._name, [f"{self._findings()}."])
-        memory = [bounds_of(attempts, MEMORY, self._launch) for attempts in self._jobs]
+        memory = self._sized(MEMORY)
         if "+" in self._name:
-            size = max(size_for(bounds, MEMORY) for bounds in memory)
+            size = max((_size(job, MEMORY) for job in memory), default=0)
             how = f"give its rules {size} MB between them" if size else "size its rules one by one"
             result.notes.append(f"It is a group; {how}.")
         else:
             self._add_threads(result)
             self._add_memory(result, memory)
-            self._add_runtime(result)
+            self._add_runtime(result, self._sized(TIME))
         result.notes += self._unfinished()
         if result.resources or result.threads:
             result.notes[0] = f"{self._name}: {result.notes[0]}"
         return result
+
+    def _sized(self, resource: Resource) -> list[_Sized]:
+        jobs = zip(self._jobs, (each[resource] for each in self._fitted), strict=True)
+        return [_Sized(attempts, fit.bounds, fit) for attempts, fit in jobs if fit.bounds]
 
     def _add_threads(self, result: Suggestion) -> None:
         """Suggest fewer threads, unless they bring the memory or had to rise for a job to pass."""
@@ -183,64 +171,77 @@ class _RuleAdviser:
                 f"{self._latest.threads} threads busy. A job with short bursts will take longer."
             )
 
-    def _add_memory(self, result: Suggestion, jobs: Sequence[Bounds]) -> None:
-        if not any(bounds.measured or bounds.too_little for bounds in jobs):
+    def _add_memory(self, result: Suggestion, jobs: Sequence[_Sized]) -> None:
+        shown = [job.bounds for job in jobs]
+        if not any(bounds.measured or bounds.too_little for bounds in shown):
             result.notes.append("No job has finished with a measured peak.")
             return
         if self._sizing.mem_per == "gpu":
             result.notes.append("Its memory is asked for per GPU, in slurm_extra.")
             return
-        if self._sizing.follows_mem and not any(record.mem_mb for record in self._attempts):
-            result.notes.append("Its command may follow mem_mb, and no record says what it had.")
-            return
-        least, why_not_less = self._least_mb()
-        sizes = [max(size_for(bounds, MEMORY), least) for bounds in jobs]
-        cpus = [self._cpus(attempts[-1], result.threads) for attempts in self._jobs]
-        ceiling = _ceiling(self._sizing.max_mem_mb, jobs)
+        least, why_not_less = max(self._floors(jobs))
+        sizes = [max(_size(job, MEMORY), least) for job in jobs]
+        cpus = [self._cpus(job.attempts[-1], result.threads) for job in jobs]
         shares = [math.ceil(size / count) for size, count in zip(sizes, cpus, strict=True)]
-        line = covering(jobs, shares, ceiling and ceiling // max(cpus))
-        if max(size_for(bounds, MEMORY) for bounds in jobs) < least and why_not_less:
+        ceiling = self._sizing.max_mem_mb and max(self._sizing.max_mem_mb, *sizes)
+        line = covering(shown, shares, ceiling and ceiling // min(cpus))
+        if max(_size(job, MEMORY) for job in jobs) < least and why_not_less:
             result.notes.append(why_not_less)
-        if ceiling and max(sizes) > ceiling:
+        if any(not job.bounds.enough and job.fitted.size == ceiling for job in jobs):
             result.notes.append(f"It may need more than {ceiling} MB, the ceiling that a run met.")
-        spent, expected = self._gb_hours(line, cpus)
+        result.notes += self._beside_fit(jobs, MEMORY, max(sizes))
+        spent, expected = _gb_hours(jobs, line, cpus)
         cheaper = expected < (1 - _LEAST_SAVING) * spent
+        missized = any(_was_missized(record) for job in jobs for record in job.attempts)
         # The Snakefile may work out its memory from the threads, so new threads need a size too.
-        if not (cheaper or result.threads or any(map(_was_missized, self._attempts))):
-            result.notes.append("Its memory stays.")
+        if not (cheaper or result.threads or missized):
+            fixed = "its jobs are never lowered" if self._sizing.fixed_mem else ""
+            why = fixed or f"less than {percent(_LEAST_SAVING)} would be saved"
+            result.notes.append(f"Its memory stays, as {why}.")
             return
         name = "mem_mb_per_cpu" if self._sizing.mem_per == "cpu" else "mem_mb"
-        result.resources[name] = _formula(line, jobs)
-        if cheaper and self._latest.sizing is None:
-            result.notes.append("If its command follows mem_mb, as with -Xmx, less may not do.")
-        result.notes += _caveats(line, jobs, sizes)
+        result.resources[name] = _formula(line, shown)
+        result.notes += _caveats(line, shown, sizes)
         if spent:
             result.spent_gb_hours, result.expected_gb_hours = spent, expected
             result.notes.append(f"For the same jobs: {_saving(spent, expected)}.")
 
-    def _add_runtime(self, result: Suggestion) -> None:
-        jobs = [bounds_of(attempts, TIME, self._launch) for attempts in self._jobs]
-        minutes = max(size_for(bounds, TIME) for bounds in jobs)
-        minutes = min(minutes, _ceiling(self._sizing.max_runtime, jobs) or minutes)
-        asked = self._sizing.asked_runtime or self._latest.runtime or 0
-        too_short = any(bounds.too_little or bounds.measured > asked > 0 for bounds in jobs)
-        generous = all(bounds.enough for bounds in jobs) and 2 * minutes <= asked
-        if minutes and (too_short or generous):
+    def _add_runtime(self, result: Suggestion, jobs: Sequence[_Sized]) -> None:
+        if not (minutes := max((_size(job, TIME) for job in jobs), default=0)):
+            return
+        written = max(job.fitted.written for job in jobs)
+        too_short = any(job.bounds.too_little or job.bounds.measured > written > 0 for job in jobs)
+        if too_short or 2 * minutes <= written:
             result.resources["runtime"] = minutes
+            result.notes += self._beside_fit(jobs, TIME, minutes)
+        elif minutes != written:
+            why = "that would not halve it" if written else "no record says what it is"
+            result.notes.append(f"{minutes} min would do, but its runtime stays, as {why}.")
 
-    def _least_mb(self) -> tuple[int, str]:
-        """The least memory to suggest for any job, whatever its peak, and the reason."""
-        limits = [(self._launch.floor_mb, "")]
+    def _beside_fit(self, jobs: Sequence[_Sized], resource: Resource, size: int) -> Iterator[str]:
+        """What `fit` would choose, unless that is `size` for every job."""
+        if any(_size(job, resource) > job.fitted.size > 0 for job in jobs):
+            yield f"A job used more {resource.noun} than it asks for, but none has run out of it."
+        sizes = [job.fitted.size or size for job in jobs]
+        largest = max(jobs, key=lambda job: job.bounds.input_mb or 0).attempts
+        new = self._hindsight.another(largest)[resource].size if largest[-1].job.wildcards else 0
+        if {*sizes, new or size} != {size}:
+            yield (
+                f"{_FLAGS[resource]} sizes each job apart: these would get "
+                f"{span(min(sizes), max(sizes))} {resource.unit}"
+                + (f", and a new one {new} {resource.unit}." if new else ".")
+            )
+
+    def _floors(self, jobs: Sequence[_Sized]) -> Iterator[tuple[int, str]]:
+        """Sizes not to go below, with the reason. `fit` may try less, as it can go back."""
+        yield self._launch.floor_mb, ""
         passed = [record.mem_mb for record in self._successes if record.mem_mb]
-        if self._sizing.follows_mem and passed:
-            why = "Its command follows mem_mb, so its peak does not show that less would do"
-            limits.append((min(passed), f"{why}; --oomaware-learn fit would try that safely."))
-        for record in (*(a[-1] for a in self._jobs if crashed(a[-1])), *self._older_failures):
-            failed = record.mem_mb or 0
-            kept = max(self._latest.asked_mb or 0, failed)
-            size = min((size for size in passed if size > failed), default=kept)
-            limits.append((size, f"It is kept from going lower by a failure at {failed} MB."))
-        return max(limits)
+        if any(_fills_its_memory(job.attempts) for job in jobs):
+            yield min(passed), "Its peak rises with its grant, so it gets a size that has passed."
+        older = ((record.mem_mb or 0, passed) for record in self._older_failures)
+        for failed, sizes in (*older, *(_failed_and_passed(job.attempts) for job in jobs)):
+            if failed and (larger := [size for size in sizes if size > failed]):
+                yield min(larger), f"It is kept from going lower by a failure at {failed} MB."
 
     def _cpus(self, record: AttemptRecord, threads: int | None) -> int:
         """The CPUs that a size per CPU is multiplied by; 1 if the rule asks per node."""
@@ -249,16 +250,6 @@ class _RuleAdviser:
         per_cpu = record.sizing and record.sizing.mb_per_cpu
         granted = round(record.mem_mb / per_cpu) if per_cpu and record.mem_mb else record.cpus
         return max(1, threads or granted)
-
-    def _gb_hours(self, line: SizeLine, cpus: Sequence[int]) -> tuple[float, float]:
-        """The GB-hours of the finished jobs with their kills, and with the sizes of `line`."""
-        spent = expected = 0.0
-        for attempts, count in zip(self._jobs, cpus, strict=True):
-            if passed := [r for r in attempts if r.outcome is Cause.SUCCESS and r.mem_mb]:
-                killed = [r for r in attempts if r.outcome is Cause.OOM]
-                spent += sum(gb_hours(r, r.mem_mb) for r in passed + killed)
-                expected += sum(gb_hours(r, count * line.at(r.job.input_mb)) for r in passed)
-        return spent, expected
 
     def _findings(self) -> str:
         ends = [record.outcome for record in self._attempts]
@@ -281,7 +272,7 @@ class _RuleAdviser:
                 f"up to {GUESS_STEP} times what was too little."
             )
         if others := len(unfinished) - ran_out:
-            yield f"{counted(others, 'job')} never finished for other reasons, and may need more."
+            yield f"{counted(others, 'job')} never finished for other reasons, and did not count."
 
 
 def _by_job(records: Sequence[AttemptRecord]) -> dict[object, list[AttemptRecord]]:
@@ -299,9 +290,41 @@ def _older_kills(records: Sequence[AttemptRecord], code: str) -> list[AttemptRec
     return [record for record in killed if 0 < (record.mem_mb or 0) < least]
 
 
-def _ceiling(seen: int | None, jobs: Sequence[Bounds]) -> int | None:
-    """The memory or time limit that a run met, raised to any size at which a job passed."""
-    return seen and max(seen, *(bounds.enough for bounds in jobs))
+def _size(job: _Sized, resource: Resource) -> int:
+    """What `fit` would give the job, or more if it was seen to use more."""
+    bounds, fitted = job.bounds, job.fitted.size
+    if bounds.measured > bounds.enough > 0:  # the limit is not enforced
+        return max(fitted, resource.padded(bounds.measured))
+    if bounds.measured > fitted or not fitted:
+        return min(resource.padded(bounds.need), bounds.enough)
+    return fitted
+
+
+def _failed_and_passed(attempts: Sequence[AttemptRecord]) -> tuple[int, list[int]]:
+    """The most memory with which a job had a plain failure, and the sizes with which it passed."""
+    failed = max((record.mem_mb or 0 for record in attempts if crashed(record)), default=0)
+    return failed, [r.mem_mb for r in attempts if r.mem_mb and r.outcome is Cause.SUCCESS]
+
+
+def _fills_its_memory(attempts: Sequence[AttemptRecord]) -> bool:
+    """Whether a job's peak rose nearly in step with what it was given."""
+    passed = (r for r in attempts if r.outcome is Cause.SUCCESS and not r.starved)
+    runs = sorted((r.mem_mb, r.peak_mb) for r in passed if r.mem_mb and r.peak_mb)
+    if not runs:
+        return False
+    (least, low), (most, high) = runs[0], runs[-1]
+    return most >= _OTHER_GRANT * least and high / low >= 0.8 * most / least
+
+
+def _gb_hours(jobs: Sequence[_Sized], line: SizeLine, cpus: Sequence[int]) -> tuple[float, float]:
+    """The GB-hours of the finished jobs with their kills, and with the sizes of `line`."""
+    spent = expected = 0.0
+    for job, count in zip(jobs, cpus, strict=True):
+        if passed := [r for r in job.attempts if r.outcome is Cause.SUCCESS and r.mem_mb]:
+            killed = [r for r in job.attempts if r.outcome is Cause.OOM]
+            spent += sum(gb_hours(r, r.mem_mb) for r in passed + killed)
+            expected += sum(gb_hours(r, count * line.at(r.job.input_mb)) for r in passed)
+    return spent, expected
 
 
 def _was_missized(record: AttemptRecord) -> bool:

@@ -185,6 +185,7 @@ def _partition(fields: Mapping[str, str], nodes: Nodes, config: Mapping[str, str
         name=name,
         nodes=kinds if complete else (),
         max_runtime=minutes(fields.get("MaxTime", "")),
+        default_runtime=minutes(fields.get("DefaultTime", "")),
         max_mem_per_node=max_per_node,
         max_mem_per_cpu=max_per_cpu,
         max_cpus_per_node=number(fields.get("MaxCPUsPerNode")),

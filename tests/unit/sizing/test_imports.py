@@ -121,11 +121,10 @@ def test_benchmarks_are_imported_once_into_the_history_that_a_run_would_use(caps
     assert [each["imported"] for each in attempts] == ["benchmarks"] * 4
 
 
-def test_suggest_knows_the_form_of_an_imported_rule_and_whether_it_follows_its_memory(capsys):
+def test_suggest_knows_the_form_of_an_imported_rule(capsys):
     rules = {
         "plain": ("mem_mb=8000", "true"),
         "per_cpu": ("mem_mb_per_cpu=2000", "true"),
-        "java": ("mem_mb=8000", "java -Xmx{resources.mem_mb}m"),
     }
     snakefile = f"rule all:\n  input: {list(rules)}\n"
     for name, (memory, command) in rules.items():

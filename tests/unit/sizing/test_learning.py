@@ -245,9 +245,10 @@ def test_jobs_that_the_snakefile_sizes_apart_are_not_siblings():
     assert learner.about(job("small"), MEMORY).first(500, lower=False) is None
 
 
-def test_the_site_s_default_is_raised_but_never_lowered():
+def test_the_site_s_default_is_sized_like_a_snakefile_s_value():
     roomy = taught(*(passed(job(n), 2000, 300, asked=None) for n in range(5)))
-    assert roomy.about(job(0), MEMORY).first(None, lower=True, default=2000) is None
+    assert roomy.about(job(0), MEMORY).first(None, lower=False, default=2000) is None
+    assert roomy.about(job(0), MEMORY).first(None, lower=True, default=2000).size == 350
     tight = taught(*(killed(job(n), 2000, asked=None) for n in range(2)))
     assert tight.about(job("new"), MEMORY).first(None, lower=False, default=2000).size == 4000
 

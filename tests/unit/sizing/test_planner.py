@@ -27,6 +27,7 @@ from snakemake_executor_plugin_oomaware.sizing.resizing import Scouts
 from snakemake_executor_plugin_oomaware.store.history import decode_record, encode_record
 
 NOW = 1_800_000_000.0
+DEFAULT_MINUTES = 240
 
 
 def rising(step):
@@ -54,7 +55,7 @@ def needs(mb=100, minutes=1):
     def work(plan, granted_mb):
         if mb > granted_mb:
             return {"outcome": Cause.OOM, "peak_mb": granted_mb}
-        if minutes > (limit := plan.request.runtime):
+        if minutes > (limit := plan.request.runtime or DEFAULT_MINUTES):
             return {"outcome": Cause.TIMEOUT, "wall_s": 60.0 * limit}
         return {"peak_mb": mb, "wall_s": 60.0 * minutes}
 
@@ -68,6 +69,9 @@ def tool_error(peak_mb):
 class PerCpuDefault(Placer):
     def expected_mb(self, request):
         return request.node_mem_mb or 500 * request.node_cpus
+
+    def expected_runtime(self, request):
+        return request.runtime or DEFAULT_MINUTES
 
 
 @dataclass
@@ -121,7 +125,8 @@ class Site:
             Cause.SUCCESS,
             asked_mb=plan.declared.request.node_mem_mb,
             mem_mb=mem_mb,
-            runtime=request.runtime,
+            reason=plan.reason,
+            runtime=request.runtime or DEFAULT_MINUTES,
             submitted=NOW,
             slurm_id="1",
             sizing=plan.sizing,
@@ -475,14 +480,6 @@ def test_a_raised_job_whose_peaks_stay_far_lower_comes_down():
     site = Site()
     site.sizes(job(), needs(1400))
     assert site.runs(4, job(), needs(100)) == [[1600], [1600], [400], [400]]
-
-
-def test_another_project_s_sample_of_the_same_name_is_a_sibling():
-    theirs = Site(project="/theirs")
-    theirs.sizes(job(), needs(700))
-    assert Site(project="/ours", history=theirs.history[:]).sizes(job(), needs()) == [400]
-    theirs.sizes(job(1), needs(700))
-    assert Site(project="/ours", history=theirs.history[:]).sizes(job(), needs()) == [800]
 
 
 def test_a_kill_while_loading_raises_every_rule_that_loads_the_snakefile():

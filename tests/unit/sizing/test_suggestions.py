@@ -66,8 +66,7 @@ def test_a_generous_request_is_lowered_to_the_peak_and_a_margin():
     records = attempt(peak_mb=300), attempt(sample="b", peak_mb=400)
     assert resources(*records) == {"mem_mb": 450}
     assert "0.90 GB-hours instead of 2.0, a saving of 55%" in block(*records)
-    assert "If its command follows mem_mb" in block(*records)
-    assert "follows" not in block(attempt(peak_mb=300, sizing=Sizing(follows_mem=False)))
+    assert "these would get 350-450 MB, and a new one 650 MB" in block(*records)
 
 
 def test_nothing_goes_below_the_floor():
@@ -109,10 +108,10 @@ def test_a_job_that_never_finished_makes_the_size_a_guess():
     assert "A guess" not in block(killed, attempt(run_id="later", mem_mb=4000, peak_mb=1200))
 
 
-def test_a_crash_keeps_a_rule_from_being_lowered_and_is_mentioned():
-    crash = attempt(sample="b", outcome=Cause.FAILED, peak_mb=600)
+def test_a_job_that_fails_at_the_snakefile_s_size_is_only_mentioned():
+    crash = attempt(sample="b", outcome=Cause.FAILED, peak_mb=900)
     assert resources(crash) is None
-    assert resources(crash, attempt(peak_mb=200)) is None
+    assert resources(crash, attempt(peak_mb=200)) == {"mem_mb": 250}
     assert "1 job never finished" in block(crash, attempt(peak_mb=200))
 
 
@@ -123,11 +122,17 @@ def test_it_never_returns_to_a_size_at_which_the_tool_failed():
     assert resources(before, pasted) != {"mem_mb": 450}
 
 
-def test_a_command_that_follows_its_memory_is_lowered_only_to_a_size_that_passed():
-    generous = attempt(peak_mb=300, sizing=Sizing(follows_mem=True))
-    fitted = attempt(sample="b", mem_mb=600, peak_mb=250, sizing=Sizing(lowered=True))
-    assert resources(generous) is None and "follows mem_mb" in block(generous)
-    assert resources(generous, fitted) == {"mem_mb": 600}
+def test_the_peaks_and_not_the_kind_of_rule_tell_whether_a_tool_fills_its_memory():
+    script = attempt(peak_mb=400, sizing=Sizing(follows_mem=True))
+    steady, filling = (attempt(mem_mb=500, peak_mb=peak, submitted=2e9) for peak in (390, 200))
+    assert resources(script) == resources(script, steady) == {"mem_mb": 450}
+    assert resources(script, filling) == {"mem_mb": 500}
+    assert "Its peak rises with its grant" in block(script, filling)
+
+
+def test_a_rule_that_fit_may_not_lower_is_not_lowered():
+    record = attempt(peak_mb=100, runtime=1440, sizing=Sizing(fixed_mem=True, fixed_runtime=True))
+    assert resources(record) is None and "never lowered" in block(record)
 
 
 def test_a_guess_keeps_to_the_ceiling_that_a_run_met():
