@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..jobstep import nfs
+from ..model.advice import NO_LOG
 from ..model.attempts import AttemptRecord, Cause, Diagnosis, SlurmStatus
 from ..model.job import JobSpec, OomMatchers
 from ..site.oom_patterns import refine
@@ -174,6 +175,9 @@ def diagnosis_of(end: EndEvent, job: JobSpec | None, matchers: OomMatchers) -> D
     diagnosis = attempt.cancelled_for or diagnose(evidence)
     if diagnosis.cause != Cause.FAILED:
         return diagnosis
+    log, staged = attempt.allocation.log, attempt.allocation.staged_log
+    if end.unstarted and status and status.state == "FAILED" and log and not nfs.exists(log):
+        return Diagnosis(Cause.FAILED, f"{NO_LOG} in {os.path.dirname(staged or log)}")
     rule_logs = job.logs[:_MOST_FILES] if job and end.pulse else ()
     text = "\n".join([text, verdict.log_tail if verdict else "", *map(logs.tail, rule_logs)])
     exit_codes = verdict.rule_exit_codes if verdict else ()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from ..jobstep.spool import Ticket, Verdict
+from ..model.advice import BAD_RESOURCES, CANNOT_LAUNCH, REJECTED, is_about_files
 from ..model.attempts import AttemptRecord, Cause, Diagnosis
 from ..model.job import Declared, JobSpec, Request
 from ..sizing.learning import Learner
@@ -125,7 +126,7 @@ class Engine:
         assert job.plan and job.attempt
         step = self._planner.after(job.spec, job.plan, Cause.FAILED, Allocated())
         self._files.logs.keep(job.attempt.entry.log)
-        entry, why = job.attempt.entry, "Snakemake rejected its outputs"
+        entry, why = job.attempt.entry, REJECTED
         self._note_outcome(entry, AttemptRecord("", entry.job, entry.attempt, Cause.FAILED, why))
         if isinstance(step, Stop):
             self._recorder.gave_up(entry, why, step.reason)
@@ -217,7 +218,7 @@ class Engine:
         elif isinstance(first := self._planner.first(job.spec, job.spec.attempt), Plan):
             plan = first
         else:
-            yield self._give_up(job, first.reason)
+            yield self._give_up(job, f"{BAD_RESOURCES}: {first.reason}")
             return
         if (seat := self._launcher.seat(job, plan, self._planner.expected_s(job.spec))) is None:
             return
@@ -227,7 +228,7 @@ class Engine:
         try:
             ticket = self._make_ticket(job, seat.plan)
         except Exception as error:  # the Snakefile's own code, which fails this job alone
-            yield self._give_up(job, f"It can't be launched: {error}")
+            yield self._give_up(job, f"{CANNOT_LAUNCH}: {error}")
             return
         self._own(job, self._launcher.launch(job, seat, ticket))
 
@@ -431,6 +432,9 @@ class Engine:
 
     def _refused(self, job: ActiveJob, plan: Plan, end: EndEvent, why: Diagnosis) -> _Events:
         """After SLURM's refusal, try another size without using a retry, or else fail the job."""
+        if is_about_files(end.refusal):  # which no other size would mend
+            yield from self._after_failure(job, plan, self._learn(end, why), Stop(""))
+            return
         step = self._planner.refused(job.spec, plan, end.refusal)
         if isinstance(step, Plan):
             self._messages.resized(job.spec.identity.rule, step)

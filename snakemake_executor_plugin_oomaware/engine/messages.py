@@ -1,12 +1,15 @@
 """What the run tells its user: how jobs ended, what comes next, progress and the summary."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..model.advice import is_about_size, what_next
 from ..model.attempts import AttemptRecord, Cause, SlurmStatus
 from ..model.job import JobSpec
+from ..model.text import ENDINGS, REFUSED
 from ..reports.summary import Overhead
 from ..settings import ExecutorSettings
 from ..sizing.plans import Plan, Stop
@@ -17,16 +20,6 @@ from .states import Attempt
 _PROGRESS_S = 30.0  # between two progress lines
 _MOST_NAMED = 5  # job ids in one message
 _SITE_DEFAULT = "the site's default"
-_WHAT_HAPPENED = {
-    Cause.OOM: "ran out of memory",
-    Cause.TIMEOUT: "reached its time limit",
-    Cause.PREEMPTED: "was preempted",
-    Cause.NODE_FAIL: "lost its node",
-    Cause.CANCELLED: "was cancelled",
-    Cause.GPU_OOM: "ran out of GPU memory, which more host memory would not mend",
-    Cause.FAILED: "failed",
-    Cause.LOST: "is lost",
-}
 
 
 @dataclass(slots=True)
@@ -173,19 +166,17 @@ def _summary(rule: str, cause: Cause, shortage: _Shortage) -> str:
 
 def describe_failure(record: AttemptRecord) -> str:
     if not record.slurm_id and record.outcome == Cause.FAILED:
-        refused = f"Rule {record.job} could not be submitted: {record.evidence}."
-        return f"{refused} {record.next_step}".strip()
+        return f"Rule {record.job} {REFUSED.happened}: {record.evidence}. {what_next(record)}"
     extent = {
         Cause.OOM: record.mem_mb and f" at {record.mem_mb} MB",
         Cause.TIMEOUT: record.runtime and f" of {record.runtime} min",
     }.get(record.outcome)
     if record.loading:
         extent = f"{extent or ''}, while the Snakefile was still loading"
-    what = f"{_WHAT_HAPPENED[record.outcome]}{extent or ''}"
+    what = f"{ENDINGS[record.outcome].happened}{extent or ''}"
     sentences = [
         f"Rule {record.job}, SLURM job {record.slurm_id}, {what}: {record.evidence}.",
-        record.hint,
-        record.next_step,
+        what_next(record),
         f"Log: {record.log}",
     ]
     return " ".join(filter(None, sentences))
@@ -227,9 +218,9 @@ def advice_after_refusal(job: JobSpec, words: str, advice: str, doubt: str) -> s
     `advice` comes from sizing, and `doubt` names the limit that we think the job broke.
     """
     sentences = [advice, doubt and f"Note that {doubt}."]
-    if job.group:
+    if job.group and (advice or doubt or is_about_size(words)):
         sentences.append("The request is the sum of the group's members that run side by side.")
-    if not (advice or doubt) and "mem" in words.lower():
+    if not (advice or doubt) and re.search("mem(?!ber)", words, re.IGNORECASE):
         sentences.append("If the site wants memory in another form, see --oomaware-memory-as.")
     return " ".join(filter(None, sentences))
 

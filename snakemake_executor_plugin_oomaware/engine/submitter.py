@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
+from ..model.advice import NO_LOG_FOLDER, NO_ORDERS
 from ..model.attempts import Identity
 from ..model.job import Request
 from ..slurm.client import Slurm
@@ -171,7 +172,7 @@ class Submitter:
             try:
                 self._write_tickets(allocation, allocation.attempts)
             except OSError as error:
-                failed.append(Answered(allocation, f"its files can't be written: {error}"))
+                failed.append(Answered(allocation, _unwritable(allocation, error)))
                 del queue.waiting[allocation]
         if failed:  # the others stay queued, for an array without gaps
             for allocation in batch:
@@ -290,6 +291,14 @@ class Submitter:
         named_for = allocation.named_for
         arrayable = allocation.arrayable and "\\" not in allocation.log_dir
         return _Kind(named_for.rule, self._job_name.of(named_for), allocation.request, arrayable)
+
+
+def _unwritable(allocation: Allocation, error: OSError) -> str:
+    """Name the folder that `error` has kept a job's files out of."""
+    for attempt in allocation.attempts:
+        if not os.path.isdir(attempt.entry.log_dir):
+            return f"{NO_LOG_FOLDER}: {attempt.entry.log_dir} ({error.strerror})"
+    return f"{NO_ORDERS} to {allocation.spool.folder} ({error.strerror})"
 
 
 def _submit(

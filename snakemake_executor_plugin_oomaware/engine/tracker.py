@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 
 from ..jobstep.spool import Pulse, Ticket, Verdict
+from ..model.advice import NEVER_STARTS
 from ..model.attempts import Cause, Diagnosis, SlurmStatus
 from ..slurm.answers import ENDED, STEP_KILLED, State
 from ..slurm.client import Slurm
@@ -411,7 +412,7 @@ class Tracker:
             allocation.cancelled = False
             return
         objection = self._limits.objection(allocation.request, status)
-        why = f"it would pend for ever, with the reason {status.reason}: {objection}"
+        why = f"{NEVER_STARTS}, with the reason {status.reason}: {objection}"
         ends = [EndEvent(each, status=status, refusal=why) for each in allocation.attempts]
         yield from self._finish(allocation, ends)
 

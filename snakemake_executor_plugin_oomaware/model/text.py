@@ -11,33 +11,53 @@ MISSING = "-"
 
 
 class Ending(NamedTuple):
-    """How reports show one way in which an attempt can end."""
+    """The words and the colour for one way in which an attempt can end."""
 
     name: str
     colour: str
-    remedy: str = "Run Snakemake again."  # for a job that failed for good
+    happened: str  # completes "The job ..."
+    remedy: str = "Run Snakemake again."  # unless `advice.py` can tell more from the evidence
 
 
 # In the order of the page's legend. The colours are after Okabe and Ito, and can be told apart
 # with any kind of colour blindness.
 ENDINGS = {
-    Cause.SUCCESS: Ending("succeeded", "#0072b2"),
+    Cause.SUCCESS: Ending("succeeded", "#0072b2", "succeeded"),
     Cause.OOM: Ending(
-        "out of memory", "#d55e00", "Give the rule more memory, then run Snakemake again."
+        *("out of memory", "#d55e00", "ran out of memory"),
+        "Give the rule more memory, then run Snakemake again.",
     ),
     Cause.TIMEOUT: Ending(
-        "out of time", "#e69f00", "Give the rule a longer runtime, then run Snakemake again."
+        *("out of time", "#e69f00", "reached its time limit"),
+        "Give the rule a longer runtime, then run Snakemake again.",
     ),
-    Cause.GPU_OOM: Ending("out of GPU memory", "#cc79a7"),
-    Cause.PREEMPTED: Ending("preempted", "#56b4e9"),
-    Cause.NODE_FAIL: Ending("node failed", "#009e73"),
-    Cause.FAILED: Ending("failed", "#30343b", "Fix what the log shows, then run Snakemake again."),
-    Cause.CANCELLED: Ending("cancelled", "#8a919c"),
-    Cause.LOST: Ending("lost", "#b5a642"),
+    Cause.GPU_OOM: Ending(
+        "out of GPU memory",
+        "#cc79a7",
+        "ran out of GPU memory, which more host memory would not mend",
+        "Ask for a larger GPU with gpu_model, or have the tool use less, as with smaller batches.",
+    ),
+    Cause.PREEMPTED: Ending(
+        *("preempted", "#56b4e9", "was preempted"),
+        "Run Snakemake again, if possible in a partition or QOS whose jobs are not preempted.",
+    ),
+    Cause.NODE_FAIL: Ending(
+        *("node failed", "#009e73", "lost its node"),
+        "Run Snakemake again, and tell the cluster's admins if the same node keeps failing.",
+    ),
+    Cause.FAILED: Ending(
+        "failed", "#30343b", "failed", "Fix what the log shows, then run Snakemake again."
+    ),
+    Cause.CANCELLED: Ending("cancelled", "#8a919c", "was cancelled"),
+    Cause.LOST: Ending(
+        *("lost", "#b5a642", "is lost"),
+        "Check that the disk and your quota have room for its result, then run Snakemake again.",
+    ),
 }
-TOOL_ERROR = Ending("tool's own memory error", "#7b4fa6", ENDINGS[Cause.OOM].remedy)
+TOOL_ERROR = ENDINGS[Cause.OOM]._replace(name="tool's own memory error", colour="#7b4fa6")
 REFUSED = Ending(
-    "not submitted", "#6b4a2b", "Change the rule's resources, then run Snakemake again."
+    *("not submitted", "#6b4a2b", "could not be submitted"),
+    "Do what that message asks, or show it to the cluster's admins.",
 )
 
 

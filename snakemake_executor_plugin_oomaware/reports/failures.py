@@ -17,9 +17,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..jobstep.spool import RUN_MARK
+from ..model.advice import what_next
 from ..model.attempts import AttemptRecord, Cause, in_order, job_key, was_refused
 from ..model.blocked import Blocked
-from ..model.text import ENDINGS, REFUSED, ending_name, escape_controls, shorten
+from ..model.text import ending_name, escape_controls, shorten
 from ..store import logs
 from ..units import counted
 
@@ -206,18 +207,12 @@ def _failure_lines(
         yield f"    {log.title}{':' if log.lines else '.'}"
         yield from (f"      | {line}" for line in log.lines)
     yield from _kept_from_running([failure], blocked, most_names)
-    # After a plain failure, `next_step` speaks only of retries, so add what the user can do.
-    remedy = _remedy(record) if record.outcome is Cause.FAILED or not record.next_step else ""
-    yield f"    Next: {' '.join(filter(None, (record.hint, remedy, record.next_step)))}"
+    yield f"    Next: {what_next(record)}"
 
 
 def _wildcards_text(record: AttemptRecord) -> str:
     pairs = ", ".join(f"{name}={value}" for name, value in record.job.wildcards.items())
     return pairs or record.job.rule
-
-
-def _remedy(record: AttemptRecord) -> str:
-    return (REFUSED if was_refused(record) else ENDINGS[record.outcome]).remedy
 
 
 # The ends of logs.

@@ -13,7 +13,7 @@ from tests.lab import wait_until
 def test_a_run_ends_with_what_failed_and_the_commands_show_it_later(project):
     project.snakefile("""
         rule all:
-            input: "joint.vcf", "plain", "huge", "good"
+            input: "joint.vcf", "plain", "huge", "good", "no_folder", "no_log"
         rule merge:
             input: "calls/S10.vcf", "calls/S11.vcf"
             output: "joint.vcf"
@@ -29,6 +29,12 @@ def test_a_run_ends_with_what_failed_and_the_commands_show_it_later(project):
             output: "huge"
             resources: mem_mb=900000
             shell: "true"
+        rule no_folder:
+            output: "no_folder"
+            shell: "true"
+        rule no_log:
+            output: "no_log"
+            shell: "true"
         rule good:
             output: "good"
             threads: 2
@@ -36,22 +42,29 @@ def test_a_run_ends_with_what_failed_and_the_commands_show_it_later(project):
             shell: "touch {output}"
     """)
 
+    logs = project.write(".snakemake/slurm_logs/rule_no_folder", "a file in its place").parent
+    project.run("mkdir", "--mode=555", logs / "rule_no_log")
+
     run = project.snakemake("--keep-going", "--oomaware-efficiency-report", *QUICK, ok=False)
 
     later = project.run("oomaware", "explain", "--failed").stdout
-    for summary in (run.output[run.output.index("4 jobs failed:") :], later):
+    for summary in (run.output[run.output.index("6 jobs failed:") :], later):
         assert "Likewise 1 more job: sample=S1" in summary
         assert "huge: not submitted" in summary and "900000" in summary
         assert "Building DAG" not in summary
         assert summary.count("Kept from running: merge (1 job)\n") == 1
-        assert summary.count("Kept from running: no other job") == 2
+        assert summary.count("Kept from running: no other job") == 4
+        assert f"folder can't be made: {logs}/rule_no_folder" in summary
+        assert f"left no log in {logs}/rule_no_log" in summary
+        assert summary.count("--oomaware-logdir") == 2
+        assert summary.count("Change the rule's resources") == 1
     assert "| NO READS FOR S1" in later and "| DISK IS FULL" in later
     # The project is in a private folder, and nobody knows where the run's pipe leads.
     assert "NO READS" not in run.output and ".log is not quoted" in run.output
     assert "of its CPU time" not in run.output
     story = project.run("oomaware", "explain", "sample=S11").stdout
     assert "| NO READS FOR S11" in story and "S10" not in story and "Building DAG" not in story
-    assert "1 of 7 jobs done, 4 failed" in project.run("oomaware", "status").stdout
+    assert "1 of 9 jobs done, 6 failed" in project.run("oomaware", "status").stdout
     rules = json.loads(project.run("oomaware", "report", "--json").stdout)["rules"]
     (good,) = (rule for rule in rules if rule["rule"] == "good")
     assert (good["max_threads"], good["max_cpus"], good["max_runtime_min"]) == (2, 2, 5)

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from snakemake_executor_plugin_oomaware.engine.messages import describe_failure
-from snakemake_executor_plugin_oomaware.model.attempts import AttemptRecord, Cause, Identity
+from snakemake_executor_plugin_oomaware.model.attempts import Cause
 from snakemake_executor_plugin_oomaware.model.text import ENDINGS, REFUSED, TOOL_ERROR
 from snakemake_executor_plugin_oomaware.sizing.plans import RETRYABLE
 
@@ -19,14 +18,6 @@ def test_reports_have_a_name_and_a_colour_for_each_cause():
     endings = [*ENDINGS.values(), TOOL_ERROR, REFUSED]
     assert len({each.name for each in endings}) == len(endings)
     assert len({each.colour for each in endings}) == len(endings)
-
-
-@pytest.mark.parametrize("cause", FAILURES)
-def test_a_run_has_words_for_each_failure(cause):
-    try:
-        describe_failure(AttemptRecord("run", Identity("work"), 1, cause, slurm_id="7"))
-    except KeyError:
-        pytest.fail(f"describe_failure in engine/messages.py has no words for {cause}")
 
 
 @pytest.mark.parametrize("cause", FAILURES)
