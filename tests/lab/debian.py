@@ -11,7 +11,7 @@ from tests.lab.host import built_once, call, require_programs, require_root
 SLURM = ("slurmctld", "slurmd", "slurm-client", "slurmdbd", "munge", "mariadb-server")
 TOOLS = ("procps", "iproute2", "git", "time", "rsync", "lmod")
 PYTHON_LIBRARIES = ("libsqlite3-0", "libffi8", "libbz2-1.0", "libexpat1")
-SCIENCE = ("openmpi-bin", "bowtie2", "bowtie2-examples", "samtools")
+SCIENCE = ("openmpi-bin", "bowtie2", "bowtie2-examples", "samtools", "r-base-core")
 PACKAGES = {
     "trixie": (*SLURM, *TOOLS, *PYTHON_LIBRARIES, "libreadline8t64", *SCIENCE),
     "bookworm": (*SLURM, *TOOLS, *PYTHON_LIBRARIES, "libreadline8"),
