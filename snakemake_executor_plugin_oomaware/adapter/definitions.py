@@ -20,6 +20,7 @@ from ..model.job import Definition, Resources
 from . import resuming
 from .private import SOFTWARE, Feature, cached, deployment_methods, load, once
 from .rules import code_parts, param_functions
+from .script_sources import SOURCES, source_of
 
 _WORD = re.compile(r"[\w./-]+|\S")
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
@@ -34,7 +35,7 @@ _READ_THROUGH_PYTHON = {"snakemake", "pandas", "numpy", "yaml", *sys.stdlib_modu
 ADOPTING = Feature(
     "adopting an earlier run's jobs",
     {
-        "Job": "format_wildcards is_wrapper non_derived_params params",
+        "Job": "format_wildcards is_script is_wrapper non_derived_params params",
         "SourceCache": "cache_path open runtime_cache_path",
         "Workflow": "config included linemaps sourcecache",
         "snakemake.settings.types:ConfigSettings": "overwrite_config",
@@ -78,6 +79,8 @@ def definition(job: Any, resources: Resources | None) -> Definition:
     ]
     if not command:  # a formatted command shows all that it uses
         prints.append(_used_by_action(rule))
+    if job.is_script or job.is_wrapper:
+        prints.append(fingerprint(_script(job)))
     if not is_alone:
         prints.append(_used_by_params(rule))
     ordered, unordered = (_short_hash(*each) for each in zip(*prints, strict=True))
@@ -135,13 +138,24 @@ def _surroundings(workflow: Any) -> str:
 
 @once
 def _code(rule: Any) -> Fingerprint:
-    script, folder = rule.script or rule.notebook, str(rule.basedir)
-    if script:
-        files = _sources(rule.workflow, os.path.join(folder, str(script)))
+    folder = str(rule.basedir)
+    if rule.notebook:
+        files = _sources(rule.workflow, os.path.join(folder, str(rule.notebook)))
     else:  # a `run:` block may import a module that the Snakefile does not
-        names = () if rule.shellcmd else _names_in(rule.run_func.__code__)
+        names = () if rule.shellcmd or rule.script else _names_in(rule.run_func.__code__)
         files = _short_hash(*_named_sources(rule.workflow, folder, names))
     return fingerprint([code_parts(rule), files])
+
+
+def _script(job: Any) -> str:
+    """The job runs either Snakemake's copy or the file itself, which may have been edited since."""
+    workflow = job.dag.workflow
+    if SOURCES.is_available(workflow):
+        with suppress(Exception):  # a download, or the Snakefile's code; the job will report it
+            source = source_of(job, job.rule.script or job.rule.wrapper)
+            files = _sources(workflow, os.fspath(source.file)) if source.is_local else ""
+            return _short_hash(source.text, files)
+    return _unique(workflow)
 
 
 @once

@@ -1,28 +1,29 @@
 """Direct jobs on the submit host: whether a job can be one, and the command for its runner.
 
-A direct job runs its shell command with no Snakemake on the node. Its runner is jobstep/direct.py.
+A direct job runs its command or script with no Snakemake on the node: see jobstep/direct.py.
 """
 
 import copy
-import importlib
-import inspect
-import math
+import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+import sys
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from ..jobstep.benchmark import Benchmark
 from ..jobstep.cgroup import read_text
 from ..jobstep.direct import LONGEST_ARGUMENT, TMPDIR, DirectLaunch, File
 from ..jobstep.relay import with_holder
+from ..jobstep.script import Script
 from ..slurm.environment import not_passed_on
+from .direct_benchmarks import BENCHMARKS, benchmark_of, is_extended
+from .direct_commands import CommandBuilder, NeedsSnakemake, ShellCall
+from .direct_scripts import SCRIPTS, build_script
 from .private import (
     Feature,
     cached,
-    deployment_methods,
     do_nothing,
     has_record_files,
     marker_files,
@@ -33,6 +34,7 @@ from .private import (
 )
 from .rules import (
     expands_expressions,
+    known_resources,
     params_take_resources,
     resource_constant,
     resource_expression,
@@ -42,8 +44,8 @@ DIRECT = Feature(
     "--oomaware-direct",
     {
         "Job": (
-            "conda_env container_img_path env_modules is_cwl is_notebook is_script is_shadow "
-            "is_shell is_template_engine is_wrapper params protected_output touch_output"
+            "benchmark conda_env container_img_path env_modules is_cwl is_notebook is_script "
+            "is_shadow is_shell is_template_engine is_wrapper params protected_output touch_output"
         ),
         "Persistence": "_io_write|_record _unmark_incomplete|_remove_incomplete_marker",
         "SourceCache": "cache_path runtime_cache_path",
@@ -56,10 +58,9 @@ DIRECT = Feature(
 
 # Flags that the runner implements, or that mean nothing inside a job. Any other, also one that a
 # later Snakemake brings, needs Snakemake.
-_OUTPUT_FLAGS = {
-    *("directory", "ensure", "protected", "touch"),
-    *("access_pattern", "local", "multiext", "path_modified", "report", "temp"),
-}
+_IDLE_FLAGS = {"access_pattern", "local", "multiext", "path_modified", "report", "temp"}
+_OUTPUT_FLAGS = {*_IDLE_FLAGS, "directory", "ensure", "protected", "touch"}
+_BENCHMARK_FLAGS = {*_IDLE_FLAGS, "repeat"}
 _INPUT_FLAGS = {
     *_OUTPUT_FLAGS,  # an input that is `rules.NAME.output` keeps them
     *("ancient", "before_update", "checkpoint_target", "from_queue", "unpack", "update"),
@@ -71,12 +72,14 @@ _NEEDED_SHARED = frozenset(
 )
 # The directives that say what a rule runs, besides `run:`.
 _ACTIONS = ("shell", "script", "notebook", "wrapper", "cwl", "template_engine")
+_DIRECT_ACTIONS = ("shell", "script", "wrapper")
+_MOST_DATA = 2 << 20  # characters; the runner holds a few copies, within the job's memory
+# In a Python script's preamble. It lists the folder of Snakemake's copy, which need not last.
+_SEARCH_PATH = re.compile(r"sys\.path\.extend\(.*?\);")
 _UNDECIDED = "<TBD>"  # how Snakemake writes a value that it has put off until the job runs
 
 _SECRET_NAME = re.compile(r"TOKEN(?!IZ)|SECRET|PASSW|CREDENTIAL|_KEY$", re.I)
 _SHORTEST_SECRET = 4  # a shorter value is found in any command by chance
-# Snakemake removes these for conda. A node may have them although the submit host has not.
-_SEARCH_PATHS = ("PERL5LIB", "PERLLIB", "PYTHONPATH", "R_LIBS")
 
 # In a resource's expression, from the command line or a profile:
 _ASKS_THE_NODE = re.compile(r"[$~]|system_tmpdir|shutil|choose_|__import__")
@@ -93,17 +96,21 @@ class JobTraits:
 
     wanted: bool = True  # False with `oom_direct=0`
     action: str = "shell"  # the directive that says what to run, or "group"
-    directives: tuple[str, ...] = ()  # those in effect of benchmark, cache and shadow
+    directives: tuple[str, ...] = ()  # those in effect of cache and shadow
     input_flags: frozenset[str] = frozenset()
     output_flags: frozenset[str] = frozenset()  # with those of its logs
+    benchmark_flags: frozenset[str] = frozenset()
     shared: frozenset[str] = _NEEDED_SHARED  # `--shared-fs-usage`
     has_record_files: bool = True  # Snakemake keeps its metadata in files, not in a database
     node_resources: tuple[str, ...] = ()  # those that it uses and that only its node can work out
     source_caches: tuple[str, ...] = ()
     secrets: Mapping[str, str] = field(default_factory=dict)  # environment variables
     lost_variables: tuple[str, ...] = ()  # the Snakefile sets them, and sbatch won't pass them on
+    refusal: str = ""  # a reason that lies in Snakemake's code for its kind of rule
     # Known once the command has been worked out:
     command: str = ""
+    data: str = ""  # what else is stored: a script's preamble, the columns of a benchmark
+    is_edited: bool = False  # its script's file differs from the run's copy
     error: str = ""
     needs_script: bool = False  # it is too long for an argument, and wrapped in a special way
 
@@ -114,11 +121,12 @@ def obstacle(job: JobTraits) -> str:
         return "its rule has oom_direct=0"
     if job.action == "group":
         return "it is a group job"
-    if job.action != "shell":
-        return f"its rule has `{job.action}:`, not `shell:`"
+    if job.action not in _DIRECT_ACTIONS:
+        return f"its rule has `{job.action}:`"
     if job.directives:
         return f"its rule has `{job.directives[0]}:`"
-    if flags := (job.input_flags - _INPUT_FLAGS) | (job.output_flags - _OUTPUT_FLAGS):
+    flags = (job.input_flags - _INPUT_FLAGS) | (job.output_flags - _OUTPUT_FLAGS)
+    if flags := flags | (job.benchmark_flags - _BENCHMARK_FLAGS):
         return f"one of its files uses {_FLAG_NAMES.get(min(flags), min(flags))}()"
     if unshared := _NEEDED_SHARED - job.shared:
         return f"--shared-fs-usage leaves out {min(unshared)}"
@@ -128,35 +136,45 @@ def obstacle(job: JobTraits) -> str:
         return f"its resource {job.node_resources[0]} is worked out on the node"
     if job.lost_variables:
         return f"the Snakefile sets ${job.lost_variables[0]}, which a job does not inherit"
+    return job.refusal or _obstacle_in_work(job)
+
+
+def _obstacle_in_work(job: JobTraits) -> str:
+    text = f"{job.command}\n{job.data}"
     if job.error:
         return f"its command could not be worked out on the submit host ({job.error})"
-    if _UNDECIDED in job.command:
+    if job.is_edited:
+        return "its script has been edited since the run read it"
+    if len(job.data) > _MOST_DATA:
+        return "its config and params are too large to store for each job"
+    if _UNDECIDED in text:
         return "its params depend on a value that only the node knows, such as tmpdir"
-    if any(folder in job.command for folder in job.source_caches):
-        return "its command names a file from workflow.source_path()"
-    if names := [name for name, value in job.secrets.items() if _holds_secret(job.command, value)]:
-        return f"its command holds the value of ${min(names)}, which must not be written to disk"
+    if any(folder in text for folder in job.source_caches):
+        return "it names a file from workflow.source_path()"
+    for holder, held in (("command holds", job.command), ("config or params hold", job.data)):
+        if names := [name for name, value in job.secrets.items() if _holds_secret(held, value)]:
+            return f"its {holder} the value of ${min(names)}, which must not be written to disk"
     if job.needs_script:
         return "its command is very long, and runs in a container or under shell_exec"
     return ""
 
 
-def _holds_secret(command: str, value: str) -> bool:
-    """Whether the command holds the value, even quoted. Quoting changes only its apostrophes."""
-    longest = max(value.split("'"), key=len)
-    return len(value) >= _SHORTEST_SECRET and longest in command
+def _holds_secret(text: str, value: str) -> bool:
+    """Whether the text holds the value, even as a shell, R, a pickle or JSON has it."""
+    piece = max(value.split("'"), key=len)  # a shell's quoting changes only the apostrophes
+    literals = (repr(piece), repr(os.fsencode(piece))[1:], json.dumps(piece))
+    forms = (piece, *(literal[1:-1] for literal in literals))
+    return len(value) >= _SHORTEST_SECRET and any(form in text for form in forms)
 
 
 # From Snakemake's job to what the runner needs.
 
 
-class ShellCall(NamedTuple):
-    """How Snakemake would have started the command."""
-
-    command: str
-    shell: str
-    set_env: dict[str, str]
-    unset_env: list[str]
+class _Work(NamedTuple):
+    call: ShellCall
+    commands: list[str]  # one for each run: a benchmark may `repeat()`
+    script: Script | None
+    benchmark: Benchmark | None
 
 
 class DirectLauncher:
@@ -181,28 +199,33 @@ class DirectLauncher:
     def obstacle(self, job: Any, *, wanted: bool) -> str:
         """Why the job needs Snakemake inside it; "" if it can run directly."""
         traits = replace(self._traits(job), wanted=wanted)
-        return obstacle(traits) or obstacle(self._build(job, traits)[0])
+        if reason := obstacle(traits):
+            return reason
+        # In a dry run, a resource may wait for the size of an input that is yet to be made.
+        values = dict.fromkeys(job.resources.keys(), 1) | known_resources(job.resources)
+        return obstacle(self._build(job, traits, values)[0])
 
     def launch(self, job: Any, fallback: list[str], *, follows_mem: bool) -> DirectLaunch | None:
         """What the runner needs for a job that had no obstacle.
 
         None if its present size or attempt has brought one up.
         """
-        traits, call = self._build(job, self._common)
-        if call is None or obstacle(traits):
+        traits, work = self._build(job, self._common, job.resources)
+        if work is None or obstacle(traits):
             return None
         tmpdir, expands = _rule_tmpdir(job.rule) or (None, False)
-        mem_mb = job.resources.get("mem_mb")
+        call, mem_mb = work.call, job.resources.get("mem_mb")
+        follows_mem = follows_mem or _sees_all_resources(job.rule)
         return DirectLaunch(
             rule=job.rule.name,
-            command=call.command,
+            command=work.commands[0],
             shell=call.shell,
             set_env=call.set_env,
             unset_env=call.unset_env,
             workdir=self._workdir,
             tmpdir=tmpdir,
             expand_tmpdir=expands,
-            inputs=[str(path) for path in job.get_wait_for_files()],
+            inputs=self._inputs(job),
             outputs=[_runner_file(path, job) for path in job.output],
             logs=[_runner_file(path, job) for path in job.log],
             folders=self._mounted_folders(job),
@@ -211,6 +234,10 @@ class DirectLauncher:
             mem_mb=mem_mb if follows_mem and isinstance(mem_mb, int) else None,
             fallback=fallback,
             metadata=_metadata_files(job),
+            repeats=tuple(work.commands[1:]),
+            script=work.script,
+            benchmark=work.benchmark,
+            needs=tuple(self._bound_paths(job, call.command)),
         )
 
     def _traits(self, job: Any) -> JobTraits:
@@ -220,39 +247,71 @@ class DirectLauncher:
             cached(job.rule, DirectLauncher, lambda: self._rule_traits(job)),
             input_flags=_flags_of(job.input),
             output_flags=_flags_of([*job.output, *job.log]),
+            benchmark_flags=_flags_of([job.benchmark] if job.benchmark else []),
         )
 
     def _rule_traits(self, job: Any) -> JobTraits:
         """The traits that all jobs of this job's rule share."""
         rule = job.rule
         action = next((name for name in _ACTIONS if getattr(job, f"is_{name}")), "run")
-        used = {
-            "benchmark": rule.benchmark,
-            "cache": _is_cached(rule),
-            "shadow": job.is_shadow,
-        }
+        used = {"cache": _is_cached(rule), "shadow": job.is_shadow}
+        features = [SCRIPTS] * (not job.is_shell) + [BENCHMARKS] * bool(job.benchmark)
+        refusal = next(filter(None, (feature.missing() for feature in features)), "")
         return replace(
             self._common,
             action=action,
             has_record_files=has_record_files(self._workflow),
             directives=tuple(name for name, is_used in used.items() if is_used),
-            node_resources=_node_resources(rule) if action == "shell" else (),
+            node_resources=() if refusal else _node_resources(rule),
+            refusal=refusal,
         )
 
-    def _build(self, job: Any, traits: JobTraits) -> tuple[JobTraits, ShellCall | None]:
-        """Build the command. Return the traits with what that has shown, and the call if any."""
+    def _build(self, job: Any, traits: JobTraits, values: Any) -> tuple[JobTraits, _Work | None]:
+        """Build the work for these resources. Return the traits with what that has shown."""
         try:
-            values = dict(job.resources.items(), tmpdir=TMPDIR)
-            call = self._builder.build(job, with_values(job.resources, values))
-            if image := self._builder.container(job):
-                call = call._replace(command=with_holder(call.command, str(image)))
+            work = self._work(job, with_values(job.resources, dict(values.items(), tmpdir=TMPDIR)))
             for path in job.output:
                 _checksum(path, job)
+        except NeedsSnakemake as reason:
+            return replace(traits, refusal=str(reason)), None
         except Exception as error:  # the Snakefile's own code; the Snakemake in the job reports it
             return replace(traits, error=type(error).__name__), None
-        is_long = len(os.fsencode(call.command)) > LONGEST_ARGUMENT
-        needs_script = is_long and bool(self._builder.container(job) or "shell_exec" in values)
-        return replace(traits, command=call.command, needs_script=needs_script), call
+        is_long = max(len(os.fsencode(each)) for each in work.commands) > LONGEST_ARGUMENT
+        is_wrapped = bool(self._builder.container(job) or values.get("shell_exec"))
+        preambles = work.script.preambles if work.script else ()
+        cells = work.benchmark.cells.values() if work.benchmark else ()
+        return replace(
+            traits,
+            command="\n".join(work.commands),
+            data="\n".join([*(_SEARCH_PATH.sub("", each, count=1) for each in preambles), *cells]),
+            needs_script=is_long and is_wrapped,
+            is_edited=bool(work.script and work.script.is_edited()),
+        ), work
+
+    def _work(self, job: Any, resources: Any) -> _Work:
+        arguments = self._builder.arguments(job, resources)
+        numbers = range(job.benchmark_repeats) if job.benchmark else [None]
+        runs = [{**arguments, "bench_iteration": number} for number in numbers]
+        if job.is_shell:
+            calls, script = [self._builder.build(job, each) for each in runs], None
+        else:
+            call, script = build_script(job, runs, self._builder)
+            calls = [call] * len(runs)
+        commands = [call.command for call in calls]
+        if image := self._builder.container(job):
+            commands = [with_holder(command, str(image)) for command in commands]
+        benchmark = benchmark_of(job, resources) if job.benchmark else None
+        return _Work(calls[0], commands, script, benchmark)
+
+    def _inputs(self, job: Any) -> list[str]:
+        """Without Snakemake's copies of a wrapper's files, whose text the runner has."""
+        paths = map(str, job.get_wait_for_files())
+        return [path for path in paths if not path.startswith(self._common.source_caches)]
+
+    def _bound_paths(self, job: Any, command: str) -> list[str]:
+        """The folders of this Python that Snakemake binds into a script's container."""
+        paths = sys.path if self._builder.container(job) and not job.is_shell else ()
+        return [path for path in paths if f"--bind {path!r}:" in command]
 
     def _mounted_folders(self, job: Any) -> list[str]:
         """Snakemake's own folders, which it binds into a container if they exist here."""
@@ -318,9 +377,13 @@ def _checksum(path: Any, job: Any) -> str:
     return f"{algorithm}:{expected(job.wildcards) if callable(expected) else expected}"
 
 
+def _sees_all_resources(rule: Any) -> bool:
+    return not rule.shellcmd or is_extended(rule)
+
+
 def _node_resources(rule: Any) -> tuple[str, ...]:
     """The resources that reach the command, and whose value may be another on the node."""
-    sees_all = params_take_resources(rule)
+    sees_all = _sees_all_resources(rule) or params_take_resources(rule)
     others = (
         name
         for name, resource in rule.resources.items()
@@ -346,117 +409,3 @@ def _rule_tmpdir(rule: Any) -> tuple[str | None, bool] | None:
     if quoted := _QUOTED.fullmatch(text):
         return quoted[2], expands
     return (text, expands) if _BARE_PATH.fullmatch(text) else None
-
-
-# Getting the command out of Snakemake.
-
-
-class _Started(Exception):
-    """Raised in place of starting a process."""
-
-
-class CommandBuilder:
-    """Has Snakemake build a job's shell command, without running it.
-
-    The rule's function and Snakemake's `shell()` run as they would in the job, but as private
-    copies whose `Popen` only reports what it was given. Nothing is patched: local rules may be
-    calling the real `shell()` on other threads at the same moment.
-    """
-
-    def __init__(self, workflow: Any) -> None:
-        self._workflow = workflow
-        self._module = importlib.import_module("snakemake.shell")
-        # The names without their values, so that all that has a value was set by Snakemake.
-        self._inherited = dict.fromkeys([*os.environ, *_SEARCH_PATHS])
-        self._methods = deployment_methods(workflow)
-
-    def build(self, job: Any, resources: Any) -> ShellCall:
-        """The job's command. Raises whatever the Snakefile's code or Snakemake raises."""
-        function = job.rule.run_func
-        if function.__globals__["shell"] is not self._module.shell or not self._is_safe:
-            raise TypeError("`shell` is not the function that this executor knows")
-        arguments = self._arguments(job, resources)
-        code = function.__code__
-        names = code.co_varnames[: code.co_argcount - len(function.__defaults__ or ())]
-        rule = _with_globals(function, shell=self._shell)
-        return self._capture(lambda: rule(*(arguments[name] for name in names)))
-
-    def container(self, job: Any) -> str | None:
-        return job.container_img_path if "APPTAINER" in self._methods else None
-
-    @cached_property
-    def _is_safe(self) -> bool:
-        """Whether the copy of `shell()` starts no process. A harmless command tests that."""
-        if self._module.shell.__new__.__globals__ is not vars(self._module):
-            return False
-        try:
-            self._capture(lambda: self._shell(":"))
-        except Exception:
-            return False
-        return True
-
-    @cached_property
-    def _shell(self) -> Callable[..., None]:
-        def popen(command: str, *, env: Mapping[str, str | None], **options: Any) -> None:
-            raise _Started(command, options.get("executable") or "/bin/sh", env)
-
-        shell = self._module.shell
-        private = _with_globals(
-            shell.__new__,
-            sp=_module_with(self._module.sp, Popen=popen),
-            os=_module_with(os, environ=self._inherited),
-            inspect=_module_with(inspect, stack=list),  # the real one reads every caller's source
-            logger=SimpleNamespace(info=do_nothing, debug=do_nothing, shellcmd=do_nothing),
-            MAX_ARG_LEN=math.inf,  # the runner writes a long command's script, on the node
-        )
-        return partial(private, shell)  # adds no frame: `shell()` reads its caller's variables
-
-    def _capture(self, call: Callable[[], None]) -> ShellCall:
-        try:
-            call()
-        except _Started as started:
-            command, shell, env = started.args
-            changed = {name: str(value) for name, value in env.items() if value is not None}
-            return ShellCall(command, shell, changed, sorted(self._inherited.keys() - env.keys()))
-        raise TypeError("the rule started no command")
-
-    def _arguments(self, job: Any, resources: Any) -> dict[str, Any]:
-        """What Snakemake's local executor passes to a rule's function, by name."""
-        workflow, methods = self._workflow, self._methods
-        conda_env = job.conda_env if "CONDA" in methods else None
-        return {
-            "input": job.input._plainstrings(),
-            "output": job.output._plainstrings(),
-            "log": job.log._plainstrings(),
-            "params": job.params,
-            "wildcards": job.wildcards,
-            "threads": job.threads,
-            "resources": resources,
-            "rule": job.rule.name,
-            "jobid": job.jobid,
-            "is_shell": True,
-            "basedir": job.rule.basedir,
-            "conda_env": conda_env.address if conda_env else None,
-            "conda_base_path": workflow.conda_base_path if conda_env else None,
-            "container_img": self.container(job),
-            "use_singularity": "APPTAINER" in methods,
-            "singularity_args": workflow.deployment_settings.apptainer_args,
-            "env_modules": job.env_modules if "ENV_MODULES" in methods else None,
-            "runtime_paths": getattr(workflow, "runtime_paths", None),
-            "sourcecache_path": workflow.sourcecache.cache_path,
-            "runtime_sourcecache_path": workflow.sourcecache.runtime_cache_path,
-            "cleanup_scripts": workflow.execution_settings.cleanup_scripts,
-            **dict.fromkeys(["bench_record", "bench_iteration", "shadow_dir", "edit_notebook"]),
-        }
-
-
-def _with_globals(function: FunctionType, **names: object) -> FunctionType:
-    """The same function, but with other values for some of its global names."""
-    space = function.__globals__ | names
-    twin = FunctionType(function.__code__, space, None, function.__defaults__, function.__closure__)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
-
-
-def _module_with(module: object, **names: object) -> SimpleNamespace:
-    return SimpleNamespace(**(vars(module) | names))

@@ -10,16 +10,20 @@ import re
 import signal
 import stat
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 from . import job_variables, nfs
+from .benchmark import Benchmark, Run, measuring
 from .outputs import is_protected, note_markers, remove_outputs
 from .relay import Relay, has_holder, holding_container, wait_for_writers
+from .script import Script
 from .spool import Ticket, add_note, decode, read_ticket, remove, say
 
-DIRECT_VERSION = 1  # rises only if an older runner would do harm; a new field needs a default
+DIRECT_VERSION = 2  # rises only if an older runner would do harm; a new field needs a default
 TMPDIR = "/oomaware-tmpdir-5f0c1e7a"  # stands for `resources.tmpdir` until the node is known
+PADDED_TMPDIR = TMPDIR.ljust(512)  # likewise, where the text must keep its length
 LONGEST_ARGUMENT = (1 << 16) - 1  # Snakemake's limit, half of the kernel's
 
 _TIMESTAMP = ".snakemake_timestamp"  # its time counts as that of a `directory()`
@@ -57,10 +61,16 @@ class DirectLaunch(NamedTuple):
     fallback: list[str]  # starts Snakemake on the same Ticket
     metadata: dict[str, Any] | None = None  # Snakemake's records of a success, by their paths
     version: int = DIRECT_VERSION
+    repeats: tuple[str, ...] = ()  # the commands of a benchmark's further runs
+    script: Script | None = None
+    benchmark: Benchmark | None = None
+    needs: tuple[str, ...] = ()  # paths of the submit host's that the command counts on
 
     def encode(self) -> dict[str, Any]:
         outputs, logs = ([file._asdict() for file in each] for each in (self.outputs, self.logs))
-        return {**self._asdict(), "outputs": outputs, "logs": logs}
+        script, benchmark = (each and each._asdict() for each in (self.script, self.benchmark))
+        parts = {"outputs": outputs, "logs": logs, "script": script, "benchmark": benchmark}
+        return self._asdict() | parts
 
 
 class JobFailed(Exception):
@@ -104,10 +114,17 @@ def _why_not_direct(launch: DirectLaunch, ticket: Ticket, tmpdir: str) -> str:
     is_less = pulse.nodes == 1 and 0 < (pulse.mem_mb or 0) < (launch.mem_mb or 0)
     if launch.mem_mb and (is_less or pulse.request_mb != ticket.mem_mb):
         return "SLURM gave the job other memory than it asked for"
-    if TMPDIR in launch.command and re.search(r"[^\w@%+=:,./-]", tmpdir, re.ASCII):
+    cells = launch.benchmark.cells.values() if launch.benchmark else ()
+    names_tmpdir = launch.script or any(TMPDIR in text for text in (launch.command, *cells))
+    is_plain = len(tmpdir) <= len(PADDED_TMPDIR) and re.fullmatch(r"[\w@%+=:,./-]*", tmpdir, re.A)
+    if names_tmpdir and not is_plain:
         return f"its tmpdir {tmpdir!r} may need quoting"
-    if os.path.isabs(launch.shell) and not os.path.exists(launch.shell):
-        return f"this node has no {launch.shell}"
+    for path in (launch.shell, *launch.needs):
+        if os.path.isabs(path) and not os.path.exists(path):
+            return f"this node has no {path}"
+    # The old text would give outputs that are newer than the edit, and so pass for its result.
+    if launch.script and launch.script.is_edited():
+        return f"{launch.script.origin} has been edited"
     return ""
 
 
@@ -128,6 +145,7 @@ class DirectRunner:
     ) -> None:
         self._launch, self._ticket, self._tmpdir = launch, ticket, tmpdir
         self._notes, self._relay = notes, Relay(claim, notes, ticket)
+        self._runs: list[Run] = []  # for the benchmark
         self._began = 0.0  # from then on, what is at the outputs' paths is this job's
 
     def run(self) -> bool:
@@ -149,8 +167,9 @@ class DirectRunner:
     def _prepare(self) -> None:
         launch = self._launch
         files = [*launch.outputs, *launch.logs]
-        folders = {self._tmpdir, *launch.folders, *(os.path.dirname(f.path) for f in files)} - {""}
-        nfs.renew([*launch.inputs, *launch.markers, *folders, *(file.path for file in files)])
+        made = [each.path for each in (*files, launch.benchmark, launch.script) if each]
+        folders = {self._tmpdir, *launch.folders, *map(os.path.dirname, made)} - {""}
+        nfs.renew([*launch.inputs, *launch.markers, *folders, *made])
         self._await(launch.inputs, "input")
         self._fail_if_stopped()
         if protected := [file.path for file in launch.outputs if is_protected(file.path)]:
@@ -167,25 +186,43 @@ class DirectRunner:
                 os.makedirs(folder, exist_ok=True)
 
     def _execute(self) -> None:
-        launch = self._launch
-        environ = {name: text for name, text in os.environ.items() if name not in launch.unset_env}
-        environ |= {name: self._localised(text) for name, text in launch.set_env.items()}
+        launch, script = self._launch, self._launch.script
         add_note(self._notes, rule_started=time.time())
-        command = self._localised(launch.command)
-        if has_holder(command):
-            with holding_container(self._ticket.written, self._ticket.logs) as prefix:
-                code = _call(launch.shell, prefix + command, environ)
-        else:
-            code = _call(launch.shell, command, environ)
-        if code:
-            self._relay.note_failure(code, self._ticket.logs)
-            raise JobFailed(f"its command exited with {code}")
+        for number, command in enumerate((launch.command, *launch.repeats)):
+            if number:
+                self._fail_if_stopped()
+            preamble = self._localised(script.preambles[number]) if script else ""
+            with script.written(preamble) if script else nullcontext():
+                code = self._call(self._localised(command))
+            if code:
+                self._relay.note_failure(code, self._ticket.logs)
+                raise JobFailed(f"its command exited with {code}")
         wait_for_writers(self._ticket.written, self._ticket.logs)
         nfs.renew(self._ticket.written)  # the rule may have written them from another node
+
+    def _call(self, command: str) -> int:
+        """The command's exit code; for a signal, the code that a shell would give."""
+        launch, ticket = self._launch, self._ticket
+        environ = {name: text for name, text in os.environ.items() if name not in launch.unset_env}
+        environ |= {name: self._localised(text) for name, text in launch.set_env.items()}
+        held = has_holder(command)
+        with (
+            holding_container(ticket.written, ticket.logs) if held else nullcontext("") as prefix,
+            _shell_arguments(prefix + command) as arguments,
+        ):
+            argv, reset = [launch.shell, *arguments], (signal.SIGPIPE, signal.SIGXFSZ)
+            pid = os.posix_spawnp(launch.shell, argv, environ, setsigdef=reset)
+            with measuring(pid, self._runs) if launch.benchmark else nullcontext():
+                code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        return 128 - code if code < 0 else code
 
     def _conclude(self) -> None:
         launch = self._launch
         self._fail_if_stopped()
+        if launch.benchmark:
+            text = self._localised(launch.benchmark.text(self._runs))
+            with open(launch.benchmark.path, "wb") as table:
+                table.write(os.fsencode(text))
         for file in launch.outputs:
             if file.touch:
                 _create(file)
@@ -226,29 +263,25 @@ class DirectRunner:
             nfs.renew(paths)
 
     def _localised(self, text: str) -> str:
-        return text.replace(TMPDIR, self._tmpdir)
+        padded = self._tmpdir.ljust(len(PADDED_TMPDIR))
+        return text.replace(PADDED_TMPDIR, padded).replace(TMPDIR, self._tmpdir)
 
     def _fail_if_stopped(self) -> None:
         if self._relay.is_stopped():
             raise JobFailed("this attempt was stopped, so its outputs stay marked as incomplete")
 
 
-def _call(shell: str, command: str, environ: dict[str, str]) -> int:
-    """The command's exit code; for a signal, the code that a shell would give."""
+@contextmanager
+def _shell_arguments(command: str) -> Iterator[list[str]]:
     if len(os.fsencode(command)) <= LONGEST_ARGUMENT:
-        return _spawn([shell, "-c", command], environ)
+        yield ["-c", command]
+        return
     import tempfile
 
     with tempfile.NamedTemporaryFile(dir=".snakemake", prefix="shell_tmp.") as script:
         script.write(os.fsencode(f"{command}\n"))
         script.flush()
-        return _spawn([shell, script.name], environ)
-
-
-def _spawn(argv: list[str], environ: dict[str, str]) -> int:
-    pid = os.posix_spawnp(argv[0], argv, environ, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ))
-    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    return 128 - code if code < 0 else code
+        yield [script.name]
 
 
 def _mark(marker: str) -> None:

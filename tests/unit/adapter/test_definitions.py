@@ -162,12 +162,38 @@ def test_an_edit_of_anything_else_is_none(survives, word):
     assert survives(USES, USED, (word, '"edited"'))
 
 
-@pytest.mark.parametrize("action", ['script: "main.py"', 'shell: "python main.py"'])
+@pytest.mark.parametrize(
+    "action",
+    [
+        'script: "wrapper.py"',
+        'shell: "python wrapper.py"',
+        'params: name="wrapper"\n script: "{params.name}.py"',
+        'wrapper: "file:."',
+    ],
+)
 @pytest.mark.parametrize(("word", "same"), [("'used'", False), ("'unused'", True)])
 def test_a_script_counts_with_those_that_it_names(survives, action, word, same):
-    files = {"main.py": "import shared", "shared.py": "'used'", "another.py": "'unused'"}
+    files = {"wrapper.py": "import shared", "shared.py": "'used'", "another.py": "'unused'"}
+    touch("environment.yaml")
 
     assert survives(f'rule work:\n output: "out"\n {action}', files, (word, "0")) == same
+
+
+def test_a_job_that_runs_the_copy_from_before_an_edit_is_not_the_edited_one(play):
+    snakefile = """
+        rule work:
+            output: "out"
+            script: "main.py"
+        onstart:
+            workflow.sourcecache.get_path(workflow.get_rule("work").basedir.join("main.py"))
+            Path("main.py").write_text("edited")
+    """
+    touch("main.py")
+
+    first, second, third = (play(snakefile).views[0] for _ in range(3))
+
+    assert not is_same(first.spec.definitions, second)
+    assert is_same(second.spec.definitions, third)
 
 
 @pytest.mark.parametrize(

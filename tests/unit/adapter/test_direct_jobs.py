@@ -9,13 +9,15 @@ from snakemake_executor_plugin_oomaware.adapter.direct_jobs import JobTraits, ob
     "job",
     [
         JobTraits(command="sort a > b"),
+        JobTraits(action="script", benchmark_flags=frozenset({"repeat"})),
+        JobTraits(action="wrapper"),
         JobTraits(output_flags=frozenset({"temp", "directory", "ensure", "touch"})),
         JobTraits(input_flags=frozenset({"ancient", "update", "protected"})),
         JobTraits(command="head -n 1 a", secrets={"DEBUG": "1", "EMPTY": ""}),
         JobTraits(command='login "$TOKEN"', secrets={"TOKEN": "hunter2"}),
     ],
 )
-def test_plain_shell_jobs_run_directly(job):
+def test_plain_jobs_run_directly(job):
     assert obstacle(job) == ""
 
 
@@ -24,8 +26,9 @@ def test_plain_shell_jobs_run_directly(job):
     [
         ({"wanted": False}, "oom_direct=0"),
         ({"action": "group"}, "group job"),
-        ({"action": "script"}, "`script:`"),
-        ({"directives": ("benchmark",)}, "`benchmark:`"),
+        ({"action": "notebook"}, "`notebook:`"),
+        ({"directives": ("shadow",)}, "`shadow:`"),
+        ({"benchmark_flags": frozenset({"repeat", "ensure"})}, "ensure()"),
         ({"output_flags": frozenset({"temp", "update"})}, "update()"),
         ({"output_flags": frozenset({"from_a_later_release"})}, "from_a_later_release()"),
         ({"input_flags": frozenset({"storage_object"})}, "storage()"),
