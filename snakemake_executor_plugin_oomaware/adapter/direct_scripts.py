@@ -30,6 +30,11 @@ SCRIPTS = Feature(
 )
 
 _CLASSES = {"python": "snakemake.script:PythonScript", "r": "snakemake.script:RScript"}
+# Without --default-resources, only a Snakemake in the job gives these a default.
+_LATE_DEFAULTS = {
+    "mem_mb": re.compile(r"\bmem_mi?b\b|resources\W+(get\W+)?mem\b|snakemake_wrapper_utils"),
+    "disk_mb": re.compile(r"\bdisk_mi?b\b|resources\W+(get\W+)?disk\b"),
+}
 _UNKNOWN_PYTHON = "only the node knows which Python its modules or its environment bring"
 
 
@@ -49,6 +54,9 @@ def build_script(
         raise NeedsSnakemake("its script is neither Python nor R")
     if any(isinstance(value, Iterator) for value in job.params):
         raise NeedsSnakemake("one of its params is an iterator, which can be read only once")
+    for resource, mention in _LATE_DEFAULTS.items():
+        if resource not in dict(runs[0]["resources"].items()) and mention.search(source.text):
+            raise NeedsSnakemake(f"its script may read {resource}, which its rule does not set")
     name = f"tmp{secrets.token_hex(8)}.{source.file.get_filename()}"
     path = os.path.abspath(f".snakemake/scripts/{name}")
     scripts = [_snakemakes_script(job, source, arguments) for arguments in runs]

@@ -466,6 +466,7 @@ def run_scripts(project, rules, *flags):
 
 @pytest.mark.core
 def test_scripts_wrappers_and_benchmarks(project):
+    project.write(project.bin / "conda", CONDA, 0o755)  # Snakemake 8 asks it about any wrapper
     has_r = project.cluster.site.suite == "trixie"
     rules = {name: body for name, body in KINDS.items() if has_r or name != "r"}
 

@@ -160,6 +160,14 @@ def test_a_conda_environments_python_is_used_if_new_enough(prepare, monkeypatch,
         assert "which Python" in reason
 
 
+@pytest.mark.parametrize("resource", ["mem_mb", "disk_mb"])
+def test_a_default_that_only_a_jobs_snakemake_adds_is_not_withheld(prepare, resource):
+    Path("tell.py").write_text(f"snakemake.resources.get('{resource}')")
+
+    assert f"may read {resource}" in prepare(SCRIPT)[0]
+    assert prepare(SCRIPT, "--default-resources")[0] == ""
+
+
 def test_a_snakemake_without_a_name_for_scripts_still_runs_commands_directly(prepare, monkeypatch):
     has = private._has
     monkeypatch.setattr(private, "_has", lambda at, name: name != "write_script" and has(at, name))
