@@ -3,7 +3,7 @@
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from ..model.attempts import AttemptRecord, Cause, gb_hours, in_order, job_key, jobs_of, was_refused
@@ -158,21 +158,21 @@ class Overhead:
     queue_s: float = 0.0
     shell_jobs: int = 0
     shell_startup_s: float = 0.0
-    short_jobs: Counter[str] = field(default_factory=Counter)  # by rule
-    short_queue_s: Counter[str] = field(default_factory=Counter)
+    short_jobs: int = 0
+    short_queue_s: float = 0.0
 
     def add(self, record: AttemptRecord, *, could_be_direct: bool) -> None:
-        wall_s, queue_s, rule = record.wall_s or 0.0, record.queue_s or 0.0, record.job.rule
+        wall_s, queue_s = record.wall_s or 0.0, record.queue_s or 0.0
         self.wall_s += wall_s
         self.queue_s += queue_s
-        if "+" in rule:  # a group
+        if "+" in record.job.rule:  # a group
             return
         if could_be_direct:
             self.shell_jobs += 1
             self.shell_startup_s += record.startup_s or 0.0
         if wall_s < _SHORT_JOB_S:
-            self.short_jobs[rule] += 1
-            self.short_queue_s[rule] += round(queue_s)
+            self.short_jobs += 1
+            self.short_queue_s += queue_s
 
     def advice(self, *, direct: bool, packed: bool) -> Iterator[str]:
         """Advise --oomaware-direct and --oomaware-pack, where they are off and would help."""
@@ -180,11 +180,10 @@ class Overhead:
         if not direct and self.shell_jobs >= _JOBS_FOR_ADVICE and starting >= _SHARE_FOR_ADVICE:
             yield (
                 f"Starting Snakemake took {percent(starting)} of the jobs' time. "
-                "--oomaware-direct runs shell: jobs without it."
+                "--oomaware-direct runs commands and scripts without it."
             )
-        many = (rule for rule, jobs in self.short_jobs.items() if jobs >= _JOBS_FOR_ADVICE)
-        waiting = sum(self.short_queue_s[rule] for rule in many) / (self.queue_s + self.wall_s or 1)
-        if not packed and waiting >= _SHARE_FOR_ADVICE:
+        waiting = self.short_queue_s / (self.queue_s + self.wall_s or 1)
+        if not packed and self.short_jobs >= _JOBS_FOR_ADVICE and waiting >= _SHARE_FOR_ADVICE:
             yield (
                 f"Short jobs' waits in the queue took {percent(waiting)} of the jobs' time. "
                 "--oomaware-pack 30m lets them share SLURM jobs."

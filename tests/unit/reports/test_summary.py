@@ -7,7 +7,7 @@ import pytest
 from snakemake_executor_plugin_oomaware.model import text
 from snakemake_executor_plugin_oomaware.model.attempts import Cause, jobs_of
 from snakemake_executor_plugin_oomaware.reports.export import write_efficiency_report
-from snakemake_executor_plugin_oomaware.reports.summary import summarize, summarize_rules
+from snakemake_executor_plugin_oomaware.reports.summary import Overhead, summarize, summarize_rules
 from tests.unit.made_up_history import attempt
 
 
@@ -72,6 +72,14 @@ def test_figures_keep_the_digits_that_matter(value, shown):
 )
 def test_units_suit_the_size(write, value, shown):
     assert write(value) == shown
+
+
+def test_packs_are_advised_for_a_chain_of_different_rules():
+    overhead = Overhead()
+    for rule in "abcde":
+        overhead.add(attempt(rule, wall_s=10, queue_s=90), could_be_direct=False)
+    (advice,) = overhead.advice(direct=False, packed=False)
+    assert "90% of the jobs' time. --oomaware-pack" in advice
 
 
 def test_the_efficiency_file_has_the_columns_of_the_slurm_executor(tmp_path):
