@@ -9,7 +9,7 @@ import argparse
 import os
 import platform
 
-from tests.benchmarks import footprint, races, short_jobs
+from tests.benchmarks import along_the_dag, footprint, races, short_jobs
 from tests.lab import Cluster, Site
 
 SITE = Site(slurm_conf=("MaxJobCount=50000",))
@@ -25,6 +25,12 @@ MEASURES = {
     "in-job-start": footprint.start_inside_a_job,
     "packed": short_jobs.packed,
     "heavy-snakefile": short_jobs.heavy_snakefile,
+    "rules-in-a-row": along_the_dag.against_bare_sbatch,
+    "rules-in-a-row-slurm": along_the_dag.against_the_incumbent,
+    "pack-queue": along_the_dag.with_a_queue,
+    "pack-waste": along_the_dag.waste,
+    "pack-idle-cluster": along_the_dag.on_an_idle_cluster,
+    "pack-caches": along_the_dag.with_caches,
     "pack-scale": short_jobs.scale,
 }
 

@@ -18,6 +18,19 @@ TRIVIAL = """
         resources: mem_mb=1000, runtime=1
         shell: "touch {output}"
 """
+# Each sample passes through the rules in turn.
+PIPELINE = """
+    RULES, SAMPLES = {rules}, {samples}
+    rule all:
+        input: expand(f"{{RULES}}/{{{{sample}}}}", sample=range(SAMPLES))
+    for step in range(1, RULES + 1):
+        rule:
+            name: f"step{{step}}"
+            input: f"{{step - 1}}/{{{{sample}}}}" if step > 1 else []
+            output: f"{{step}}/{{{{sample}}}}"
+            resources: mem_mb={mem_mb}, runtime=5
+            shell: "{work}touch {{output}}"
+"""
 HEAVY = """
     import time
     TABLE = b"a" * (300 << 20)
@@ -44,6 +57,10 @@ main()
 """
 
 
+def pipeline(rules, samples, mem_mb=500, work=""):
+    return PIPELINE.format(rules=rules, samples=samples, mem_mb=mem_mb, work=work)
+
+
 def trivial(cluster, jobs, flags, preamble=""):
     with closing(Project(cluster)) as project:
         project.snakefile(preamble + TRIVIAL % jobs)
@@ -53,7 +70,12 @@ def trivial(cluster, jobs, flags, preamble=""):
         attempts = workloads.attempts(project)
         assert len(list(project.path.glob("out/*"))) == len(attempts) == jobs
         each = {key: median(attempt[key] for attempt in attempts) for key in ("wall_s", "peak_mb")}
-        return {"s": took, "slurm_jobs": len(project.settled_jobs()), **each}
+        return {"s": took, "slurm_jobs": slurm_jobs(project), **each}
+
+
+def slurm_jobs(project):
+    """Those that have run. An array's spare task is cancelled, or does nothing."""
+    return sum(bool(job.nodes) for job in workloads.without_spares(project.settled_jobs()))
 
 
 def packed(cluster, repeats, jobs=200):
@@ -76,21 +98,22 @@ def heavy_snakefile(cluster, repeats, jobs=25):
         )
 
 
-def scale(cluster, _, sizes=(1000, 10_000)):
+def scale(cluster, _, sizes=(1000, 10_000), rules=10):
     """On the submit host. All memory above a dry run's counts as ours."""
     flags = ["--executor=oomaware", "-j500", "--scheduler=greedy", "--scheduler-subsample=500"]
     flags += ["--max-jobs-per-timespan=500/1s", "--quiet=all", *BOTH]
     for jobs in sizes:
         with closing(Project(cluster)) as project:
-            project.snakefile(TRIVIAL % jobs)
+            project.snakefile(pipeline(rules, jobs // rules))
             dry_mb = footprint.peak_mb(project, "snakemake", "--dry-run", *flags)
             began = time.monotonic()
             project.run("python", "-c", SAMPLED, *flags, timeout=7200)
             took, spent = time.monotonic() - began, json.loads(project.read("spent.json"))
-            assert len(list(project.path.glob("out/*"))) == jobs
+            assert len(list(project.path.glob("[0-9]*/*"))) == jobs
             ours, theirs = (1000 * spent[who] / jobs for who in ("ours", "theirs"))
             yield (
-                f"{jobs:,} direct and packed jobs",
-                f"{took:.0f} s, {len(project.settled_jobs())} SLURM jobs; CPU per job: {ours:.1f} "
-                f"ms ours, {theirs:.1f} ms Snakemake's; {spent['mb'] - dry_mb:.0f} MB",
+                f"{jobs:,} direct and packed jobs of {rules} rules",
+                f"{took:.0f} s, {slurm_jobs(project)} SLURM jobs; CPU per job: {ours:.1f} "
+                f"ms ours, {theirs:.1f} ms Snakemake's; {spent['mb'] - dry_mb:.0f} MB, "
+                f"{1000 * (spent['mb'] - dry_mb) / jobs:.1f} kB per job",
             )

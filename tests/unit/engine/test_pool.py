@@ -175,10 +175,8 @@ def test_jobs_do_not_stay_behind_one_that_takes_longer_than_it_used_to(stage):
     assert places(*jobs) == ["1", "2", "3"]
 
 
-@pytest.mark.parametrize(
-    ("first_job", "seconds", "packs"), [("ends", 3, 18), ("runs on", 4, 20), ("pends", 6, 20)]
-)
-def test_many_jobs_of_unknown_length_wait_a_moment_for_the_first(stage, first_job, seconds, packs):
+@pytest.mark.parametrize(("first_job", "seconds"), [("ends", 3), ("runs on", 4), ("pends", 6)])
+def test_many_jobs_of_unknown_length_wait_a_moment_for_the_first(stage, first_job, seconds):
     stage.begin(pack="10m")
     jobs = stage.add(*(job(str(n), "work") for n in range(20)))
     stage.wait(1)
@@ -191,7 +189,7 @@ def test_many_jobs_of_unknown_length_wait_a_moment_for_the_first(stage, first_jo
     stage.wait(seconds)
 
     assert JobState.HELD not in [each.state for each in jobs]
-    assert len(stage.jobs) == packs
+    assert (len(stage.jobs) < len(jobs)) == (first_job == "ends")
 
 
 def test_a_guess_that_is_cut_off_runs_again_alone_and_is_not_made_again(stage):

@@ -30,6 +30,7 @@ def completed(jobs, _):
 
 def replace_anyway(engine, attempt, _):
     if job := engine._owners.pop(attempt, None):
+        engine._pool.left(attempt)
         engine._move(job, JobState.READY)
 
 
