@@ -43,9 +43,6 @@ class Logs:
         folder = self.layout.folder_in_pack(job) if in_pack else self.layout.folder(job, group)
         if self.layout.names:
             self._made.update(self._missing(folder))
-            if (shared := self.layout.shared_folder(job.rule)) not in self._shared:
-                self._shared.add(shared)
-                self._list(self._made_for(shared))
         return str(folder)
 
     def shared_folder(self, job: Identity) -> str:
@@ -54,6 +51,10 @@ class Logs:
         "" if that is not writable, or on another file system than the job's own folder.
         """
         shared = self.layout.shared_folder(job.rule)
+        if self.layout.names and shared not in self._shared:
+            self._shared.add(shared)
+            self._made.update(self._missing(shared))
+            self._list(self._made_for(shared))
         if self.layout.names and os.path.exists(shared):
             own = self.layout.folder(job)
             there = next(filter(os.path.exists, (own, *own.parents)))

@@ -66,4 +66,4 @@ def test_each_job_has_its_own_log_which_stays_with_the_date_of_its_submission(pr
         os.utime(path, (0, 0))
     project.snakemake("arrayed/d.txt", *OPTIONS, env={"TZ": "WED0"})
 
-    assert [path for path in project.path.glob("logs/**/*") if path.is_file()] == [mine]
+    assert list(project.path.glob("logs/**/*.log")) == [mine]

@@ -122,7 +122,9 @@ def under(logs, template):
 
 
 def job_log(logs, sample, days=0):
-    return log(logs, Path(logs.folder(Identity("a", {"s": sample}), None), "1.log"), days)
+    job = Identity("a", {"s": sample})
+    folder, _ = logs.folder(job, None), logs.shared_folder(job)
+    return log(logs, Path(folder, "1.log"), days)
 
 
 def contents(logs):
@@ -145,6 +147,7 @@ def test_under_a_template_only_folders_that_were_made_for_logs_go(logs):
 def test_an_earlier_dates_logs_and_folders_go_but_not_the_users(logs, failed):
     runs = [under(logs, f"{{date:{day}}}/{{rule}}/{{wildcards.s}}") for day in ("mon", "tue")]
     for run in runs:
+        run.succeeded(str(log(run, Path(run.shared_folder(Identity("pack")), "3.log"))))
         (run.keep if failed else run.succeeded)(str(job_log(run, "x", days=11)))
         run.remove_empty_folders()
     log(logs, "tue/a/2.log", 99)
