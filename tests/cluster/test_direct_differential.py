@@ -486,8 +486,9 @@ def test_scripts_in_conda_and_in_a_container(project):
     """The image has neither Python nor R, so it gets the node's."""
     base = conda.installation()
     (project.bin / "conda").symlink_to(base / "bin/conda")
-    project.write("local-bin/python", f'#!/bin/sh\nexec {sys.executable} "$@"', 0o755)
-    binds = ["/usr", "/lib", "/lib64", "/etc/R", "/etc/alternatives", sys.prefix, sys.base_prefix]
+    venv = project.cluster.venv
+    project.write("local-bin/python", f'#!/bin/sh\nexec {venv}/bin/python "$@"', 0o755)
+    binds = ["/usr", "/lib", "/lib64", "/etc/R", "/etc/alternatives", str(venv), sys.base_prefix]
     binds += [f"{project.path}/local-bin:/usr/local/bin"]
     in_image = 'container: "/opt/image.sif"'
     actions = {
