@@ -87,3 +87,28 @@ def test_jobs_that_end_after_their_controller_was_killed_are_complete_or_gone(pr
     assert lines(project, "out/a") == WHOLE
     assert not project.exists("bad")
     assert "Nothing to be done" in project.snakemake(*outs("a"), "--nolock", DIRECT).output
+
+
+@pytest.mark.cgroups
+def test_a_script_that_runs_out_of_memory_is_built_again_for_its_new_size(project):
+    project.write(
+        "grow.py",
+        """
+        held = b"a" * (400 << 20)
+        print(snakemake.resources.mem_mb, file=open(snakemake.output[0], "w"))
+        """,
+    )
+    project.snakefile("""
+        rule work:
+            output: "out"
+            benchmark: "times.tsv"
+            resources: mem_mb=300
+            script: "grow.py"
+    """)
+
+    project.snakemake("--oomaware-direct", "--retries=1")
+
+    ends = [(each["launch"], each["outcome"]) for each in attempts(project)]
+    assert ends == [("direct", "oom"), ("direct", "success")]
+    assert project.read("out") == "600\n"
+    assert len(project.read("times.tsv").splitlines()) == 2

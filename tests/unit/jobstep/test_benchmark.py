@@ -15,6 +15,7 @@ from snakemake_executor_plugin_oomaware.jobstep.benchmark import (
     Usage,
     measuring,
 )
+from tests.lab import wait_until
 
 # Parent and child share 40 MB, and the child has 20 MB more.
 FAMILY = """
@@ -49,6 +50,23 @@ def test_a_process_and_its_child_measure_as_with_snakemake(tmp_path):
         assert ours[name] == pytest.approx(getattr(theirs, name), abs=8), name
     for name in ("io_in", "io_out", "cpu_time"):
         assert ours[name] == pytest.approx(getattr(theirs, name), abs=0.05), name
+
+
+def test_memory_that_is_taken_after_the_start_counts(monkeypatch):
+    grows = "input(); held = b'a' * (150 << 20); print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    samples, runs, add = [], [], Tally.add
+    monkeypatch.setattr(Tally, "add", lambda *args: samples.append(add(*args)))
+
+    with subprocess.Popen([sys.executable, "-c", grows], **pipes) as tool:
+        with measuring(tool.pid, runs):
+            tool.stdin.write(b"\n")
+            tool.stdout.readline()
+            before = len(samples)
+            wait_until(lambda: len(samples) >= before + 2)
+        tool.stdin.write(b"\n")
+
+    assert 150 < runs[0].figures["max_rss"] < 200
 
 
 def test_memory_is_the_peak_and_cpu_time_includes_processes_that_have_ended():
