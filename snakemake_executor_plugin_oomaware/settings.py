@@ -134,7 +134,7 @@ class ExecutorSettings(ExecutorSettingsBase):
     no_srun: bool = _flag(False, "Run jobs in the batch step, which saves SLURM a step per job.")
 
     # Short jobs
-    direct: bool = _flag(False, "Run plain shell: jobs without starting a Snakemake in them.")
+    direct: bool = _flag(False, "Run shell:, script: and wrapper: jobs with no Snakemake in them.")
     pack: Optional[str] = _flag(
         None, "Let jobs that ask for the same share SLURM jobs of this length, as in 30m.", "TIME"
     )
