@@ -103,13 +103,17 @@ def test_a_hand_over_waits_for_a_local_rule_and_a_failure_is_not_run_again(proje
         rule bad:
             output: "bad"
             shell: "echo bad >> runs; false"
+        rule after:
+            input: "bad"
+            output: "after"
+            shell: "touch {output}"
         rule here:
             output: "here"
             localrule: True
             shell: "sh gate.sh here {output}"
     """
     gated(project, more=more)
-    run = Submitted(project, "out/long", "bad", "here", "--keep-going")
+    run = Submitted(project, "out/long", "after", "here", "--keep-going")
     await_runs(project, 3)
     run.await_log("Error in rule bad")
 
@@ -120,8 +124,9 @@ def test_a_hand_over_waits_for_a_local_rule_and_a_failure_is_not_run_again(proje
 
     run.await_end()
     assert "Snakemake exited with code 1" in run.log
-    assert "Under all controllers, 1 job failed" in run.log
-    assert "1 job failed" in project.run("oomaware", "explain", "--failed").stdout
+    later = project.run("oomaware", "explain", "--failed").stdout
+    for summary in (run.log.partition("Under all controllers,")[2], later):
+        assert "1 job failed" in summary and "Kept from running: after (1 job)" in summary
     assert sorted(lines(project)) == ["bad", "here", "long"]
     assert lines(project, "here") == lines(project, "out/long") == WHOLE
 
