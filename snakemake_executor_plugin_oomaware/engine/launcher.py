@@ -20,6 +20,7 @@ from .run_files import RunFiles
 from .states import ActiveJob, Allocation, Attempt, EndEvent, JobState
 from .tracker import Tracker
 
+_MOST_MISJUDGED = 3  # rules; each may have cost the run the length of a pack
 _PACK = Identity("oomaware-pack")  # in SLURM's names and comments, where a lone job has its rule
 
 
@@ -126,7 +127,8 @@ class Launcher:
         return None if self._is_a_bad_guess(job, need) else need
 
     def _is_a_bad_guess(self, job: ActiveJob, need: Need) -> bool:
-        return need.is_guess and job.spec.identity.rule in self._misjudged
+        given_up = len(self._misjudged) >= _MOST_MISJUDGED
+        return need.is_guess and (given_up or job.spec.identity.rule in self._misjudged)
 
     def _new_allocation(self, entry: JournalEntry, ticket: Ticket, need: Need | None) -> Allocation:
         """It is still empty. A pack's own Ticket has no command."""

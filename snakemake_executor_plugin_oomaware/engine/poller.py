@@ -290,9 +290,21 @@ class Canceller:
         self._targets: set[_Target] = set()
         self._call: Future[set[_Target]] | None = None
         self._backoff = Backoff(first_s=5, longest_s=60)
+        # Jobs that failed for us before SLURM was done with them. Some sites requeue those.
+        self.if_requeued: dict[SlurmJob, None] = {}
 
     def add(self, job: SlurmJob) -> None:
         self._targets.add(_Target(job.cluster, job.slurm_id, "" if job.slurm_id else job.name))
+
+    def cancel_requeued(self, answer: PollResult) -> None:
+        for job in [job for job in self.if_requeued if job in answer.statuses]:
+            status = answer.statuses[job]
+            alive = status is not None and status.state not in ENDED
+            if status and alive and status.restarts <= job.restart:
+                continue
+            if alive:
+                self.add(job)
+            del self.if_requeued[job]
 
     def step(self, now: float) -> None:
         if self._call and self._call.done():

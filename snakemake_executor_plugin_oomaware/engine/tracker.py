@@ -68,8 +68,6 @@ class Tracker:
         self._attempts: dict[tuple[Journal, str], Attempt] = {}  # theirs, by run and token
         self._joined: list[Attempt] = []  # not reported yet
         self._awaiting_verdict: dict[Allocation, None] = {}
-        # Jobs that failed for us before SLURM was done with them. Some sites requeue those.
-        self._may_be_requeued: dict[SlurmJob, None] = {}
         self._vanished_once: set[str] = set()  # jobs that sbatch accepted but never queued
 
     def submit(self, allocation: Allocation) -> None:
@@ -131,7 +129,7 @@ class Tracker:
         if self._poller.is_due(now):
             jobs = [allocation.job for allocation in self._allocations()]
             with_steps = {each.job for each in self._allocations() if each.awaits_steps}
-            self._poller.ask([*jobs, *self._may_be_requeued], with_steps, now)
+            self._poller.ask([*jobs, *self._canceller.if_requeued], with_steps, now)
         self._cancel_spares()
         self._canceller.step(now)
 
@@ -176,9 +174,9 @@ class Tracker:
         idle = [each for each in self._allocations() if not (each.attempts or self.dismiss(each))]
         for allocation in idle:
             allocation.spool.release(allocation.token, allocation.job.slurm_id)
-        if self._may_be_requeued:
+        if self._canceller.if_requeued:
             self._poller.hasten(self._clock())
-        return bool(idle or self._may_be_requeued)
+        return bool(idle or self._canceller.if_requeued)
 
     def finish_submitting(self) -> _Events:
         return self._take_replies(self._submitter.collect(self._clock(), idle=False))
@@ -283,7 +281,7 @@ class Tracker:
         for cluster, stray in answer.strays:
             if stray.state not in ENDED:
                 self._canceller.add(SlurmJob("", None, stray.slurm_id, cluster and stray.cluster))
-        self._cancel_requeued_failures(answer)
+        self._canceller.cancel_requeued(answer)
         patience = _PATIENCE_WITHOUT_ACCOUNTING if self._poller.accounting_down else 1.0
         unclaimed = {journal: journal.spool.unclaimed() for journal in self._out if answer.gaps}
         look_again = False
@@ -313,16 +311,6 @@ class Tracker:
         if look_again:
             self._poller.hasten(self._clock(), news=False)
         yield Polled([status for status in answer.statuses.values() if status])
-
-    def _cancel_requeued_failures(self, answer: PollResult) -> None:
-        for job in [job for job in self._may_be_requeued if job in answer.statuses]:
-            status = answer.statuses[job]
-            alive = status is not None and status.state not in ENDED
-            if status and alive and status.restarts <= job.restart:
-                continue
-            if alive:
-                self._canceller.add(job)
-            del self._may_be_requeued[job]
 
     def _observe(self, allocation: Allocation, status: SlurmStatus | None) -> _Events:
         """Note SLURM's status. `seen` is None afterwards if the job's own files are newer."""
@@ -436,7 +424,7 @@ class Tracker:
                     # So the requeue came first, as from the rule itself, and caused the failure.
                     allocation.status = SlurmStatus(job.slurm_id, REQUEUED)
             elif allocation.status is None and verdict and verdict.exit_code:
-                self._may_be_requeued[job] = None
+                self._canceller.if_requeued[job] = None
             yield from self._finish(allocation, map(last_run, list(allocation.attempts)))
 
     def _end_unstarted(self, allocation: Allocation) -> _Events:

@@ -2,10 +2,10 @@
 
     python -m tests.benchmarks.soak [--jobs N] [--seed S]
 
-Half of the jobs run directly and half share packs, in all four combinations. A cancelled job stays
-failed, so Snakemake is run again until nothing is left to do. The soak fails unless every output
-is right, no job ever ran twice at once, and history accounts for every job that SLURM has seen,
-but for packs that ended before they took a job. No fault may count as a failure of the rule.
+The jobs are of three rules in a row. Half run directly and half share packs, in all four
+combinations. A cancelled job stays failed, so Snakemake is run again until nothing is left to do.
+The soak fails unless every output is right, no job ever ran twice at once, and history accounts for
+every job that SLURM has seen, but for packs. No fault may count as a failure of the rule.
 """
 
 import argparse
@@ -25,19 +25,24 @@ SNAKEFILE = """
     NEEDS = json.load(open("needs.json"))
     rule all:
         input: expand("out/{n}", n=range(len(NEEDS)))
-    rule work:
-        output: "out/{n}"
-        params: need=lambda wildcards: NEEDS[int(wildcards.n)]
-        resources:
-            mem_mb=250,
-            runtime=2,
-            oom_pack=lambda wildcards: int(wildcards.n) % 2,
-            oom_direct=lambda wildcards: int(wildcards.n) // 2 % 2,
-        retries: 3
-        shell:
-            "exec 9> locks/{wildcards.n}; flock -n 9 || echo {wildcards.n} >> twice; "
-            "echo begun > {output}; python hog.py {params.need} 1 || true; "
-            "python -c 'print({wildcards.n} ** 2)' >> {output}"
+    # By its last digit, a job is of one of three rules, and needs the job four before it.
+    for name, digits, mem_mb in ("first", "0-3", 250), ("second", "4-7", 210), ("third", "89", 250):
+        rule:
+            name: name
+            input: (lambda wildcards: f"out/{int(wildcards.n) - 4}") if name != "first" else []
+            output: "out/{n}"
+            wildcard_constraints: n=f"[0-9]*[{digits}]"
+            params: need=lambda wildcards: NEEDS[int(wildcards.n)]
+            resources:
+                mem_mb=mem_mb,
+                runtime=lambda wildcards: None if wildcards.n[-1] == "9" else 2,
+                oom_pack=lambda wildcards: int(wildcards.n) % 2,
+                oom_direct=lambda wildcards: int(wildcards.n) // 2 % 2,
+            retries: 3
+            shell:
+                "exec 9> locks/{wildcards.n}; flock -n 9 || echo {wildcards.n} >> twice; "
+                "echo begun > {output}; python hog.py {params.need} 1 || true; "
+                "python -c 'print({wildcards.n} ** 2)' >> {output}"
 """
 
 
@@ -101,7 +106,8 @@ def audit(project, jobs):
     assert not blamed, f"outcomes that none of the faults should have: {blamed}"
     successes = Counter(each["wildcards"]["n"] for each in attempts if each["outcome"] == "success")
     assert sorted(successes.values()) == [1] * jobs, "a job succeeded twice, or never"
-    assert any(each["packed"] for each in attempts), "no job ran in a pack"
+    seats = {(each["slurm_id"], each["rule"]) for each in attempts if each["packed"]}
+    assert len(seats) > len(dict(seats)), "no pack ran jobs of two rules"
     return Counter(each["outcome"] + " (packed)" * each["packed"] for each in attempts)
 
 

@@ -1,4 +1,4 @@
-"""A few stories, each of which 0.2.0 ended wrongly. `python -m tests.stories 300` plays more."""
+"""A few stories, most of which 0.2.0 ended wrongly. `python -m tests.stories 300` plays more."""
 
 import pytest
 
@@ -12,6 +12,7 @@ SEEDS = {
     "an update() ends in the gap": 453,
     "the last job ends between two controllers": 111,
     "a job without outputs needs a retry across hand-overs": 46,
+    "packs go from rule to rule, and Snakemake is killed": 30,
 }
 
 

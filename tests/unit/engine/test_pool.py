@@ -207,6 +207,21 @@ def test_a_guess_that_is_cut_off_runs_again_alone_and_is_not_made_again(stage):
     assert (cut.plan.attempt, stage.outcomes()) == (1, [("a", "preempted")])
 
 
+def test_after_three_rules_were_cut_off_none_is_packed_on_a_guess(stage):
+    stage.begin(pack="10m")
+    stage.add(*map(job, "abc"))
+    stage.wait()
+    for slurm_id in list(stage.jobs):
+        stage.finish(slurm_id, 0, exit_code=1, terminated=True, conclusive=False)
+        stage.jobs[slurm_id].become("TIMEOUT")
+    stage.wait(30)
+
+    later = stage.add(job("d"), job("e", runtime=1))
+    stage.wait()
+
+    assert [stage.jobs[each].request.runtime for each in places(*later)] == [None, 10]
+
+
 def test_a_packs_idle_time_is_recorded_when_it_ends(idle):
     pack = idle.jobs["1"]
     pulse = Pulse("1", mem_mb=1000, cpus=2, started=990, heard=1007)
