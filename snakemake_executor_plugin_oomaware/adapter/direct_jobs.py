@@ -77,6 +77,9 @@ _MOST_DATA = 2 << 20  # characters; the runner holds a few copies, within the jo
 # In a Python script's preamble. It lists the folder of Snakemake's copy, which need not last.
 _SEARCH_PATH = re.compile(r"sys\.path\.extend\(.*?\);")
 _UNDECIDED = "<TBD>"  # how Snakemake writes a value that it has put off until the job runs
+# Before the run, an input that is yet to be made can cause these two obstacles.
+NO_COMMAND = "its command could not be worked out on the submit host"
+UNDECIDED_PARAMS = "its params depend on a value that only the node knows, such as tmpdir"
 
 _SECRET_NAME = re.compile(r"TOKEN(?!IZ)|SECRET|PASSW|CREDENTIAL|_KEY$", re.I)
 _SHORTEST_SECRET = 4  # a shorter value is found in any command by chance
@@ -142,13 +145,13 @@ def obstacle(job: JobTraits) -> str:
 def _obstacle_in_work(job: JobTraits) -> str:
     text = f"{job.command}\n{job.data}"
     if job.error:
-        return f"its command could not be worked out on the submit host ({job.error})"
+        return f"{NO_COMMAND} ({job.error})"
     if job.is_edited:
         return "its script has been edited since the run read it"
     if len(job.data) > _MOST_DATA:
         return "its config and params are too large to store for each job"
     if _UNDECIDED in text:
-        return "its params depend on a value that only the node knows, such as tmpdir"
+        return UNDECIDED_PARAMS
     if any(folder in text for folder in job.source_caches):
         return "it names a file from workflow.source_path()"
     for holder, held in (("command holds", job.command), ("config or params hold", job.data)):

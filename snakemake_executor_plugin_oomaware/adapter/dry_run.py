@@ -15,6 +15,7 @@ from ..sizing.plans import Plan, Stop
 from ..slurm.client import Commands, Slurm
 from ..store import runs
 from ..store.history import History
+from .direct_jobs import NO_COMMAND, UNDECIDED_PARAMS
 from .job_view import JobView, rule_of
 from .loading import Upcoming
 from .workflow import WorkflowView, check_before_submitting
@@ -22,9 +23,6 @@ from .workflow import WorkflowView, check_before_submitting
 _MOST_REASONS = 3  # shown for one rule
 _MOST_TESTS = 6  # calls of `sbatch --test-only` for one rule
 _SIZES = frozenset({"mem_mb", "runtime"})
-# The obstacles to running directly that a file which is yet to be made can cause.
-_MAY_LACK_INPUT = ("its params depend on", "its command could not be worked out")
-_MAY_LACK_CONDA = "the Python of its conda environment"
 
 
 @dataclass(frozen=True, slots=True)
@@ -238,11 +236,8 @@ class _DryRun:
 
     def _why_not_direct(self, job: Any, obstacle: str) -> str | None:
         """A run decides when the job is ready. By then, an obstacle may be gone."""
-        if obstacle.startswith(_MAY_LACK_INPUT) and self._upcoming.lacks_input(job):
-            return None
-        if obstacle.startswith(_MAY_LACK_CONDA) and self._upcoming.lacks_conda_env(job):
-            return None
-        return obstacle
+        may_go = obstacle.startswith((NO_COMMAND, UNDECIDED_PARAMS))
+        return None if may_go and self._upcoming.lacks_input(job) else obstacle
 
     def _why_not_packed(self, spec: JobSpec, plan: Plan) -> str | None:
         if not (wanted := self._config.pack_minutes):

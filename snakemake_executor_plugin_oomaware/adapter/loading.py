@@ -177,10 +177,6 @@ class Upcoming:
     def lacks_input(self, job: Any) -> bool:
         return not all(map(os.path.exists, job.input))
 
-    def lacks_conda_env(self, job: Any) -> bool:
-        """Whether a run would first make the job's environment from its file."""
-        return bool(job.conda_env.file) and not os.path.exists(job.conda_env.address)
-
     def unknown_resources(self, job: Any) -> set[str]:
         """The resources that depend on an input that does not exist yet, except disk space."""
         return {

@@ -136,6 +136,8 @@ def _print_tables(
 def _print_table(
     kind: str, rows: Sequence[tuple[str, Summary]], total: Summary, columns: Sequence[tables.Column]
 ) -> None:
+    if max(total.gb_hours_granted, total.gb_hours_used, total.cpu_hours_granted) < 1:
+        columns = [column.in_seconds() for column in columns]
     lines: list[list[str | Styled]] = [
         [_name_cell(name, summary), *(column.plain(summary) for column in columns)]
         for name, summary in rows

@@ -1,7 +1,7 @@
 """The columns of the report's tables. The terminal has a unit for each, the page for each cell."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from ..model import text
 from .summary import Summary
@@ -40,6 +40,13 @@ class Column(NamedTuple):
 
     def scaled(self, summary: Summary) -> str:
         return " \N{EN DASH} ".join(self._ends(summary, self.quantity.scaled))
+
+    def in_seconds(self) -> Self:
+        """For the terminal, the same column with GB-seconds or CPU-seconds in place of hours."""
+        if self.quantity not in (_GB_HOURS, _CPU_HOURS):
+            return self
+        quantity = self.quantity._replace(plain=lambda hours: text.figure(3600 * hours))
+        return self._replace(heading=self.heading.replace("-h", "-s"), quantity=quantity)
 
     def _ends(self, summary: Summary, write: Callable[[float], str]) -> dict[str, None]:
         ends = (getattr(summary, self.least or self.field), self.value(summary))

@@ -13,7 +13,7 @@ import yaml
 
 from ..model.attempts import AttemptRecord, Cause, Sizing, by_rule, gb_hours, in_order, was_refused
 from ..model.job import LaunchKind
-from ..model.text import escape_controls, figure, megabytes, percent, span
+from ..model.text import escape_controls, figure, megabytes, memory_time, percent, span
 from ..units import counted
 from .evidence import GUESS_STEP, MEMORY, TIME, Bounds, Resource, Trend, crashed
 from .hindsight import Fitted, Hindsight
@@ -362,4 +362,4 @@ def _entry(rule: str, value: object, notes: Sequence[str]) -> list[str]:
 def _saving(spent: float, expected: float) -> str:
     change = 1 - expected / spent
     verdict = f"a saving of {percent(change)}" if change >= 0 else f"{percent(-change)} more"
-    return f"{figure(expected)} GB-hours instead of {figure(spent)}, {verdict}"
+    return f"{memory_time(expected)} instead of {memory_time(spent)}, {verdict}"

@@ -120,6 +120,7 @@ def test_the_plan_says_which_jobs_then_run_directly_or_packed(project):
         "Not packed (alone): it has oom_pack=0.",
     ]
     assert not ran["alone"]["packed"]
+    assert report["total"]["slurm_jobs"] == len({each["slurm_id"] for each in report["attempts"]})
 
 
 @pytest.fixture

@@ -88,6 +88,13 @@ def test_the_idle_time_of_this_runs_packs_is_a_cost(report, tmp_path):
     assert "adds 30 GB-min and 4 CPU-h. The cost in all is 18.5 GB-h and 12 CPU-h." in report()
 
 
+def test_a_small_runs_table_counts_in_seconds(report, tmp_path):
+    store(tmp_path, [attempt(run_id="2027", wall_s=12, peak_mb=250, cpus=2, cpu_s=9)])
+    rows = [" ".join(line.split()) for line in report("--by", "sample").splitlines()]
+    assert rows[3].endswith("GB-s GB-s GB-s CPU-s CPU-s")
+    assert rows[6].endswith("250 12.0 3.0 0 24.0 9.0")
+
+
 def test_csv_has_the_rows_and_no_formula(report):
     rows = list(csv.DictReader(report("--by", "sample", "--csv").splitlines()))
     assert [(row["wildcard"], row["value"]) for row in rows[3:]] == [

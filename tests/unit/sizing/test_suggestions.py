@@ -65,7 +65,7 @@ def evaluate(value, input_mb, files=()):
 def test_a_generous_request_is_lowered_to_the_peak_and_a_margin():
     records = attempt(peak_mb=300), attempt(sample="b", peak_mb=400)
     assert resources(*records) == {"mem_mb": 450}
-    assert "0.90 GB-hours instead of 2.0, a saving of 55%" in block(*records)
+    assert "54 GB-min instead of 2 GB-h, a saving of 55%" in block(*records)
     assert "these would get 350-450 MB, and a new one 650 MB" in block(*records)
 
 
