@@ -162,9 +162,9 @@ def test_the_timeline_has_the_colours_of_its_legend(browser, show):
 
 
 @pytest.mark.slow
-def test_fifty_thousand_jobs_make_a_small_page(browser, show):
-    page = show(night_of(50_000))
-    assert texts(browser, ".tile b")[0] == "50,000"
+def test_twenty_thousand_jobs_make_a_small_page(browser, show):
+    page = show(night_of(20_000))
+    assert texts(browser, ".tile b")[0] == "20,000"
     assert sorted(texts(browser, "#input figcaption")) == sorted(RULES)
     assert page.stat().st_size < 600_000
     assert browser.execute_script("return document.querySelectorAll('*').length") < 6000

@@ -166,7 +166,7 @@ def test_a_learned_size_that_the_site_refuses_is_taken_back(project):
             resources: mem_mb=300, oom_exit_codes=9
             shell: "echo {resources.mem_mb}; exit 9"
     """)
-    project.snakemake(*QUICK, ok=False)
+    project.snakemake("--oomaware-oom-retries=0", *QUICK, ok=False)
     project.wrap("sbatch", '[[ "$*" =~ --mem=[34] ]] && exec $REAL "$@"; echo No. >&2; exit 1')
 
     planned, rules = plan(project)
