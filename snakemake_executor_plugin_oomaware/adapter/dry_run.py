@@ -22,7 +22,9 @@ from .workflow import WorkflowView, check_before_submitting
 
 _MOST_REASONS = 3  # shown for one rule
 _MOST_TESTS = 6  # calls of `sbatch --test-only` for one rule
-_SIZES = frozenset({"mem_mb", "runtime"})
+_SIZES = frozenset({"cpus", "gpus", "mem_mb", "runtime"})
+_SETS_CPUS = ("_cores", "cpus_per_", "nodes", "tasks")  # how such resources' names start
+_SETS_GPUS = ("gpu", "gres")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +35,7 @@ class PlannedJob:
     reason: str = ""  # why the request is not the Snakefile's, or not known
     expected_s: float | None = None
     problem: str = ""  # why it could never start
-    unknown: frozenset[str] = frozenset()  # of `mem_mb` and `runtime`: they wait for an input
+    unknown: frozenset[str] = frozenset()  # those of _SIZES that wait for an input
     # "" if it would run that way, and None if that is not known yet.
     why_not_direct: str | None = None
     why_not_packed: str | None = None
@@ -98,17 +100,19 @@ class Forecast:
 def forecast_rule(
     rule: str, jobs: Sequence[PlannedJob], *, direct: bool = False, packs: bool = False
 ) -> RuleForecast:
-    requests = [job.request for job in jobs if job.request]
+    def known(size: str) -> list[Request]:
+        return [job.request for job in jobs if job.request and size not in job.unknown]
+
     return RuleForecast(
         rule,
         len(jobs),
-        *_extremes([_cpus(request) for request in requests]),
-        *_extremes([_gpus(request) for request in requests]),
-        *_extremes([request.node_mem_mb for request in requests if request.node_mem_mb]),
-        *_extremes([request.runtime for request in requests if request.runtime]),
+        *_extremes([_cpus(each) for each in known("cpus")]),
+        *_extremes([_gpus(each) for each in known("gpus")]),
+        *_extremes([each.node_mem_mb for each in known("mem_mb") if each.node_mem_mb]),
+        *_extremes([each.runtime for each in known("runtime") if each.runtime]),
         unknown=sorted({name for job in jobs for name in job.unknown}),
         partitions=sorted({job.partition for job in jobs if job.partition}),
-        cpu_hours=_hours(jobs, _cpus),
+        cpu_hours=_hours(jobs, _cpus) if len(known("cpus")) == len(jobs) else None,
         gb_hours=_hours(jobs, _gigabytes),
         reasons=_commonest([job.reason for job in jobs]),
         problems=_commonest([job.problem for job in jobs], "at least "),
@@ -212,10 +216,7 @@ class _DryRun:
             problem = plan.reason.removeprefix(f"Rule {rule}: ")
             return PlannedJob(rule, declared.request if declared else None, problem=problem)
         self._plans[plan.request] = spec, plan
-        waiting = self._upcoming.unknown_resources(job)
-        may_set = {"mem_mb": waiting, "runtime": {name for name in waiting if name[:3] != "mem"}}
-        known = {"mem_mb": plan.request.node_mem_mb, "runtime": plan.request.runtime}
-        unknown = frozenset(name for name in _SIZES if may_set[name] and not known[name])
+        unknown = _unknown_sizes(plan.request, self._upcoming.unknown_resources(job))
         why = f"{' and '.join(sorted(unknown))} will follow from input that is yet to be made"
         return PlannedJob(
             rule,
@@ -285,6 +286,18 @@ class _DryRun:
         summed = "the request is the sum of the group's members" if spec.group else ""
         causes = [self._clusters.doubt(plan.request), summed, f"sbatch says: {refusal.words}"]
         return {"problem": "; ".join(filter(None, causes))}
+
+
+def _unknown_sizes(request: Request, waiting: set[str]) -> frozenset[str]:
+    """The sizes that may yet change, given the resources that are `waiting` for an input."""
+    others = {name for name in waiting if not name.startswith(_SETS_CPUS + _SETS_GPUS)}
+    may_change = {
+        "cpus": any(name.startswith(_SETS_CPUS) for name in waiting),
+        "gpus": any(name.startswith(_SETS_GPUS) for name in waiting),
+        "mem_mb": others and not request.node_mem_mb,
+        "runtime": any(name[:3] != "mem" for name in others) and not request.runtime,
+    }
+    return frozenset(size for size, is_open in may_change.items() if is_open)
 
 
 def _largest(requests: list[Request]) -> Iterator[Request]:

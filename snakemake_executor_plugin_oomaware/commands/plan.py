@@ -72,14 +72,14 @@ def _print_plan(plan: "Forecast") -> None:
 
 def _forecast_row(rule: "RuleForecast") -> dict[str, str]:
     def amount(name: str, low: int | None, high: int | None) -> str:
-        known = [span(low, high)] if low else []
+        known = [span(low, high)] if low is not None else []
         return ", ".join(known + [_UNKNOWN] * (name in rule.unknown)) or "default"
 
     return {
         "Rule": rule.rule,
         "Jobs": str(rule.jobs),
-        "CPUs": span(rule.min_cpus, rule.max_cpus) if rule.max_cpus else _UNKNOWN,
-        "GPUs": span(rule.min_gpus, rule.max_gpus) if rule.max_cpus else _UNKNOWN,
+        "CPUs": amount("cpus", rule.min_cpus, rule.max_cpus),
+        "GPUs": amount("gpus", rule.min_gpus, rule.max_gpus),
         "Memory (MB)": amount("mem_mb", rule.min_mem_mb, rule.max_mem_mb),
         "Time (min)": amount("runtime", rule.min_runtime_min, rule.max_runtime_min),
         "Partition": ", ".join(rule.partitions) or "default",

@@ -84,6 +84,7 @@ def test_the_plan_says_which_jobs_then_run_directly_or_packed(project):
         rule reader:
             input: "python", "alone"
             output: "reader"
+            resources: gpu=lambda wildcards, input: int(input.size_mb)
             params: text=lambda wildcards, input: open(input[0]).read()
             shell: "echo {params.text} > {output}"
         rule plain:
@@ -106,6 +107,7 @@ def test_the_plan_says_which_jobs_then_run_directly_or_packed(project):
 
     lines = said.splitlines()
     assert lines[0].split()[:4] == ["Rule", "Jobs", "CPUs", "GPUs"]
+    assert [line.split()[2:4] for line in lines[2:4]] == [["1", "unknown"], ["1", "0"]]
     assert {line.split()[0]: line.split()[-2:] for line in lines[2:6]} == {
         "reader": ["unknown", "yes"],
         "plain": ["yes", "yes"],
