@@ -40,22 +40,23 @@ class _Spell:
 
 
 class Mappings:
-    """Follows one attempt's mapped files from sample to sample."""
+    """Follows one attempt's mapped files from sample to sample, after the sample `before` it."""
 
-    def __init__(self, limit_mb: float | None) -> None:
+    def __init__(self, limit_mb: float | None, before: Sample) -> None:
         self._limit_mb = limit_mb or float("inf")
-        self._last: tuple[float, Sample] | None = None
+        self._last, self._elapsed = before, 0.0
         self._spell = _Spell()
         self._earlier_need = 0.0
         self._major_faults = 0  # that no spell has taken yet
         self._reread_mb = 0.0
 
-    def add(self, now: float, sample: Sample) -> None:
-        (then, last), self._last = self._last or (now, sample), (now, sample)
+    def add(self, elapsed: float, sample: Sample) -> None:
+        last, seconds = self._last, elapsed - self._elapsed
+        self._last, self._elapsed = sample, elapsed
         major_faults = max(0, sample.major_faults - last.major_faults)
         self._major_faults += major_faults
         if sample.mapped >= LEAST_MB:
-            self._spell.add(now - then, sample, self._major_faults)
+            self._spell.add(seconds, sample, self._major_faults)
             self._major_faults = 0
         elif self._spell.need:
             self._earlier_need, self._spell = self.need, _Spell()

@@ -45,13 +45,13 @@ class Watch:
         self._hits, self._last_hit = 0, -_RECENT_HIT_S
         self._next_thorough = 0.0
         self._reader = 0  # the process that maps the most, if that is much
-        self.meter, self.mappings = Meter(), Mappings(self._limit_mb())
+        self.meter, self.mappings = Meter(), Mappings(self._limit_mb(), self._latest)
         self._began = time.monotonic()
         self._kills_at_start = self._kills = node_oom_kills()
 
     def start_over(self) -> None:
         """Measure another attempt. The first sample takes in the kernel's peak so far."""
-        self.meter, self.mappings = Meter(), Mappings(self._limit_mb())
+        self.meter, self.mappings = Meter(), Mappings(self._limit_mb(), self._latest)
         self._began = time.monotonic()
         self._kills_at_start = node_oom_kills()
         self.sample()
@@ -64,7 +64,7 @@ class Watch:
         if sample := self.cgroup.sample():
             self._latest = sample
             self.meter.add(now - self._began, sample)
-            self.mappings.add(now, self._with_borrowed_pages(sample))
+            self.mappings.add(now - self._began, self._with_borrowed_pages(sample))
         if (hits := self.cgroup.limit_hits()) != self._hits:
             self._hits, self._last_hit = hits, now
         kills = self.cgroup.oom_kills() if self.cgroup.v2 else node_oom_kills()

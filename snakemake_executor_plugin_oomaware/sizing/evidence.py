@@ -2,12 +2,13 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 from statistics import StatisticsError, correlation, fmean, linear_regression
-from typing import Self
+from typing import Self, TypeVar
 
 from ..model.attempts import AttemptRecord, Cause, Sizing
 from ..model.job import LaunchKind, Request
@@ -21,9 +22,10 @@ SNAKEMAKE_MB = 50  # the least that a Snakemake in the job adds to its peak
 IMPORTED = "imported"  # stands for the version of a rule's code in imported records
 
 WITNESSES = 2  # one job that runs out may be an outlier; two make a pattern
+RUNAWAY_FAILURES = 3  # in a row, after which a job may be one that no size will satisfy
 ENOUGH_TIMES = 3  # times vary more than peaks: a lowered limit doubles for each one short of this
 
-KILL_WEIGHT = 4  # a kill costs this many runs at the largest need: its own, the retry, the wait
+KILL_WEIGHT = 4  # a kill costs this many runs at that job's need: its own, the retry, the wait
 KILL_OVERHEAD_MB = 1000  # so that a kill is not cheap just because the job is small
 
 # Headroom for memory is the largest of these. The first jobs to end tend to be the small ones,
@@ -34,6 +36,8 @@ SPREAD_HEADROOM = 3  # x the distance from the median to the need / sqrt(n)
 # What it takes to size jobs by a trend over their inputs.
 FEWEST_JOBS = 5
 LEAST_CORRELATION = 0.7
+
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -399,6 +403,20 @@ def _needs(jobs: Sequence[Bounds], step: int) -> list[float]:
 
 def _worth_covering(ascending: Sequence[float]) -> int:
     """How many needs to cover: the rest cost less as kills than as memory for every job."""
-    kill = KILL_WEIGHT * (ascending[-1] + KILL_OVERHEAD_MB) / len(ascending)
-    costs = [need - kill * rank for rank, need in enumerate(ascending)]
+    kills = (KILL_WEIGHT * (need + KILL_OVERHEAD_MB) / len(ascending) for need in ascending)
+    costs = [need - spared for need, spared in zip(ascending, accumulate(kills), strict=True)]
     return costs.index(min(costs)) + 1
+
+
+def without_runaways(jobs: Mapping[Key, Bounds]) -> dict[Key, Bounds]:
+    """Leave out jobs that keep running out beyond all that others needed, if they are few.
+
+    They may leak, and each would send the next to a still larger size. One that passes counts.
+    """
+    largest = max((bounds.need for bounds in jobs.values()), default=0)
+    usual = {
+        key: bounds
+        for key, bounds in jobs.items()
+        if bounds.failures < RUNAWAY_FAILURES or not 0 < largest <= bounds.too_little
+    }
+    return usual if KILL_WEIGHT * (len(jobs) - len(usual)) <= len(jobs) else dict(jobs)

@@ -21,6 +21,7 @@ from .evidence import (
     Resource,
     Siblings,
     input_ratio,
+    without_runaways,
 )
 from .later_values import LaterValues
 
@@ -200,7 +201,7 @@ class _RuleEvidence:
 
     def siblings(self, version: str, selection: _Selection, step: int) -> Siblings | None:
         if (key := (version, selection, step)) not in self._summaries:
-            ended = list(self.recent(version, selection).values())
+            ended = list(without_runaways(self.recent(version, selection)).values())
             running = list(_selected(self._running, selection).values())
             summary = Siblings.of(self.resource, ended, step, running) if ended else None
             self._summaries[key] = summary
@@ -271,7 +272,7 @@ class JobEvidence:
         band = _band(own.asked if own else asked)
         recent = self._rule.recent(self.job.code, self._selection._replace(band=band))
         recent.pop(_key(self.job), None)
-        others = list(recent.values())
+        others = list(without_runaways(recent).values())
         larger = [each for each in others if (each.need or each.too_little + 1) > failed]
         siblings = Siblings.of(self.resource, larger, step) if larger else None
         if siblings and (advice := siblings.above(max(planned, failed), self.job.input_mb)):

@@ -11,8 +11,9 @@ Waiting jobs start in the order in which they were submitted. One that is resize
 submitted again, and so loses its turn. A round of resizing costs one scancel, and one sbatch for
 each rule and new request.
 
-A sample that is --failing crashes at the end of its run, whatever its size, and has no retries.
-Only the other jobs are then scored, and compared with a replay in which no sample fails.
+A sample that is --failing crashes at the end of its run, whatever its size, or with --leaking is
+killed at every size until its retries run out. Only the other jobs are then scored, and compared
+with a replay in which no sample fails.
 
 The last line is JSON: allocated over needed GB-hours (geometric mean of the traces), OOM kills per
 100 jobs (their mean), and the like for time limits, lost turns, calls and the time it all took.
@@ -49,11 +50,13 @@ COLD_MB = 1024
 SITE_DEFAULT_MB = 4000
 LEAST_REQUEST_MB = 128
 RETRIES = 20
+DEFAULT_OOM_RETRIES = 3
 POLL_S = 30
 DRIFT = 0.05
 COLD_HELP = f"the Snakefile's value (1g); with `default`, the site gives {SITE_DEFAULT_MB} MB"
 SUMMED_UP_BY = {  # the other figures by their mean
     "allocated_over_needed": geometric_mean,
+    "floor": geometric_mean,
     "cost_of_failing": geometric_mean,
     "time_limits_shrink": geometric_mean,
     "most_lost_turns": max,
@@ -71,6 +74,7 @@ class Job:
 @dataclass(frozen=True, slots=True)
 class Score:
     allocated_over_needed: float
+    floor: float  # the same, if each job got just its peak once its rule had a success
     kills_per_100: float
     time_limits_shrink: float | None  # the sum of those asked for over the sum of ours
     timeouts_per_100: float | None
@@ -112,8 +116,10 @@ def drifted(job: Job, rng: random.Random) -> Job:
     return Job(replace(job.spec, identity=identity), job.peak_mb * peak_factor, job.runtime_s)
 
 
-def failing(job: Job) -> Job:
-    return replace(job, spec=replace(job.spec, retries=Retries(0, RETRIES)), fails=True)
+def failing(job: Job, *, leaking: bool) -> Job:
+    """The same job with bad input, and with the retries that a run has by default."""
+    spec = replace(job.spec, retries=Retries(0, DEFAULT_OOM_RETRIES))
+    return Job(spec, math.inf if leaking else job.peak_mb, job.runtime_s, fails=True)
 
 
 class Replay:
@@ -127,6 +133,7 @@ class Replay:
         self.lost_turns = Counter[Job]()
         self.running: list[tuple[float, int, float, Job, Plan, Cause]] = []  # by end
         self.allocated, self.kills = Counter[Job](), Counter[Job]()
+        self.at_best = Counter[Job]()
         self.now = self.next_poll = 0.0
         self.attempts = self.minutes = self.calls = self.timeouts = 0
 
@@ -146,9 +153,10 @@ class Replay:
 
     def score(self, jobs: list[Job]) -> Score:
         asked = sum(job.spec.at(1).request.runtime or 0 for job in jobs)
+        needed = sum(job.peak_mb * job.runtime_s for job in jobs)
         return Score(
-            sum(self.allocated[job] for job in jobs)
-            / sum(job.peak_mb * job.runtime_s for job in jobs),
+            sum(self.allocated[job] for job in jobs) / needed,
+            sum(self.at_best[job] for job in jobs) / needed,
             100 * sum(self.kills[job] for job in jobs) / len(jobs),
             asked / self.minutes if asked else None,
             100 * self.timeouts / len(jobs) if asked else None,
@@ -187,6 +195,10 @@ class Replay:
             cause, seconds = Cause.TIMEOUT, 60 * request.runtime
         self.attempts += 1
         self.allocated[job] += granted_mb(plan) * seconds
+        if self.planner.needs_scouts(job.spec):
+            self.at_best[job] += granted_mb(plan) * seconds
+        elif cause is Cause.SUCCESS:
+            self.at_best[job] += job.peak_mb * seconds
         self.minutes += request.runtime or 0
         heapq.heappush(
             self.running, (self.now + seconds, self.attempts, self.now, job, plan, cause)
@@ -252,7 +264,7 @@ def measure(path: Path, args: argparse.Namespace) -> Score:
     sound = scored(jobs)
     if not bad:
         return sound
-    score = scored([failing(job) if job in bad else job for job in jobs])
+    score = scored([failing(job, leaking=args.leaking) if job in bad else job for job in jobs])
     return replace(score, cost_of_failing=score.allocated_over_needed / sound.allocated_over_needed)
 
 
@@ -266,6 +278,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--second-run", action="store_true", help="score a rerun, with jobs moved by up to 5%%")
     add("--new-samples", action="store_true", help="run half of the jobs, then score the rest")
     add("--failing", type=float, default=0, metavar="PERCENT", help="samples that always fail (0)")
+    add("--leaking", action="store_true", help="they fail by running out of memory")
     add("-W", "--width", type=int, default=32, help="jobs running (32)")
     add("--in-flight", type=int, metavar="N", help="jobs handed over and not done (the width)")
     add("--scouts", type=int, default=0, metavar="N", help="with no limit on the wait (0: none)")

@@ -61,6 +61,24 @@ def test_fit_lowers_a_request_and_a_kill_at_its_size_uses_no_retry(project):
     assert "this uses no retry" in result.output
 
 
+@pytest.mark.cgroups
+def test_fit_lowers_the_site_s_defaults_and_goes_back_to_them(project):
+    project.snakefile("""
+        rule work:
+            output: touch("{mb}.out")
+            threads: 4
+            shell: "python hog.py {wildcards.mb}"
+    """)
+    flags = "--oomaware-learn=fit", "--oomaware-fit-runtime", "--default-resources", "mem_mb=0"
+    project.snakemake("10.out", *flags)
+    project.snakemake("1200.out", *flags)
+
+    first, lowered, *_, last = project.settled_jobs()
+    assert (first.mem_mb, first.runtime, last.mem_mb) == (2000, 60, 2000)
+    assert lowered.mem_mb < 500 and lowered.runtime < 60
+    assert {attempt["attempt"] for attempt in attempts(project)} == {1}
+
+
 def test_projects_share_a_history_and_learning_can_be_off(project):
     siblings(project, 1, "mem_mb=400")
     shared = f"--oomaware-history-dir={project.path}/shared"

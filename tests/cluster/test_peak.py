@@ -4,9 +4,11 @@ import sysconfig
 
 import pytest
 
-from snakemake_executor_plugin_oomaware.model.job import MEMORY_FLOOR_MB
+from snakemake_executor_plugin_oomaware.model.attempts import Cause
+from snakemake_executor_plugin_oomaware.model.job import MEMORY_FLOOR_MB, Request
 from tests.cluster import workloads
 from tests.lab import venvs
+from tests.lab.bare import BareJob
 from tests.lab.host import CHECKOUT
 
 FORKED = """
@@ -112,3 +114,14 @@ def test_a_job_loads_no_plugin_that_it_has_no_use_for(project):
     loaded = set(workloads.lines(project, "out"))
     assert "snakemake.executors.local" in loaded
     assert not loaded & {"snakemake_executor_plugin_slurm", "snakemake.report", "numpy"}
+
+
+@pytest.mark.cgroups
+def test_a_mapped_file_is_needed_and_a_job_without_room_for_it_is_starved(project):
+    project.write("lookups.py", workloads.LOOKUPS)
+    command = "python -I -S lookups.py /scratch/index$$ 90; rm /scratch/index$$"
+    roomy, tight = (BareJob(project, command, Request(node_mem_mb=mb)) for mb in (300, 80))
+
+    assert roomy.outcome().cause == tight.outcome().cause == Cause.SUCCESS
+    assert 90 < roomy.verdict.pulse.peak_mb < 170 and not roomy.verdict.pulse.starved
+    assert tight.verdict.pulse.peak_mb == 80 and tight.verdict.pulse.starved

@@ -28,6 +28,18 @@ POOL = """
         pool.apply(work, [int(sys.argv[1])])
 """
 
+# lookups.py FILE MB: make a file of that size, and read it all over through a mapping, four times.
+LOOKUPS = """
+    import mmap, sys, time
+    with open(sys.argv[1], "w+") as file:
+        file.truncate(int(sys.argv[2]) << 20)
+        index = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    index.madvise(mmap.MADV_RANDOM)
+    for _ in range(4):
+        index[:: mmap.PAGESIZE]
+    time.sleep(3)
+"""
+
 
 def install(project):
     project.write("hog.py", HOG)

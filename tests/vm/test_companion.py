@@ -7,7 +7,7 @@ import pytest
 from snakemake_executor_plugin_oomaware import commands
 from snakemake_executor_plugin_oomaware.model.attempts import Cause
 from snakemake_executor_plugin_oomaware.model.job import Request
-from tests.cluster.workloads import lines
+from tests.cluster.workloads import LOOKUPS, lines
 from tests.lab.bare import BareJob, BarePack
 
 # touch.py MB [SECONDS]: writing one byte a page is what an emulator does fastest.
@@ -123,3 +123,13 @@ def test_oom_kill_step_may_take_the_companion_too(project):
     assert "OOM counter" in in_a_step.verdict.oom
     assert beside_it.outcome().cause == Cause.OOM
     assert beside_it.verdict is None
+
+
+def test_a_mapped_file_is_needed_and_a_job_without_room_for_it_is_starved(project):
+    project.write("lookups.py", LOOKUPS)
+    command = "python -I -S lookups.py /scratch/index$$ 90; rm /scratch/index$$"
+    roomy, tight = (BareJob(project, command, Request(node_mem_mb=mb)) for mb in (300, 80))
+
+    assert roomy.outcome().cause == tight.outcome().cause == Cause.SUCCESS
+    assert 90 < roomy.verdict.pulse.peak_mb < 170 and not roomy.verdict.pulse.starved
+    assert tight.verdict.pulse.peak_mb == 80 and tight.verdict.pulse.starved

@@ -10,8 +10,8 @@ ONE_PASS = list(range(0, 801, 20))
 
 def followed(mapped, cache=None, faults=0, refaults=0, limit=1000):
     """A job with 50 MB of its own, sampled five times a second. The counters rise by each tick."""
-    mappings = Mappings(limit)
-    for tick, mb in enumerate([0, *mapped, 0]):
+    mappings = Mappings(limit, Sample(0, 0, 0, None))
+    for tick, mb in enumerate([*mapped, 0], start=1):
         counters = tick * faults, refaults and tick * refaults
         mappings.add(tick * 0.2, Sample(50, mb if cache is None else cache, mb, None, *counters))
     return mappings
@@ -25,6 +25,7 @@ def followed(mapped, cache=None, faults=0, refaults=0, limit=1000):
         pytest.param(ONE_PASS * 3, 0, 0, id="one file after another"),
         pytest.param([400] * 3, 0, 0, id="a quick pass"),
         pytest.param(ONE_PASS, 5, 850, id="read all over"),
+        pytest.param([400], 100, 450, id="read all over before the first sample"),
         pytest.param([400] * 20 + ONE_PASS, 0, 450, id="an index and then a pass"),
         pytest.param([40] * 50, 5, 0, id="libraries"),
         pytest.param([3000] * 20, 0, 1000, id="another job pays for more than this one's limit"),

@@ -147,3 +147,15 @@ def test_two_samples_of_another_project_are_siblings_and_our_own_past_beats_one(
     assert after([(job(0), 700), (job(1), 700)]).sizes(job(), needs()) == [800]
     site = after([(job(), 1400)], learn="fit")
     assert site.runs(2, job(), needs(100)) == [[1600], [200]]
+
+
+@pytest.mark.parametrize("learn", ["raise", "fit"])
+def test_a_few_samples_that_run_out_at_any_size_raise_neither_the_rest_nor_each_other(learn):
+    site = Site(SizingOptions(learn=learn))
+    for sample in range(30):
+        site.sizes(job(sample, mem=1000), needs(500))
+    usual = site.planner.first(job("new", mem=1000), 1).request
+    leaks = [site.sizes(job(f"leak{n}", mem=1000), needs(10**9)) for n in range(4)]
+    assert [sizes[-1] for sizes in leaks] == [8000] * 4
+    assert site.planner.first(job("new", mem=1000), 1).request == usual
+    assert site.sizes(job("larger", mem=1000), needs(1500))[-1] == 2000
