@@ -35,6 +35,7 @@ LOOKING = Feature(
         "Arguments": "dryrun executor nolock touch",
         "DAG": "get_job_group postprocess sanitize_local_storage_copies",
         "GroupJob": "finalize",
+        "Job": "reset_params_and_resources",
         "Rule": "benchmark wildcard_names",
         "Workflow": "execute executor_settings",
         "snakemake.api:DAGApi": "execute_workflow",
@@ -124,7 +125,8 @@ def _stopping_at_dag(look: Callable[[Any], None], refuse: Callable[..., None]) -
 
     def without_log_file_or_banner(**settings: Any) -> Any:
         quiet = {*(settings.get("quiet") or ()), Quietness.HOST}
-        return output_settings(**settings | {"dryrun": True, "quiet": quiet})
+        dry = {"dryrun": True} if "dryrun" in settings else {}  # Snakemake 8 has no such setting
+        return output_settings(**settings | dry | {"quiet": quiet})
 
     actions = [name for name in vars(api) if name[0] != "_" and name != "execute_workflow"]
     with (
@@ -172,6 +174,7 @@ class Upcoming:
         for job in dict.fromkeys(jobs):
             if job.is_group():
                 job.finalize()
+            job.reset_params_and_resources()  # until then, older releases skip their functions
             yield job
 
     def lacks_input(self, job: Any) -> bool:

@@ -79,6 +79,7 @@ def test_the_plan_has_the_sizes_of_the_run_that_follows(project):
     assert project.jobs()[-1].mem_mb == 400
 
 
+@pytest.mark.core
 def test_the_plan_says_which_jobs_then_run_directly_or_packed(project):
     project.snakefile("""
         rule reader:
