@@ -52,6 +52,7 @@ from .states import (
 from .tracker import Tracker
 
 _PAUSE_S = (0.1, 1.0)  # between steps: just after news, and a minute later
+_EAGER_PAUSE_S = 0.02
 _REVIEWED_PER_S = 500  # jobs; so that going over those that wait takes a bounded share of the time
 _PULSES_PER_RULE = 50  # read at each review
 _MOST_FALSE_STARTS = 5  # requeues, or packs that end, before a job has started
@@ -94,7 +95,7 @@ class Engine:
         self._scouts = Scouts[ActiveJob](
             config.settings.scouts, config.scout_wait_s, planner.needs_scouts
         )
-        self._launcher = Launcher(config, files, clusters, tracker, clock)
+        self._launcher = Launcher(config, files, clusters, tracker, clock, planner.expected_s)
         self._pool = self._launcher.pool
         self._recorder = Recorder(config, files, clusters, planner, messages, clock)
         self._output_wait = OutputWait(latency_wait)
@@ -156,8 +157,10 @@ class Engine:
         """The seconds until the next step."""
         if self._jobs[JobState.READY]:
             return 0.0
-        shortest, longest = _PAUSE_S
-        return min(longest, max(shortest, (self._clock() - self._last_news) / 60 * longest))
+        (shortest, longest), quiet_s = _PAUSE_S, self._clock() - self._last_news
+        if len(self._owners) == 1:  # as in a chain, where each pause adds to the run's time
+            shortest = min(shortest, max(_EAGER_PAUSE_S, quiet_s / 10))
+        return min(longest, max(shortest, quiet_s / 60 * longest))
 
     def settle(self) -> bool:
         """Wind down after the last job. True while SLURM has a job that more steps would end."""
@@ -220,7 +223,7 @@ class Engine:
         else:
             yield self._give_up(job, f"{BAD_RESOURCES}: {first.reason}")
             return
-        if (seat := self._launcher.seat(job, plan, self._planner.expected_s(job.spec))) is None:
+        if (seat := self._launcher.seat(job, plan)) is None:
             return
         if plan is not job.plan:
             self._messages.resized(job.spec.identity.rule, plan)

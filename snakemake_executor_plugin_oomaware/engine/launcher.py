@@ -40,10 +40,12 @@ class Launcher:
         clusters: ClusterCache,
         tracker: Tracker,
         clock: Callable[[], float],
+        usual_s: Callable[[JobSpec], float | None],
     ) -> None:
+        """`usual_s` gives a job's run time according to history."""
         self._config, self._files, self._clusters = config, files, clusters
-        self._tracker = tracker
-        self.pool = Pool(tracker, files.journal.spool, clock)
+        self._tracker, self._usual_s = tracker, usual_s
+        self.pool = Pool(tracker, files.journal.spool, clock, lambda job: self._need(job, job.plan))
         self._pack_log_dir = files.logs.shared_folder(_PACK)
         self._misjudged: set[str] = set()  # rules that are not packed on a guess again
 
@@ -72,14 +74,14 @@ class Launcher:
             shared_log_dir=self._files.logs.shared_folder(job.identity),
         )
 
-    def seat(self, job: ActiveJob, plan: Plan, usual_s: float | None) -> Seat | None:
-        """`usual_s` is the job's run time according to history. None if the pool holds it back."""
-        if (need := self._need(job, plan, usual_s)) is None:
+    def seat(self, job: ActiveJob, plan: Plan) -> Seat | None:
+        """None if the pool holds the job back."""
+        if (need := self._need(job, plan)) is None:
             return Seat(plan)
         if pack := self.pool.find(job, need):
             return Seat(in_pack_of(pack.request.node_mem_mb, plan), need, pack)
-        held = usual_s is None and job.state is JobState.HELD and self.pool.holds(job)
-        return None if held else Seat(plan, need)
+        untried = job.state is JobState.HELD and self._usual_s(job.spec) is None
+        return None if untried and self.pool.holds(job) else Seat(plan, need)
 
     def launch(self, job: ActiveJob, seat: Seat, ticket: Ticket) -> Attempt:
         plan, need, pack = seat
@@ -115,11 +117,11 @@ class Launcher:
             self._misjudged.add(record.job.rule)
             yield from self.pool.evict(self._is_a_bad_guess)
 
-    def _need(self, job: ActiveJob, plan: Plan, usual_s: float | None) -> Need | None:
+    def _need(self, job: ActiveJob, plan: Plan | None) -> Need | None:
         """What the job needs of a pack; None if it is to run alone."""
-        if not self._config.pack_minutes or job.alone or not self._pack_log_dir:
+        if job.alone or not (plan and self._config.pack_minutes and self._pack_log_dir):
             return None
-        placer = self._clusters.placer(plan.request)
+        placer, usual_s = self._clusters.placer(plan.request), self._usual_s(job.spec)
         minutes = pack_minutes(self._config.pack_minutes, plan.request, placer)
         if why_alone(job.spec, plan, usual_s, minutes):
             return None

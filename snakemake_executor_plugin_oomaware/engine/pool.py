@@ -18,10 +18,11 @@ from .states import ActiveJob, Allocation, Attempt, AttemptState, JobState
 from .tracker import Tracker
 
 _PACKS_TRIED = 16  # of the busy and the pending, for each job, so that its cost stays level
+_JOBS_TRIED = 64  # likewise, for each idle pack
 _LOOK_S = 0.25
 _LOOKED_AT_PER_S = 1000  # packs
 _HEIR_WAIT_S = 1.5  # for Snakemake to hand over the job that a pack's last one has made ready
-_OVERDUE_S = 1.5
+_OVERDUE_S = 1.5  # a job that runs this much longer than was booked is not short
 _TRIAL_PACKS = 16
 _TRIAL_S = 5.0
 
@@ -31,9 +32,8 @@ class _Idle(NamedTuple):
     last: ActiveJob | None = None
 
     def has_made(self, job: ActiveJob) -> bool:
-        return self.last is not None and not job.spec.inputs.keys().isdisjoint(
-            self.last.spec.outputs
-        )
+        outputs = self.last.spec.outputs if self.last else ()
+        return any(path in job.spec.inputs for path in outputs)
 
     def awaits_an_heir(self, now: float) -> bool:
         unchecked = self.last and self.last.state in (JobState.AWAITING_OUTPUT, JobState.CHECKING)
@@ -42,7 +42,7 @@ class _Idle(NamedTuple):
 
 @dataclass(slots=True)
 class _Shelf:
-    """The packs that differ only in memory and time. One with a longer job is in none of these."""
+    """The packs of one shape that could take a job, and the jobs that could move to them."""
 
     idle: dict[Allocation, _Idle] = field(default_factory=dict)  # running, and empty
     vacant: dict[Allocation, None] = field(default_factory=dict)  # pending, and empty
@@ -65,8 +65,15 @@ class _Trial:
 
 
 class Pool:
-    def __init__(self, tracker: Tracker, spool: Spool, clock: Callable[[], float]) -> None:
-        self._tracker, self._spool, self._clock = tracker, spool, clock
+    def __init__(
+        self,
+        tracker: Tracker,
+        spool: Spool,
+        clock: Callable[[], float],
+        need_now: Callable[[ActiveJob], Need | None],
+    ) -> None:
+        """`need_now` asks anew for a waiting job, since its rule's length may be known by then."""
+        self._tracker, self._spool, self._clock, self._need_now = tracker, spool, clock, need_now
         self._shelves: defaultdict[Request, _Shelf] = defaultdict(_Shelf)
         self._shelf_of: dict[Allocation, _Shelf] = {}
         self._seeking: dict[Allocation, None] = {}  # idle, and yet to look for a waiting job
@@ -164,20 +171,15 @@ class Pool:
 
     def _take_one_for(self, pack: Allocation, shelf: _Shelf) -> Iterable[Attempt]:
         """Take the newest, whose place in SLURM's queue is worth the least."""
-        taken, started = [], []
-        for attempt, (job, need) in reversed(shelf.waiting.items()):
-            if not self._fits(pack, job, need):
-                continue
-            if self._tracker.withdraw(attempt, keep_pack=True):
-                taken.append(attempt)
-                break
-            if attempt.state is not AttemptState.QUEUED:
-                started.append(attempt)
-        for attempt in started:
-            del shelf.waiting[attempt]
-        for attempt in taken:
-            self.left(attempt)
-        return taken
+        newest = reversed(shelf.waiting.items())
+        suited = ((each, job) for each, (job, need) in newest if _suits(pack, job, need))
+        for attempt, job in list(islice(suited, _JOBS_TRIED)):
+            if (need := self._need_now(job)) and self._fits(pack, job, need):
+                if self._withdraw(attempt):
+                    return [attempt]
+                if attempt.state is not AttemptState.QUEUED:  # so it has started
+                    del shelf.waiting[attempt]
+        return []
 
     def _look(self, now: float) -> Iterator[Attempt]:
         """See which packs have started, break up stuck lines, and cancel needless packs."""
@@ -233,5 +235,8 @@ class Pool:
         return now - self._began.get(first, now) >= first.booked_s + _OVERDUE_S
 
     def _fits(self, pack: Allocation, job: ActiveJob, need: Need) -> bool:
-        suits = need.is_met_by(pack.request.node_mem_mb) and pack not in job.ran_in
-        return suits and self._tracker.has_room(pack, need.seconds)
+        return _suits(pack, job, need) and self._tracker.has_room(pack, need.seconds)
+
+
+def _suits(pack: Allocation, job: ActiveJob, need: Need) -> bool:
+    return need.is_met_by(pack.request.node_mem_mb) and pack not in job.ran_in

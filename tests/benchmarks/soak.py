@@ -95,7 +95,7 @@ def audit(project, jobs):
     recorded = {each["slurm_id"] for each in last_words}
     missing = [
         (job, [each for each in attempts if each["slurm_id"] == job.id])
-        for job in project.settled_jobs()
+        for job in workloads.without_spares(project.settled_jobs())
         if job.runtime == 2 and job.id not in recorded
     ]
     assert not missing, f"not accounted for, with what the history has of each: {missing}"

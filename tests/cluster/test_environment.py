@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster import ways
+from tests.cluster.patient_packs import keep_packs_waiting
 from tests.cluster.ways import WAYS
 from tests.cluster.workloads import attempts, lines
 from tests.lab import Site, wait_until
@@ -143,6 +144,7 @@ def test_a_job_finds_an_input_that_its_node_saw_missing_and_a_pack_its_new_membe
     project.run("sh", "-c", f"for f in {inputs}; do mkdir ${{f%/*}}; echo new > $f; done")
     project.run("srun", "sh", "-c", f"for f in {inputs}; do [ ! -e $f ] || exit 1; done")
     outputs = [*(f"out/{way}/0" for way in WAYS), *(f"out/packed_direct/{n}" for n in (1, 2, 3))]
+    keep_packs_waiting(project)
 
     project.snakemake(*outputs, *ways.FLAGS, "--jobs=1", "--latency-wait=1")
 

@@ -124,6 +124,19 @@ def test_an_idle_pack_takes_jobs_out_of_the_queue_and_their_packs_are_cancelled_
     assert (places(*jobs), stage.cancelled[:2]) == (["1_0"] * 3, ["1_1", "1_2"])
 
 
+def test_a_queued_job_is_taken_if_its_rule_has_since_proved_short_enough(stage):
+    stage.begin(pack="10m")
+    jobs = stage.add(job("a", "work", runtime=9), job("b", "work", runtime=9))
+    stage.wait()
+    stage.claim("1", 0)
+    jobs[0].attempt.allocation.started = stage.now - 300
+
+    stage.finish("1", 0)
+    stage.wait()
+
+    assert places(*jobs) == ["1", "1"]
+
+
 def test_an_emptied_pack_keeps_its_place_in_the_queue_for_a_new_job_until_the_run_ends(stage):
     stage.begin(pack="10m")
     stage.add(*map(job, "abcd"))
