@@ -8,19 +8,22 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..jobstep.benchmark import Benchmark
 from ..jobstep.cgroup import read_text
-from ..jobstep.direct import LONGEST_ARGUMENT, TMPDIR, DirectLaunch, File
+from ..jobstep.direct import LONGEST_ARGUMENT, DirectLaunch, File
+from ..jobstep.late_values import MEMORY, TMPDIR
 from ..jobstep.relay import with_holder
 from ..jobstep.script import Script
 from ..slurm.environment import not_passed_on
 from .direct_benchmarks import BENCHMARKS, benchmark_of, is_extended
 from .direct_commands import CommandBuilder, NeedsSnakemake, ShellCall
 from .direct_scripts import SCRIPTS, build_script
+from .launch import with_grant
 from .private import (
     Feature,
     cached,
@@ -35,6 +38,7 @@ from .private import (
 from .rules import (
     expands_expressions,
     known_resources,
+    late_defaults,
     params_take_resources,
     resource_constant,
     resource_expression,
@@ -52,6 +56,7 @@ DIRECT = Feature(
         "Workflow": "conda_base_path sourcecache",
         "snakemake.rules:InputFiles": "_plainstrings",
         "snakemake.settings.types:ExecutionSettings": "cleanup_scripts",
+        "snakemake.settings.types:ResourceSettings": "default_resources",
         "snakemake.shell": "MAX_ARG_LEN inspect logger os shell sp",
     },
 )
@@ -178,6 +183,8 @@ class _Work(NamedTuple):
     commands: list[str]  # one for each run: a benchmark may `repeat()`
     script: Script | None
     benchmark: Benchmark | None
+    default_memory: dict[str, Any]
+    bound_paths: tuple[str, ...]  # this Python's folders, which a script's container gets
 
 
 class DirectLauncher:
@@ -240,7 +247,8 @@ class DirectLauncher:
             repeats=tuple(work.commands[1:]),
             script=work.script,
             benchmark=work.benchmark,
-            needs=tuple(self._bound_paths(job, call.command)),
+            default_memory=work.default_memory,
+            needs=work.bound_paths,
         )
 
     def _traits(self, job: Any) -> JobTraits:
@@ -272,7 +280,7 @@ class DirectLauncher:
     def _build(self, job: Any, traits: JobTraits, values: Any) -> tuple[JobTraits, _Work | None]:
         """Build the work for these resources. Return the traits with what that has shown."""
         try:
-            work = self._work(job, with_values(job.resources, dict(values.items(), tmpdir=TMPDIR)))
+            work = self._work(job, dict(values.items(), tmpdir=TMPDIR))
             for path in job.output:
                 _checksum(path, job)
         except NeedsSnakemake as reason:
@@ -291,35 +299,49 @@ class DirectLauncher:
             is_edited=bool(work.script and work.script.is_edited()),
         ), work
 
-    def _work(self, job: Any, resources: Any) -> _Work:
+    def _work(self, job: Any, own: dict[str, Any]) -> _Work:
+        values = with_grant(late_defaults(job), own) if _sees_all_resources(job.rule) else own
+        memory = {} if "mem_mb" in own else {n: values[n] for n in MEMORY if n in values}
+        resources = with_values(job.resources, values | {name: MEMORY[name] for name in memory})
         arguments = self._builder.arguments(job, resources)
         numbers = range(job.benchmark_repeats) if job.benchmark else [None]
         runs = [{**arguments, "bench_iteration": number} for number in numbers]
+        bound: tuple[str, ...]
         if job.is_shell:
-            calls, script = [self._builder.build(job, each) for each in runs], None
+            calls, script, bound = [self._builder.build(job, each) for each in runs], None, ()
         else:
-            call, script = build_script(job, runs, self._builder)
+            with _importable(str(self._workflow.workdir_init)):
+                call, script = build_script(job, runs, self._builder)
+                bound = tuple(path for path in sys.path if f"--bind {path!r}:" in call.command)
             calls = [call] * len(runs)
         commands = [call.command for call in calls]
         if image := self._builder.container(job):
             commands = [with_holder(command, str(image)) for command in commands]
         benchmark = benchmark_of(job, resources) if job.benchmark else None
-        return _Work(calls[0], commands, script, benchmark)
+        return _Work(calls[0], commands, script, benchmark, memory, bound)
 
     def _inputs(self, job: Any) -> list[str]:
         """Without Snakemake's copies of a wrapper's files, whose text the runner has."""
         paths = map(str, job.get_wait_for_files())
         return [path for path in paths if not path.startswith(self._common.source_caches)]
 
-    def _bound_paths(self, job: Any, command: str) -> list[str]:
-        """The folders of this Python that Snakemake binds into a script's container."""
-        paths = sys.path if self._builder.container(job) and not job.is_shell else ()
-        return [path for path in paths if f"--bind {path!r}:" in command]
-
     def _mounted_folders(self, job: Any) -> list[str]:
         """Snakemake's own folders, which it binds into a container if they exist here."""
         paths = getattr(self._workflow, "runtime_paths", ()) if self._builder.container(job) else ()
         return [os.path.abspath(path) for path in paths if os.path.exists(path)]
+
+
+@contextmanager
+def _importable(folder: str) -> Iterator[None]:
+    """A script inherits Snakemake's `sys.path`. In a job, `python -m` adds its folder to that."""
+    is_new = folder not in sys.path
+    if is_new:
+        sys.path.append(folder)
+    try:
+        yield
+    finally:
+        if is_new:
+            sys.path.remove(folder)
 
 
 def _is_cached(rule: Any) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import MethodType, SimpleNamespace
 from typing import Any
 
-from ..jobstep.direct import PADDED_TMPDIR
+from ..jobstep.late_values import STAND_INS, WIDTH
 from ..jobstep.script import Script
 from .direct_commands import CommandBuilder, NeedsSnakemake, ShellCall, call_rule, with_globals
 from .private import Feature, do_nothing, load, patch, with_values
@@ -30,19 +30,25 @@ SCRIPTS = Feature(
 )
 
 _CLASSES = {"python": "snakemake.script:PythonScript", "r": "snakemake.script:RScript"}
-# Without --default-resources, only a Snakemake in the job gives these a default.
-_LATE_DEFAULTS = {
-    "mem_mb": re.compile(r"\bmem_mi?b\b|resources\W+(get\W+)?mem\b|snakemake_wrapper_utils"),
-    "disk_mb": re.compile(r"\bdisk_mi?b\b|resources\W+(get\W+)?disk\b"),
-}
 _UNKNOWN_PYTHON = "only the node knows which Python its modules or its environment bring"
 
 
-class _PaddedTmpdir(str):
-    """A pickle notes the length of each text, so this one leaves room for the node's folder."""
+class _PaddedText(str):
+    """A pickle notes the length of each text, so this one leaves room for the node's value."""
 
     def __reduce__(self) -> tuple[Callable[[str], str], tuple[str]]:
-        return str.rstrip, (PADDED_TMPDIR,)
+        return str.rstrip, (self.ljust(WIDTH),)
+
+
+class _PaddedNumber(int):
+    def __reduce__(self) -> tuple[type[int], tuple[str]]:
+        return int, (str(self).ljust(WIDTH),)
+
+
+_PADDED = {
+    name: _PaddedNumber(value) if isinstance(value, int) else _PaddedText(value)
+    for name, value in STAND_INS.items()
+}
 
 
 def build_script(
@@ -54,9 +60,6 @@ def build_script(
         raise NeedsSnakemake("its script is neither Python nor R")
     if any(isinstance(value, Iterator) for value in job.params):
         raise NeedsSnakemake("one of its params is an iterator, which can be read only once")
-    for resource, mention in _LATE_DEFAULTS.items():
-        if resource not in dict(runs[0]["resources"].items()) and mention.search(source.text):
-            raise NeedsSnakemake(f"its script may read {resource}, which its rule does not set")
     name = f"tmp{secrets.token_hex(8)}.{source.file.get_filename()}"
     path = os.path.abspath(f".snakemake/scripts/{name}")
     scripts = [_snakemakes_script(job, source, arguments) for arguments in runs]
@@ -83,7 +86,8 @@ def _name_in(job: Any, arguments: dict[str, Any]) -> Any:
 
 def _snakemakes_script(job: Any, source: Source, arguments: dict[str, Any]) -> Any:
     resources = arguments["resources"]
-    values = dict(resources.items(), tmpdir=_PaddedTmpdir(resources.tmpdir))
+    values = dict(resources.items())
+    values |= {name: padded for name, padded in _PADDED.items() if values.get(name) == padded}
     known = {
         **arguments,
         "path": source.file,

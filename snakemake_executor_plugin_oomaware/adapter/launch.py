@@ -4,7 +4,6 @@ A job may wait in the queue while the package is upgraded. So a new field of `La
 default that keeps the old behaviour. VERSION rises only if an older reader would do harm.
 """
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ import msgspec
 
 from ..errors import UsageError
 from ..jobstep.backups import Backup
+from ..jobstep.late_values import with_memory
 from ..model.job import Request, Resources
 
 VERSION = 2
@@ -75,13 +75,8 @@ def scaled(grant: Resources, granted_mb: int, asked_mb: int) -> dict[str, int | 
 
 def with_grant(resources: Mapping[str, Any], grant: Resources) -> dict[str, Any]:
     """A copy of the resources, with every spelling of memory in step."""
-    values = dict(resources.items())
     mem_mb = grant.get("mem_mb")
-    if isinstance(mem_mb, int) and mem_mb != values.get("mem_mb"):
-        values["mem_mib"] = math.ceil(mem_mb * 1e6 / (1 << 20))
-        if isinstance(mem := values.get("mem"), str):
-            # Snakemake 9.9 keeps the rule's own text, which may be bound for `java -Xmx`.
-            values["mem"] = f"{mem_mb} MB" if " " in mem else f"{mem_mb}M"
+    values = with_memory(resources, mem_mb) if isinstance(mem_mb, int) else dict(resources.items())
     return {**values, **grant}
 
 

@@ -16,14 +16,13 @@ from typing import Any, NamedTuple
 
 from . import job_variables, nfs
 from .benchmark import Benchmark, Run, measuring
+from .late_values import TMPDIR, WIDTH, fill_in, with_memory
 from .outputs import is_protected, note_markers, remove_outputs
 from .relay import Relay, has_holder, holding_container, wait_for_writers
 from .script import Script
 from .spool import Ticket, add_note, decode, read_ticket, remove, say
 
 DIRECT_VERSION = 2  # rises only if an older runner would do harm; a new field needs a default
-TMPDIR = "/oomaware-tmpdir-5f0c1e7a"  # stands for `resources.tmpdir` until the node is known
-PADDED_TMPDIR = TMPDIR.ljust(512)  # likewise, where the text must keep its length
 LONGEST_ARGUMENT = (1 << 16) - 1  # Snakemake's limit, half of the kernel's
 
 _TIMESTAMP = ".snakemake_timestamp"  # its time counts as that of a `directory()`
@@ -65,6 +64,7 @@ class DirectLaunch(NamedTuple):
     script: Script | None = None
     benchmark: Benchmark | None = None
     needs: tuple[str, ...] = ()  # paths of the submit host's that the command counts on
+    default_memory: dict[str, Any] | None = None  # by resource, if it has stand-ins for those
 
     def encode(self) -> dict[str, Any]:
         outputs, logs = ([file._asdict() for file in each] for each in (self.outputs, self.logs))
@@ -116,7 +116,7 @@ def _why_not_direct(launch: DirectLaunch, ticket: Ticket, tmpdir: str) -> str:
         return "SLURM gave the job other memory than it asked for"
     cells = launch.benchmark.cells.values() if launch.benchmark else ()
     names_tmpdir = launch.script or any(TMPDIR in text for text in (launch.command, *cells))
-    is_plain = len(tmpdir) <= len(PADDED_TMPDIR) and re.fullmatch(r"[\w@%+=:,./-]*", tmpdir, re.A)
+    is_plain = len(tmpdir) <= WIDTH and re.fullmatch(r"[\w@%+=:,./-]*", tmpdir, re.A)
     if names_tmpdir and not is_plain:
         return f"its tmpdir {tmpdir!r} may need quoting"
     for path in (launch.shell, *launch.needs):
@@ -139,12 +139,20 @@ def _tmpdir(launch: DirectLaunch) -> str:
     return os.path.abspath(next(usable, "."))
 
 
+def _memory(launch: DirectLaunch, ticket: Ticket) -> dict[str, Any]:
+    default, pulse = launch.default_memory or {}, job_variables.describe(os.environ, ticket)
+    if default and pulse.nodes == 1 and pulse.mem_mb:
+        return with_memory(default, min(default["mem_mb"], pulse.mem_mb))
+    return default
+
+
 class DirectRunner:
     def __init__(
         self, launch: DirectLaunch, ticket: Ticket, tmpdir: str, claim: str, notes: str
     ) -> None:
         self._launch, self._ticket, self._tmpdir = launch, ticket, tmpdir
         self._notes, self._relay = notes, Relay(claim, notes, ticket)
+        self._late_values = {"tmpdir": tmpdir, **_memory(launch, ticket)}
         self._runs: list[Run] = []  # for the benchmark
         self._began = 0.0  # from then on, what is at the outputs' paths is this job's
 
@@ -263,8 +271,7 @@ class DirectRunner:
             nfs.renew(paths)
 
     def _localised(self, text: str) -> str:
-        padded = self._tmpdir.ljust(len(PADDED_TMPDIR))
-        return text.replace(PADDED_TMPDIR, padded).replace(TMPDIR, self._tmpdir)
+        return fill_in(text, self._late_values)
 
     def _fail_if_stopped(self) -> None:
         if self._relay.is_stopped():

@@ -160,12 +160,50 @@ def test_a_conda_environments_python_is_used_if_new_enough(prepare, monkeypatch,
         assert "which Python" in reason
 
 
-@pytest.mark.parametrize("resource", ["mem_mb", "disk_mb"])
-def test_a_default_that_only_a_jobs_snakemake_adds_is_not_withheld(prepare, resource):
-    Path("tell.py").write_text(f"snakemake.resources.get('{resource}')")
+def both_ways(play, snakefile, *args, grant=None, **env):
+    """What an ordinary job writes to `out`, and what a direct one does."""
+    told = []
 
-    assert f"may read {resource}" in prepare(SCRIPT)[0]
-    assert prepare(SCRIPT, "--default-resources")[0] == ""
+    def act(_, ordinary):
+        for direct in (False, True):
+            ordinary.job.attempt = 1  # forgets the grant
+            workflow = WorkflowView(ordinary.job.dag.workflow, direct=direct)
+            view = JobView(ordinary.job, lambda request: request, direct=workflow.direct)
+            ticket = workflow.ticket(view, 1, view.spec.at(1).request.with_node_mem(grant))
+            assert ("direct" in ticket.launch) == direct, view.spec.launch_reason
+            assert run(ticket, **env) if direct else start(ticket, **env)[0].wait() == 0
+            told.append(Path("out").read_text())
+            os.remove("out")
+
+    play(snakefile, *args, act=act)
+    return told
+
+
+@pytest.mark.parametrize(
+    ("grant", "on_node", "seen"), [(None, 500, 500), (None, 4000, 1200), (2000, 2000, 2000)]
+)
+def test_a_script_sees_the_defaults_that_an_ordinary_job_does(play, grant, on_node, seen):
+    touch("in")
+    os.truncate("in", 600 << 20)
+    Path("tell.py").write_text(
+        "import json; json.dump(dict(snakemake.resources.items()), open('out', 'w'))"
+    )
+    snakefile = SCRIPT.replace("output:", 'input: "in"\n output:')
+
+    told = both_ways(play, snakefile, grant=grant, SLURM_MEM_PER_NODE=str(on_node))
+
+    ordinary, direct = map(json.loads, told)
+    assert direct == ordinary
+    assert (direct["mem_mb"], direct["disk_mb"]) == (seen, 1200)
+
+
+def test_a_script_imports_from_the_projects_folder_as_in_an_ordinary_job(play):
+    os.mkdir("workflow")
+    Path("workflow/Snakefile").write_text(SCRIPT)
+    Path("workflow/tell.py").write_text("import workflow.lib as lib; open('out', 'w').write(lib.A)")
+    Path("workflow/lib.py").write_text("A = 'imported'")
+
+    assert both_ways(play, "", "--snakefile=workflow/Snakefile") == ["imported"] * 2
 
 
 def test_a_snakemake_without_a_name_for_scripts_still_runs_commands_directly(prepare, monkeypatch):
