@@ -20,10 +20,10 @@ from ..jobstep.late_values import MEMORY, TMPDIR
 from ..jobstep.relay import with_holder
 from ..jobstep.script import Script
 from ..slurm.environment import not_passed_on
+from . import late_defaults
 from .direct_benchmarks import BENCHMARKS, benchmark_of, is_extended
 from .direct_commands import CommandBuilder, NeedsSnakemake, ShellCall
 from .direct_scripts import SCRIPTS, build_script
-from .launch import with_grant
 from .private import (
     Feature,
     cached,
@@ -38,7 +38,6 @@ from .private import (
 from .rules import (
     expands_expressions,
     known_resources,
-    late_defaults,
     params_take_resources,
     resource_constant,
     resource_expression,
@@ -56,7 +55,7 @@ DIRECT = Feature(
         "Workflow": "conda_base_path sourcecache",
         "snakemake.rules:InputFiles": "_plainstrings",
         "snakemake.settings.types:ExecutionSettings": "cleanup_scripts",
-        "snakemake.settings.types:ResourceSettings": "default_resources",
+        "snakemake.resources": "DefaultResources|Resources",
         "snakemake.shell": "MAX_ARG_LEN inspect logger os shell sp",
     },
 )
@@ -300,7 +299,9 @@ class DirectLauncher:
         ), work
 
     def _work(self, job: Any, own: dict[str, Any]) -> _Work:
-        values = with_grant(late_defaults(job), own) if _sees_all_resources(job.rule) else own
+        if late_defaults.change_params(job):
+            raise NeedsSnakemake("its params read memory or disk, which its rule does not set")
+        values = late_defaults.added_to(own, job) if _sees_all_resources(job.rule) else own
         memory = {} if "mem_mb" in own else {n: values[n] for n in MEMORY if n in values}
         resources = with_values(job.resources, values | {name: MEMORY[name] for name in memory})
         arguments = self._builder.arguments(job, resources)

@@ -1,6 +1,5 @@
 """What is read from Snakemake's rules and jobs: resources, groups, and a digest of the code."""
 
-import copy
 import hashlib
 import inspect
 import json
@@ -40,17 +39,6 @@ def resources_at(job: Any, attempt: int) -> Any:
     """Call the Snakefile's functions for any attempt, and leave the job as it is."""
     wildcards = job.wildcards_dict
     return job.rule.expand_resources(wildcards, job.input, attempt, skip_evaluation={"tmpdir"})
-
-
-def late_defaults(job: Any) -> dict[str, int | str]:
-    """Without --default-resources, only the Snakemake in a job gives memory and disk a default."""
-    rule, own = copy.copy(job.rule), dict(job.rule.resources.items())
-    defaults = rule.workflow.resource_settings.default_resources or {}  # set after the rules were
-    lacking = {n: v for n, v in getattr(defaults, "parsed", defaults).items() if n not in own}
-    if not lacking:
-        return {}
-    patch(rule, resources=type(rule.resources)({**lacking, "_cores": own["_cores"]}))
-    return known_resources(rule.expand_resources(job.wildcards_dict, job.input, job.attempt))
 
 
 def set_resources(job: Any, resources: Any, *, changed: bool) -> None:

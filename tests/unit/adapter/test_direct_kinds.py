@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import textwrap
 from pathlib import Path
@@ -195,6 +196,30 @@ def test_a_script_sees_the_defaults_that_an_ordinary_job_does(play, grant, on_no
     ordinary, direct = map(json.loads, told)
     assert direct == ordinary
     assert (direct["mem_mb"], direct["disk_mb"]) == (seen, 1200)
+
+
+def test_so_do_an_r_script_and_its_benchmark(prepare):
+    touch("tell.R")
+    Path("Rscript").write_text('#!/bin/sh\ncp "$2" out')
+    Path("Rscript").chmod(0o755)
+    snakefile = SCRIPT.replace('script: "tell.py"', 'benchmark: "b.jsonl"\n script: "tell.R"')
+    _, ticket = prepare(snakefile, "--benchmark-extended")
+
+    assert run(ticket, SLURM_MEM_PER_NODE="500", PATH=f".:{os.environ['PATH']}")
+    assert re.search('"mem_mb" = 500L?,', Path("out").read_text())
+    assert json.loads(Path("b.jsonl").read_text())["resources"]["mem_mib"] == 477
+
+
+@pytest.mark.parametrize(("read", "is_direct"), [("mem_mb", True), ("disk_mb", False)])
+def test_params_that_would_see_such_a_default_are_left_to_snakemake(prepare, read, is_direct):
+    _, ticket = prepare(f"""
+        rule work:
+            params: lambda _, resources: resources.get("{read}", 7)
+            resources: mem_mb=300
+            shell: "echo {{params}}"
+    """)
+
+    assert ("direct" in ticket.launch) == is_direct
 
 
 def test_a_script_imports_from_the_projects_folder_as_in_an_ordinary_job(play):
