@@ -25,7 +25,7 @@ from ..settings import ExecutorSettings
 from ..sizing.plans import Plan
 from ..slurm.client import Commands, Slurm
 from ..store import runs
-from .blocking import blocked_by
+from .blocking import blocked_by, failed_jobs
 from .job_view import JobView
 from .private import CONTAINERS, Feature, deployment_methods, patch
 from .resuming import Resumption, ledger_of
@@ -75,7 +75,7 @@ class Session:
         self._unprinted: set[ActiveJob] = set()
         self._run: _Run | None = None
         self._idle_work: _IdleWork | None = None
-        self._crashed = False
+        self._has_begun = self._crashed = False
         try:
             self._prepare()
         except BaseException as error:
@@ -119,6 +119,8 @@ class Session:
 
     def close(self, *, interrupted: bool) -> None:
         """Only Ctrl-C cancels jobs. After an error they go on, for the next run to adopt."""
+        if not (self._has_begun or interrupted) and failed_jobs(self._host.workflow):
+            self._begin()  # a local rule has failed before any job was submitted
         run, self._run = self._run, None
         if run is None:
             return
@@ -145,12 +147,13 @@ class Session:
             path := run.files.write_efficiency_report()
         ):
             self._messages.info(f"Efficiency report: {path}")
-        workdir = self._workflow.workdir
-        if summary := closing_summary(self._messages.failures, workdir, run.files.blocked):
+        failed = [*self._messages.failures, *run.files.blocked.local]
+        if summary := closing_summary(failed, self._workflow.workdir, run.files.blocked):
             self._host.logger.error(summary)
 
     def _begin(self) -> _Run:
         workflow, config, messages = self._workflow, self._config, self._messages
+        self._has_begun = True
         files = RunFiles(
             runs.new_run_id(),
             workflow.workdir,
@@ -255,14 +258,15 @@ class Session:
     def _note_progress(
         self, run: _Run, *, final: bool = False, ran_its_course: bool = False
     ) -> None:
-        done, total = self._workflow.progress()
-        failed, reasons = len(self._messages.failures), dict(self._messages.pending_reasons)
-        progress = runs.Progress(done, total, failed, reasons, time.time())
-        run.files.note_progress(progress, final=final)
+        workflow, files = self._host.workflow, run.files
         find = partial(
-            blocked_by, self._host.workflow, self._given_up, ran_its_course=ran_its_course
+            blocked_by, workflow, files.run.run_id, self._given_up, ran_its_course=ran_its_course
         )
-        run.files.note_blocked(len(self._given_up), find, final=final)
+        files.note_blocked(len(failed_jobs(workflow)), find, final=final)
+        done, total = self._workflow.progress()
+        failed = len(self._messages.failures) + len(files.blocked.local)
+        reasons = dict(self._messages.pending_reasons)
+        files.note_progress(runs.Progress(done, total, failed, reasons, time.time()), final=final)
 
     def _restore_updates(self) -> None:
         """Undo the `update()` jobs that Ctrl-C has ended. One still dying does that itself."""

@@ -16,7 +16,6 @@ from ..reports.failures import (
     rule_log_ends,
     slurm_log_ends,
 )
-from ..sizing.imports import is_import
 from ..slurm.answers import split_id
 from ..units import counted
 from . import project, terminal
@@ -60,12 +59,13 @@ def run(args: argparse.Namespace) -> int:
     if args.limit < 1 or args.lines < 1:
         raise UsageError("--limit and --lines must be at least 1.")
     here = project.Project.of(args)
+    if args.failed and not args.run_id and (latest := here.latest_to_explain()):
+        return _print_failures(here, latest, args.job, args.lines)
     groups = [[here.find_run(args.run_id)]] if args.run_id else here.run_groups()
     if not groups:
         return here.say_no_history()
     if args.failed:
-        latest = next((ids for ids in reversed(groups) if not is_import(ids[0])), groups[-1])
-        return _print_failures(here, latest, args.job, args.lines)
+        return _print_failures(here, groups[-1], args.job, args.lines)
     each_run = (jobs_of(here.records(run_ids)) for run_ids in reversed(groups))
     jobs = next(filter(None, (_select(its, args.job, here.directory) for its in each_run)), [])
     if not jobs:
@@ -84,7 +84,8 @@ def run(args: argparse.Namespace) -> int:
 def _print_failures(
     here: project.Project, run_ids: Sequence[str], wanted: str | None, lines: int
 ) -> Exit:
-    failed, where = final_failures(here.records(run_ids)), run_names(run_ids)
+    blocked, where = here.blocked(run_ids), run_names(run_ids)
+    failed = [*final_failures(here.records(run_ids)), *blocked.local]
     if wanted is not None:
         jobs = _select([JobAttempts((record,)) for record in failed], wanted, here.directory)
         failed = [job.attempts[0] for job in jobs]
@@ -93,7 +94,7 @@ def _print_failures(
     if not failed:
         terminal.note(f"No {'such ' if wanted else ''}job has failed for good in {where}.")
         return Exit.NO
-    summary = full_summary(failed, here.directory, lines, here.blocked(run_ids))
+    summary = full_summary(failed, here.directory, lines, blocked)
     print(f"In {escape_controls(where)}, {summary}")
     return Exit.OK
 

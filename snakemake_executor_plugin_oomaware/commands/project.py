@@ -6,13 +6,14 @@ import shlex
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache, cached_property
-from itertools import groupby
+from itertools import groupby, islice, takewhile
 from pathlib import Path
 from typing import Self
 
 from ..errors import UsageError
 from ..model.attempts import AttemptRecord, LiveJob
 from ..model.blocked import Blocked
+from ..sizing.imports import is_import
 from ..store import chains, history, runs, starts
 from ..store.runs import Progress, Run
 from . import terminal
@@ -119,11 +120,14 @@ class Project:
 
     def blocked(self, run_ids: Iterable[str]) -> Blocked:
         """What these runs' failures kept from running. The last controller may have no records."""
+        return runs.blocked(self.state, self._with_its_chain(run_ids))
+
+    def _with_its_chain(self, run_ids: Iterable[str]) -> list[str]:
         wanted, found = set(run_ids), self.runs()
         for chain in self.submitted():
             if not wanted.isdisjoint(own := [run.run_id for run in chain.own(found)]):
                 wanted.update(own)
-        return runs.blocked(self.state, [run.run_id for run in found if run.run_id in wanted])
+        return [run.run_id for run in found if run.run_id in wanted]
 
     def run_ids(self) -> list[str]:
         """This project's recorded runs, oldest first. A shared history holds others as well."""
@@ -132,6 +136,13 @@ class Project:
         if ours or (started_here and not self._history_was_named):
             return ours
         return list(self._files)
+
+    def latest_to_explain(self) -> list[str]:
+        """The latest of `run_groups` but for imports, or a later run whose local rule failed."""
+        latest = next((ids for ids in reversed(self.run_groups()) if not is_import(ids[0])), [])
+        later = takewhile(lambda run: run.run_id not in latest, reversed(self.runs()))
+        failed = (run.run_id for run in later if runs.blocked(self.state, [run.run_id]).local)
+        return self._with_its_chain(islice(failed, 1)) or latest
 
     def run_groups(self) -> list[list[str]]:
         """`run_ids` in groups: the runs of one `oomaware submit` together, and any other alone."""

@@ -372,9 +372,9 @@ class ControllerJob:
         files = history.files_by_run(runs.history_dir(state))
         own = self._chain.own(runs.runs(state))
         paths = (path for run in own for path in files.get(run.run_id, ()))
-        failed = final_failures(history.read_files(paths))
+        blocked = runs.blocked(state, [run.run_id for run in own])
+        failed = [*final_failures(history.read_files(paths)), *blocked.local]
         if failed and self._number > 1:
-            blocked = runs.blocked(state, [run.run_id for run in own])
             print(f"Under all controllers, {closing_summary(failed, self._chain.workdir, blocked)}")
 
     def _update_record(self, **facts: Any) -> None:

@@ -357,6 +357,7 @@ class Engine:
                     self._review_wanted = True
                 case Identified(attempt) if job := self._owners.get(attempt):
                     self._last_news, entry = self._clock(), attempt.entry
+                    self._files.logs.keep(attempt.allocation.spare_log())
                     yield Submitted(job, entry.slurm_id)
                     self._messages.info(
                         f"Job {job.spec.number} has been submitted with SLURM jobid "

@@ -193,6 +193,11 @@ class Allocation:
         task = job.task + end - token
         return replace(job, task=task, slurm_id=f"{split_id(job.slurm_id)[0]}_{task}", restart=0)
 
+    def spare_log(self) -> str:
+        """For an array's first task, the log that the spare leaves if cancelled as it starts."""
+        spare = self.spare() if self.job.task == 0 and self.staged_log else None
+        return f"{self.staged_log.removesuffix('.0')}.{spare.task}" if spare else ""
+
     def listed_tokens(self) -> list[str]:
         """The Tickets that the companion is to claim after the allocation's own, in order."""
         return [each.entry.token for each in self.attempts if each.entry.token != self.token]

@@ -9,6 +9,7 @@ from .text import ENDINGS, REFUSED
 BAD_RESOURCES = "Its resources can't be worked out"
 CANNOT_LAUNCH = "It can't be launched"
 NEVER_STARTS = "it would pend for ever"
+LOCAL_RULE = "Snakemake ran this local rule itself"
 NO_LOG_FOLDER = "its log folder can't be made"
 NO_ORDERS = "its orders can't be written"
 NO_LOG = "it never started, and left no log"
@@ -21,6 +22,7 @@ _OTHER_LOGDIR = "or choose another with --oomaware-logdir."
 _AFTER_A_FAILURE = {
     f"^{BAD_RESOURCES}": "Correct that resource in the rule or the profile.",
     f"^{CANNOT_LAUNCH}": "Correct that error in the rule.",
+    f"^{LOCAL_RULE}": "Its error is in Snakemake's output. Fix that, then run Snakemake again.",
     f"^{NO_LOG_FOLDER}": f"Make that folder writable, {_OTHER_LOGDIR}",
     f"^{NO_ORDERS}": "Check that folder's permissions, the free space and your quota.",
     f"^{NO_LOG}": f"Check that the nodes can write to that folder, {_OTHER_LOGDIR}",

@@ -100,6 +100,9 @@ class Sizing:
         return cls(lowered=attempt == 1 and 0 < (mem_mb or 0) < (asked_mb or 0))
 
 
+LOCAL = "local"  # the `launch` of a local rule's failure, which is listed but is not history
+
+
 @dataclass(frozen=True, slots=True)
 class AttemptRecord:
     """One ended attempt, as history keeps it. Memory is per node; times are Unix seconds."""
@@ -189,7 +192,7 @@ class JobAttempts:
 
 def was_refused(record: AttemptRecord) -> bool:
     """Whether SLURM never accepted the job, in which case its sizes are only a request."""
-    return not record.slurm_id and record.wall_s is None
+    return not record.slurm_id and record.wall_s is None and record.launch != LOCAL
 
 
 def in_order(records: Iterable[AttemptRecord]) -> list[AttemptRecord]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from .attempts import Identity
+from .attempts import AttemptRecord, Identity
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +20,7 @@ class Blocked:
     checkpoints: tuple[str, ...] = ()  # the jobs whose results might have added more
     # By rule, the jobs that need no failed one, but were not run for want of --keep-going.
     bystanders: Mapping[str, int] = field(default_factory=dict)
+    local: tuple[AttemptRecord, ...] = ()  # the failed jobs of local rules, which history lacks
 
     def behind(self, jobs: Iterable[Identity]) -> tuple[Counter[str], bool] | None:
         """Each rule's jobs that wait for these, nearest first, and whether there may be more.

@@ -30,6 +30,7 @@ _CLOSING_NAMES = 12
 _CLOSING_LINES = 8
 
 _NOT_KNOWN = Blocked()
+_MOST_COUNTED_APART = 200  # entries; each takes a walk through all that waits for it
 _MOST_RULE_LOGS = 3
 _LONGEST_QUOTED_LINE = 500
 _MTIME_SLACK_S = 60
@@ -154,9 +155,13 @@ def _describe(
 ) -> Iterator[str]:
     shown = failures[:most_entries]
     yield f"{counted(_jobs_in(failures), 'job')} failed:"
-    for failure in shown:
+    for place, failure in enumerate(shown):
+        known = blocked if place < _MOST_COUNTED_APART else _NOT_KNOWN
         yield ""
-        yield from map(escape_controls, _failure_lines(failure, blocked, most_names))
+        yield from map(escape_controls, _failure_lines(failure, known, most_names))
+    if late := shown[_MOST_COUNTED_APART:]:
+        for line in _kept_from_running(late, blocked, most_names):
+            yield from ("", f"  For the last {counted(_jobs_in(late), 'job')} together:", line)
     if rest := failures[len(shown) :]:
         rules = escape_controls(", ".join(dict.fromkeys(each.record.job.rule for each in rest)))
         yield from ("", f"  And {counted(_jobs_in(rest), 'more job')}, of {rules}.")

@@ -112,7 +112,9 @@ class _Reader:
         try:
             return parse(text) if text else None
         except ValueError as error:
-            raise UsageError(f"Rule {self.rule}: bad resource {name}={text!r}: {error}.") from error
+            # This goes into history, which others may read, and slurm_extra may hold a secret.
+            shown = "..." if name == "slurm_extra" else repr(text)
+            raise UsageError(f"Rule {self.rule}: bad resource {name}={shown}: {error}.") from error
 
     def text(self, name: str) -> str | None:
         return self.value(name, str)

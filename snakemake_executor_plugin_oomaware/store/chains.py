@@ -106,7 +106,9 @@ class Chain:
         folder = _chains_dir(Path(order.directory)) / runs.new_run_id()
         folder.mkdir(mode=0o755, parents=True)
         runs.write_private(folder / "order.json", asdict(order), snakemake=(), sbatch=(), mail=None)
-        return cls(folder, order)
+        chain = cls(folder, order)
+        chain.log.touch(0o600)  # Snakemake prints its command line, and failed jobs' commands
+        return chain
 
     @classmethod
     def open(cls, folder: Path) -> Self | None:

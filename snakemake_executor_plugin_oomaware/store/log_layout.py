@@ -44,6 +44,11 @@ class LogLayout:
             return folder / _file_name(f"group_{group}")
         return folder / _file_name(f"rule_{job.rule}") / _values(job)
 
+    def is_per_job(self, folder: Path) -> bool:
+        """Whether its place alone shows a folder to be one job's, as only without fields it can."""
+        rules = folder.parent
+        return not self.names and rules.parent == self.root and rules.name.startswith("rule_")
+
     def shared_folder(self, rule: str) -> Path:
         """The deepest folder that holds the logs of all of the rule's jobs."""
         common = tuple(itertools.takewhile(lambda name: "{wildcards" not in name, self.names))

@@ -63,7 +63,9 @@ class Logs:
         return str(shared)
 
     def keep(self, path: str) -> None:
-        self._list([path, *self._made_for(Path(path).parent)])
+        """Have a log, if there is one, deleted once it is old. It need not exist yet."""
+        if path:
+            self._list([path, *self._made_for(Path(path).parent)])
 
     def save_tail(self, text: str) -> str:
         """Save the end of a rule's log for its owner alone. Return the file, or "" on an error."""
@@ -92,8 +94,8 @@ class Logs:
         """Remove the log folders that this run has emptied, but not those of its rules."""
         for emptied in sorted(self._emptied, reverse=True):
             for folder in (emptied, *emptied.parents):
-                per_job = not self.layout.names and folder.parent.parent == self.root
-                if not (per_job or folder in self._made) or folder in self._shared:
+                ours = folder in self._made or self.layout.is_per_job(folder)
+                if not ours or folder in self._shared:
                     break
                 with suppress(OSError):
                     folder.rmdir()
@@ -114,7 +116,7 @@ class Logs:
         paths = list(filter(None, os.fsdecode(ledger.read_bytes()).split("\0")))
         folders = {Path(path) for path in paths if path.endswith("/")}
         self._made |= folders
-        young = bool(folders) and ledger.stat().st_mtime >= before
+        young = ledger.stat().st_mtime >= before  # so what it lists may be yet to come
         for path in (path for path in paths if not path.endswith("/")):
             with suppress(FileNotFoundError):
                 if os.lstat(path).st_mtime >= before:

@@ -128,7 +128,7 @@ def test_a_group_follows_a_run_from_where_it_was_started_and_sees_no_secret(proj
     assert "Kept from running: all (1 job)" in theirs
     assert "own.log is private" in theirs and "patient-42" not in theirs
     assert "patient-42" in project.run("oomaware", "explain", "broken").stdout
-    ours = ("--exclude=controller.log", ".snakemake/oomaware", "analysis/.snakemake/oomaware")
+    ours = (".snakemake/oomaware", "analysis/.snakemake/oomaware")
     assert project.run("grep", "-rl", "hush-hush", *ours).stdout
     assert not project.as_colleague("grep", "-rls", "hush-hush", *ours, ok=None).stdout
     assert "who alone can cancel" in project.as_colleague("oomaware", "cancel", ok=False).stderr

@@ -154,3 +154,9 @@ def test_the_list_of_requesting_resources_is_what_is_read():
     read_request(Watched(gpu=1, mpi="srun"), "align")
 
     assert read - {"_cores", "mpi_tasks"} == set(REQUESTING)
+
+
+def test_an_error_in_slurm_extra_does_not_repeat_its_other_options():
+    with pytest.raises(UsageError, match="can't set --mem") as raised:
+        ask({"slurm_extra": "--comment=hush --mem=5"})
+    assert "hush" not in str(raised.value)

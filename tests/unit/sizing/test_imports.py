@@ -98,6 +98,16 @@ def test_a_damaged_benchmark_names_the_cause(text, cause):
         read_benchmark(write("one", text))
 
 
+def test_an_import_into_a_workdir_is_found_from_where_it_was_typed(capsys):
+    write("Snakefile", 'workdir: "analysis"\nrule one:\n    benchmark: "b.tsv"\n    shell: "true"')
+    write("analysis/b.tsv", tsv((2, 300, 1)))
+    here = Path.cwd()
+    assert main(["import", "benchmarks"]) == 0
+    capsys.readouterr()
+    assert main(["report", "--all", "--json", "-d", str(here)]) == 0
+    assert [each["peak_mb"] for each in json.loads(capsys.readouterr().out)["attempts"]] == [300]
+
+
 def test_benchmarks_are_imported_once_into_the_history_that_a_run_would_use(capsys):
     write("profiles/default/config.yaml", "oomaware-history-dir: shared\n")
     write("b/map/a_1.x.tsv", tsv((2, 300, 1), (2, 400, 1)))

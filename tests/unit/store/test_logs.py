@@ -68,9 +68,18 @@ def test_a_later_run_deletes_old_logs_that_we_wrote_and_no_others(logs):
     later.delete_old([logs.run_dir])
     assert set(logs.root.rglob("*.log")) == {young, foreign}
 
+    os.utime(logs.run_dir / "logs.txt", (0, 0))
     replace(later, max_age_days=5).delete_old([logs.run_dir])
     assert set(logs.root.rglob("*.log")) == {foreign}
     assert list(logs.run_dir.iterdir()) == []
+
+
+def test_a_log_that_appears_after_its_runs_end_is_deleted_too(logs):
+    logs.keep(str(logs.root / "rule_a/.a.3"))
+    logs.delete_old([logs.run_dir])
+    late = log(logs, "rule_a/.a.3", 11)
+    logs.delete_old([logs.run_dir])
+    assert not late.exists()
 
 
 JOB = Identity("a", {"s": "x/y", "n": "1"})
@@ -141,6 +150,17 @@ def test_under_a_template_only_folders_that_were_made_for_logs_go(logs):
     run.remove_empty_folders()
 
     assert contents(logs) == ["mine", "mine too", "mine too/slurm"]
+
+
+def test_the_users_folder_stays_when_a_template_has_been_dropped(logs):
+    (logs.root / "mine/slurm").mkdir(parents=True)
+    earlier = under(logs, "{wildcards.s}/slurm")
+    earlier.keep(str(job_log(earlier, "mine", days=11)))
+
+    logs.delete_old([logs.run_dir])
+    logs.remove_empty_folders()
+
+    assert contents(logs) == ["mine", "mine/slurm"]
 
 
 @pytest.mark.parametrize("failed", [True, False])
