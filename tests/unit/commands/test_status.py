@@ -79,13 +79,15 @@ def test_progress_follows_the_umask_and_secrets_do_not(tmp_path, umask, mode):
         live.journal.opened([JournalEntry("1", Identity("x"), 1, request, definitions={"": "a=b"})])
         live.report("1", 5)
         runs.write_progress(live.state, "r1", runs.Progress())
-        chains.Chain.create(chains.Order(COMMAND, request.extra, "", str(tmp_path)))
+        chain = chains.Chain.create(chains.Order(COMMAND, request.extra, "", str(tmp_path)))
+        chain.log.write_text("Command: snakemake --config a=b")
     finally:
         os.umask(before)
 
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     secret = [path for path in files if "a=b" in path.read_text()]
-    assert {path.name for path in secret} == {"run.json", "journal.jsonl", "order.json"}
+    names = {"run.json", "journal.jsonl", "order.json", "controller.log"}
+    assert {path.name for path in secret} == names
     assert {path.stat().st_mode & 0o777 for path in secret} == {0o600}
     assert {path.stat().st_mode & 0o777 for path in files if path not in secret} == {mode}
 
