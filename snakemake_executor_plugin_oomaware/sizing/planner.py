@@ -182,10 +182,7 @@ class Planner:
 
     def _updated_wish(self, job: JobSpec, plan: Plan, resource: Resource) -> Advice | None:
         """What history advises now. A job that has failed in this run is only ever raised."""
-        wish, may_lower = (
-            plan.wishes.get(resource),
-            self._may_lower(plan, resource),
-        )
+        wish, may_lower = plan.wishes.get(resource), self._may_lower(plan, resource)
         if not (may_lower or self._learner.may_raise(job.identity, resource)):
             return wish
         size = wish.size if wish else self._written(job, plan, resource) or 0
@@ -305,10 +302,7 @@ class Planner:
         failed = plan.ran_out.get(resource, planned)
         if not self._options.may_learn(plan.declared, resource) or planned <= failed:
             return None
-        asked, lower = (
-            _asked(job, plan, resource),
-            self._may_lower(plan, resource),
-        )
+        asked, lower = _asked(job, plan, resource), self._may_lower(plan, resource)
         if failed < (asked or 0) and resource not in plan.lowered:
             lower = False  # the Snakefile's own value has risen, and a retry gets all of it
         default = (resource in plan.lowered and self._written(job, plan, resource)) or 0
@@ -370,8 +364,7 @@ class Planner:
             if written < size or not plan.is_retry:
                 least = max(least, written)
             if resource in plan.lowered:
-                # If the rule names no size, the site may take none at all.
-                named = _asked(job, plan, resource)
+                named = _asked(job, plan, resource)  # if not, the site may take no size at all
                 self._site.refused_as_small(rule, resource, size if named else written - 1)
                 wishes[resource] = None
             elif size > least:
