@@ -108,6 +108,7 @@ class Bounds:
     doubtful: bool = False  # the cause may be bad input, or the tool's own limit, such as -Xmx
     lowered: bool = False  # `too_little` is a size that we had lowered
     broken: bool = False  # it failed for another reason, with all that the Snakefile gives it
+    before_failures: "Self | None" = None
     low_runs: tuple[float, ...] = ()  # the latest measurements, if well below the rest
 
     @classmethod
@@ -138,8 +139,8 @@ class Bounds:
 
     def then(self, new: Self) -> Self:
         """These bounds after one more attempt. Where the two disagree, the newer counts."""
-        if new.broken:
-            return self.acquitted() if self.failures and self.lowered else self
+        if new.broken:  # then the sizes that we lowered were not to blame either
+            return (self.before_failures or new) if self.failures and self.lowered else self
         if not 1 / OTHER_JOB_RATIO <= input_ratio(new.input_mb, self.input_mb) <= OTHER_JOB_RATIO:
             return new
         old = self.with_overhead(new.overhead)
@@ -154,6 +155,7 @@ class Bounds:
                 failures=old.failures + new.failures,
                 by_tool=worst.by_tool,
                 lowered=worst.lowered,
+                before_failures=old.before_failures if old.failures else old,
             )
         is_low = 0 < new.measured < WELL_BELOW * max(old.measured, old.too_little)
         settled = old.enough and not old.failures and not old.by_tool
@@ -170,10 +172,6 @@ class Bounds:
             lowered=old.lowered and holds,
             low_runs=low_runs,
         )
-
-    def acquitted(self) -> Self:
-        """These bounds without their failures, for which the size was not to blame."""
-        return replace(self, too_little=0, failures=0, by_tool=False, doubtful=False, lowered=False)
 
     def with_overhead(self, overhead: int) -> Self:
         """These bounds as they would be with this `overhead` in place of their own."""

@@ -49,6 +49,13 @@ def test_a_sample_that_fails_at_the_snakefile_s_size_too_raises_nothing(work, sa
         assert advice(site) == advice(site.new_run()) == (250, 250)
 
 
+def test_a_job_keeps_what_it_had_shown_at_a_lowered_size_before_its_input_went_bad():
+    site, spec = fitting(), job(mem=3000)
+    assert site.runs(2, spec, needs(200)) == [[3000], [250]]
+    site.sizes(spec, crashes)
+    assert site.new_run().sizes(spec, needs(200)) == [250]
+
+
 def test_a_failure_at_a_lowered_size_counts_once_the_job_has_passed_with_more():
     site, spec = taught(fitting()), job("picky", mem=3000)
     site.attempt(spec, site.planner.first(spec, 1), crashes)
