@@ -23,7 +23,7 @@ from .supervisor import Node, Share, Supervisor, claim, first_pulse, pulse_inter
 _PULSE_GRACE_S = 10.0  # a run whose Pulse is this late is taken to be dead
 _TICKET_WAIT_S = 5
 _LINGER_S = 3.0  # how long it waits for another attempt
-_POLL_S = 0.05
+_POLL_S = (0.01, 0.05)  # at first, when the next job of a chain is due, and later
 _SHARED_MEMORY_NOISE_MB = 8.0
 
 
@@ -106,7 +106,7 @@ class Companion:
 
     def _next(self, *, first: bool) -> str | None:
         """Wait for the next token on the list. None if the allocation is to end instead."""
-        give_up = time.monotonic() + _LINGER_S
+        since, (soonest, latest) = time.monotonic(), _POLL_S
         while self._may_go_on():
             if not self._waiting:
                 offset = self._list_offset
@@ -115,10 +115,10 @@ class Companion:
             if self._waiting:
                 token = self._waiting.popleft()
                 return token if first or self._fits(self._spool.ticket(token)) else None
-            if time.monotonic() >= give_up:
+            if (waited_s := time.monotonic() - since) >= _LINGER_S:
                 break
             self._write_pulse()
-            self._node.sleep(_POLL_S)
+            self._node.sleep(min(latest, max(soonest, waited_s / 10)))
         return None
 
     def _fits(self, ticket: Ticket | None) -> bool:
