@@ -192,6 +192,8 @@ class Engine:
                 self._move(job, JobState.READY)
         for job in list(self._jobs[JobState.READY]):
             action, earlier, done = self.earlier.decide(job.spec, self._owners)
+            if setback := None if job.plan else self.earlier.setback(job.spec):
+                self._relaunch(self._launcher.after_failure(job, setback[1]))
             if action is Action.WAIT:
                 self._move(job, JobState.BLOCKED)
             elif action is Action.ADOPT:
@@ -201,7 +203,7 @@ class Engine:
             elif action is Action.ALREADY_DONE:
                 job.plan, job.attempt = self._plan_of(job, earlier[0].entry), earlier[0]
                 self._succeed(job)
-            elif setback := self.earlier.setback(job.spec):
+            elif setback:
                 yield from self._continue(job, *setback)
             else:
                 job.done = done

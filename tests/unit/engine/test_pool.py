@@ -220,6 +220,22 @@ def test_a_guess_that_is_cut_off_runs_again_alone_and_is_not_made_again(stage):
     assert (cut.plan.attempt, stage.outcomes()) == (1, [("a", "preempted")])
 
 
+@pytest.mark.parametrize("seen_by_the_first", [0, 30], ids=["between them", "sent again already"])
+def test_the_next_controller_does_not_repeat_a_guess_that_was_cut_off(stage, seen_by_the_first):
+    stage.begin(submitted=True, pack="10m")
+    stage.add(job("a", "work"))
+    stage.wait()
+    stage.finish("1", 0, exit_code=1, terminated=True, conclusive=False)
+    stage.jobs["1"].become("TIMEOUT")
+    stage.wait(seen_by_the_first)
+
+    stage.begin(submitted=True, pack="10m")
+    jobs = stage.add(job("b", "work"), job("a", "work"))
+    stage.wait(30)
+
+    assert [stage.jobs[each].request.runtime for each in places(*jobs)] == [None, None]
+
+
 def test_after_three_rules_were_cut_off_none_is_packed_on_a_guess(stage):
     stage.begin(pack="10m")
     stage.add(*map(job, "abc"))
