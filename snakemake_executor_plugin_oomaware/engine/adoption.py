@@ -54,7 +54,7 @@ class Adoption:
         self.of_dead_runs: list[Attempt] = []
         self.unknown: list[Attempt] = []  # their entries are damaged, so they may make anything
         for journal in journals:
-            for attempt in _attempts_in(journal):
+            for attempt in _attempts_in(journal, journal.open_entries()):
                 self.attempts.append(attempt)
                 if journal.run_id in dead:
                     self.of_dead_runs.append(attempt)
@@ -106,8 +106,9 @@ def cancel_runs(state: Path, slurm: Slurm) -> list[str]:
     by_cluster: dict[str | None, list[SlurmJob]] = {}
     spares: set[str] = set()
     for journal in runs.journals(state):
-        ended = journal.finished()
-        for attempt in list(_attempts_in(journal)):
+        ended, gone = journal.finished(), journal.emptied_packs()
+        ended |= {entry.token for entry in gone}
+        for attempt in list(_attempts_in(journal, journal.open_entries() + gone)):
             job, token = attempt.allocation.job, attempt.entry.token
             jobs = by_cluster.setdefault(job.cluster, [])
             jobs.append(job)
@@ -127,9 +128,9 @@ def cancel_runs(state: Path, slurm: Slurm) -> list[str]:
     return cancelled
 
 
-def _attempts_in(journal: Journal) -> Iterator[Attempt]:
+def _attempts_in(journal: Journal, entries: Iterable[JournalEntry]) -> Iterator[Attempt]:
     allocations: dict[str, Allocation] = {}
-    for entry in journal.open_entries():
+    for entry in entries:
         token = entry.allocation_token
         if token not in allocations:
             where = (entry.name, entry.task, entry.slurm_id, entry.cluster, entry.submitted)

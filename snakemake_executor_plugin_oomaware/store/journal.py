@@ -164,6 +164,16 @@ class Journal:
         self._open = entries
         return list(entries.values())
 
+    def emptied_packs(self) -> list[JournalEntry]:
+        """A closed entry of each pack that has not started, and whose attempts have all left."""
+        emptied = self.spool.unclaimed() - {entry.allocation_token for entry in self.open_entries()}
+        entries: dict[str, JournalEntry] = {}
+        for line in self._lines():
+            with suppress(ValueError):
+                if not (event := decode_json(line, _Line)).close:
+                    _replay(event, entries)
+        return list({each.pack: each for each in entries.values() if each.pack in emptied}.values())
+
     def remove_if_done(self) -> None:
         if not self.open_entries() and os.access(self.path.parent / "running", os.R_OK):
             shutil.rmtree(self.spool.folder, ignore_errors=True)

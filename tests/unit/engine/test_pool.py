@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import pytest
 
+from snakemake_executor_plugin_oomaware.engine.adoption import cancel_runs
 from snakemake_executor_plugin_oomaware.engine.states import JobState
 from snakemake_executor_plugin_oomaware.jobstep.spool import Pulse, Verdict
 from snakemake_executor_plugin_oomaware.model.job import Declared, OomOptions, Request
 from snakemake_executor_plugin_oomaware.store.packs import read_packs
+from snakemake_executor_plugin_oomaware.store.runs import state_dir
 from tests.unit.engine.stage import OOM, Stage, spec
 
 USUAL = OomOptions()
@@ -151,6 +153,16 @@ def test_an_emptied_pack_keeps_its_place_in_the_queue_for_a_new_job_until_the_ru
 
     list(stage.engine.stop(cancel=True))
     assert {"1_1", "1_2", "1_3"} <= set(stage.cancelled)
+
+
+def test_cancelling_a_killed_run_leaves_no_emptied_pack_in_the_queue(stage):
+    stage.begin(pack="10m")
+    stage.add(*map(job, "abc"))
+    stage.wait()
+    stage.finish("1_0", 0)
+    stage.wait()
+
+    assert cancel_runs(state_dir(stage.folder), stage) == ["1_0", "1_1", "1_2"]
 
 
 def test_a_job_is_not_retried_in_the_pack_where_it_failed(idle):
