@@ -189,10 +189,17 @@ class Supervisor:
     def _may_have_missed_a_kill(self) -> bool:
         """cgroup v1 forgets a kill when its step ends, and OverMemoryKill bypasses the kernel."""
         cgroup = self._node.cgroup
-        return not (cgroup and cgroup.limit_mb() and (cgroup.v2 or self._kernel_quiet()))
+        return not (
+            cgroup and cgroup.limit_mb() and (cgroup.v2 or self._kernel_quiet(made_steps=True))
+        )
 
-    def _kernel_quiet(self) -> bool:
-        return self._pulse.nodes == 1 and self._watch.kernel_quiet and not self._took_over
+    def _kernel_quiet(self, *, made_steps: bool) -> bool:
+        """Without steps, even cgroup v1 forgets no kill, so any other on the node is not ours."""
+        watch, cgroup = self._watch, self._node.cgroup
+        if self._pulse.nodes > 1 or self._took_over or watch.evidence:
+            return False
+        counted = cgroup is not None and bool(cgroup.limit_mb()) and watch.counts_kills
+        return watch.kernel_quiet or (counted and not (made_steps or self._ticket.use_srun))
 
     def _made_steps(self) -> bool:
         """Whether the rule started job steps of its own, or may have done so unseen."""
@@ -286,7 +293,8 @@ class Supervisor:
         terminated = stopped or bool(node_failure and not watch.evidence)
         evidence = "" if self._ticket.ignore_oom and self._exit_code == 0 else watch.evidence
         succeeded = self._exit_code == 0 and not evidence and not self._timed_out
-        quiet, check_steps = self._kernel_quiet(), steps_in_doubt and not watch.evidence
+        quiet = self._kernel_quiet(made_steps=made_steps)
+        check_steps = steps_in_doubt and not watch.evidence
         certain = bool(evidence) or self._is_certain(succeeded=succeeded, quiet=quiet)
         began = min(notes.rule_started, default=None)
         return Verdict(

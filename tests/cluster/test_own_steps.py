@@ -3,6 +3,8 @@
 import pytest
 
 from tests.cluster import workloads
+from tests.cluster.gates import await_runs, gated, open_gate
+from tests.cluster.patient_packs import keep_packs_waiting
 from tests.cluster.workloads import attempts
 from tests.lab import Site
 
@@ -63,3 +65,29 @@ def test_without_accounting_the_controller_shows_the_kill(project, resources, ou
     outcomes = run(project, ["killed", "fine"], flag, resources=resources)
 
     assert outcomes == {"killed": outcome, "fine": "success"}
+
+
+@pytest.mark.cgroups
+def test_a_neighbours_kill_does_not_end_a_pack_whose_job_made_no_step(project):
+    workloads.install(project)
+    keep_packs_waiting(project)
+    gated(
+        project,
+        "mem_mb=300",
+        more="""
+        rule after:
+            input: "out/a"
+            output: "after"
+            resources: mem_mb=300
+            shell: "touch {output}"
+        """,
+    )
+    running = project.start("after", "--oomaware-direct", "--oomaware-pack=10m")
+    await_runs(project, 1)
+
+    project.run("srun", "--mem=50", "python", "-I", "-S", "hog.py", "90", ok=False)
+    open_gate(project)
+
+    running.wait(ok=True)
+    assert [each["outcome"] for each in attempts(project)] == ["success"] * 2
+    assert len({each["slurm_id"] for each in attempts(project)}) == 1
