@@ -13,6 +13,7 @@ from snakemake_executor_plugin_oomaware import Executor
 from snakemake_executor_plugin_oomaware.engine import pool
 from snakemake_executor_plugin_oomaware.engine.states import JobState
 from snakemake_executor_plugin_oomaware.jobstep.spool import Pulse
+from snakemake_executor_plugin_oomaware.model.job import Retries
 from snakemake_executor_plugin_oomaware.slurm.sbatch import Refusal, Trouble
 from tests.unit.engine.stage import OOM, Stage, spec
 
@@ -319,6 +320,27 @@ def test_a_successor_goes_on_with_the_count_of_attempts(stage, seen_by_the_first
 
     assert (sizes, len(stage.jobs), job.state) == ([300, 600, 1200], 3, JobState.FAILED)
     assert "That was its last attempt" in stage.said[-1]
+
+
+def test_a_resumed_run_goes_on_with_the_count_of_oom_retries(stage):
+    wanted = replace(spec("a"), retries=Retries(usual=0, after_oom=1))
+    stage.begin()
+    [job] = stage.add(wanted)
+    stage.wait()
+    stage.finish("1", **OOM)
+    stage.wait()
+    stage.engine.retry(job)
+    stage.wait()
+    stage.claim("2")
+
+    stage.begin()
+    [job] = stage.add(wanted)
+    stage.wait()
+    stage.finish("2", **OOM)
+    stage.wait()
+
+    assert job.state is JobState.FAILED
+    assert [record.attempt for record in stage.records()] == [1, 2]
 
 
 @pytest.mark.parametrize("cancel", [True, False])
