@@ -88,7 +88,6 @@ def packed(cluster, repeats, jobs=200):
 
 
 def heavy_snakefile(cluster, repeats, jobs=25):
-    """One pack, so that the jobs don't slow each other down on a small host."""
     turns = [[trivial(cluster, jobs, BOTH, top) for top in ("", HEAVY)] for _ in range(repeats)]
     for label, runs in zip(("light", "heavy"), zip(*turns, strict=True), strict=True):
         wall, peak, took = (median(run[key] for run in runs) for key in ("wall_s", "peak_mb", "s"))
