@@ -47,7 +47,7 @@ _AFTER_A_REFUSAL = {  # mostly in SLURM's words
     "the rule's slurm_extra or in --oomaware-sbatch-options.",
     "Invalid account|AccountNotAllowed|InvalidAccount": "Set slurm_account to an account of yours "
     "that may use the partition. `sacctmgr show associations user=$USER` lists them.",
-    "Invalid qos|QOSNotAllowed|InvalidQOS": "Set slurm_qos to a QOS that your account and the "
+    "Invalid qos|QOSNotAllowed|InvalidQOS": "Set the resource qos to one that your account and the "
     "partition allow.",
     "Invalid partition|No partition specified|group not permitted|Partition(Down|Inactive)": "Set "
     "slurm_partition to one that `oomaware partitions` lists.",

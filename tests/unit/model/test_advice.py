@@ -45,7 +45,7 @@ def test_after_an_attempt(evidence, expected):
     ("words", "expected"),
     [
         ("Invalid account or account/partition combination specified", "slurm_account"),
-        ("Invalid qos specification", "slurm_qos"),
+        ("Invalid qos specification", "Set the resource qos to"),
         ("invalid partition specified: mem; Invalid partition name specified", "slurm_partition"),
         ("Invalid feature specification", "constraint"),
         ("Invalid generic resource (gres) specification", "gpu_model"),
