@@ -9,7 +9,7 @@ import errno
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from ..jobstep.spool import RUN_MARK
 from ..model.advice import what_next
-from ..model.attempts import AttemptRecord, Cause, in_order, job_key, was_refused
+from ..model.attempts import AttemptRecord, Cause, by_rule, in_order, job_key, was_refused
 from ..model.blocked import Blocked
 from ..model.text import ending_name, escape_controls, shorten
 from ..store import logs
@@ -125,26 +125,38 @@ def _grouped(
 ) -> list[_FailureGroup]:
     """Group the jobs that failed alike, each group with `count` lines of its first job's logs."""
     failures: dict[object, _FailureGroup] = {}
-    for record in in_order(records):
+    records = in_order(records)
+    varying = {rule: _words_in_names(its) for rule, its in by_rule(records).items()}
+    for record in records:
         ends = rule_log_ends(record, directory, count, may_quote)
         ends = ends or slurm_log_ends(record, directory, count, may_quote)
-        failure = failures.setdefault(_group_key(record, ends), _FailureGroup(record, ends))
+        key = _group_key(record, ends, varying[record.job.rule])
+        failure = failures.setdefault(key, _FailureGroup(record, ends))
         if failure.record is not record:
             failure.alike.append(record)
     return list(failures.values())
 
 
-def _group_key(record: AttemptRecord, ends: Sequence[LogEnd]) -> object:
+def _group_key(record: AttemptRecord, ends: Sequence[LogEnd], varying: Container[str]) -> object:
     """A key that is equal for failures that differ only in wildcards, nodes and numbers.
 
-    Exit codes must be the same.
+    Exit codes must be the same. The `varying` words of all the rule's failed jobs are ignored,
+    since one job's wildcard may also be a word of the message that they share.
     """
     text = "\n".join([record.evidence, record.next_step, *(x for end in ends for x in end.lines)])
-    names = filter(None, [*record.job.wildcards.values(), record.node])
-    for name in sorted(names, key=len, reverse=True):
-        text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "0", text)
+    words = (word for word in _words(text) if word not in varying)
     exit_codes = re.findall(r"exited with (\d+)", record.evidence)
-    return record.job.rule, ending_name(record), *exit_codes, re.sub(r"\d+", "0", text)
+    return record.job.rule, ending_name(record), tuple(exit_codes), *words
+
+
+def _words_in_names(records: Iterable[AttemptRecord]) -> set[str]:
+    names = (name for record in records for name in (*record.job.wildcards.values(), record.node))
+    return set(_words(" ".join(names)))
+
+
+def _words(text: str) -> list[str]:
+    """The runs of letters."""
+    return re.findall(r"[^\W\d_]+", text)
 
 
 def _describe(

@@ -107,6 +107,14 @@ def test_failures_that_differ_only_in_names_and_numbers_are_folded(failed, tmp_p
     assert quoted(summary) == ["12:00 no reads/liver_R1.fq", "disk full", "disk full"]
 
 
+@pytest.mark.parametrize("sample", ["command", "reads", "bwa-mem", "no reads", "=1"])
+def test_a_wildcard_that_is_also_in_the_shared_message_splits_nothing(sample, failed, tmp_path):
+    alike = [failed(s, f"bwa-mem: no reads for {s}") for s in (sample, "liver", "gut")]
+    summary = closing_summary([*alike, failed("lung", "bwa-mem: no index for lung")], tmp_path)
+    assert "Likewise 2 more jobs: sample=liver; sample=gut\n" in summary
+    assert len(quoted(summary)) == 2
+
+
 def test_a_thousand_failures_stay_short_and_are_all_counted(failed, tmp_path):
     refused = [attempt(sample=f"S{n}", outcome=Cause.FAILED, wall_s=None) for n in range(1000)]
     unlike = [failed(f"T{n}", "x" * (n + 1)) for n in range(30)]
