@@ -1,13 +1,18 @@
 """Advice fits the cause. The evidence comes from the code that writes it, or from SLURM."""
 
+import json
+from dataclasses import replace
+
 import pytest
 
 from snakemake_executor_plugin_oomaware.engine.causes import Evidence, diagnose
 from snakemake_executor_plugin_oomaware.engine.messages import describe_failure
-from snakemake_executor_plugin_oomaware.jobstep.spool import Pulse, Verdict
+from snakemake_executor_plugin_oomaware.jobstep import supervisor
+from snakemake_executor_plugin_oomaware.jobstep.spool import FORMAT, Pulse, Spool, Verdict
 from snakemake_executor_plugin_oomaware.model import advice
 from snakemake_executor_plugin_oomaware.model.advice import what_next
 from snakemake_executor_plugin_oomaware.model.attempts import Cause, SlurmStatus
+from tests.unit.engine.stage import Stage, spec
 from tests.unit.made_up_history import attempt
 
 POLICY = (
@@ -28,6 +33,7 @@ def exited(**how):
         (exited(rule_exit_codes=(127,)), "can't find"),
         (exited(terminated=True), "Something other than this run"),
         (exited(start_error=str(FileNotFoundError(2, "No such file", "/x"))), "use that path"),
+        (exited(start_error=supervisor._NO_SRUN), "Then run Snakemake again"),
         (Evidence(status=SlurmStatus("7", "FAILED"), unstarted=True), "the nodes can see"),
         (Evidence(status=SlurmStatus("7", "DEADLINE"), unstarted=True), "--deadline"),
         (Evidence(status=SlurmStatus("7", "PREEMPTED")), "not preempted"),
@@ -39,6 +45,30 @@ def test_after_an_attempt(evidence, expected):
     found = diagnose(evidence)
     record = attempt(outcome=found.cause, evidence=found.evidence, slurm_id="7", gave_up=True)
     assert expected in what_next(record) and expected in describe_failure(record)
+
+
+@pytest.mark.parametrize(
+    ("ticket", "expected"),
+    [(json.dumps({"format": FORMAT + 1}), "Then run Snakemake again"), ("{", "use that path")],
+)
+def test_after_a_ticket_that_the_node_cannot_read(ticket, expected, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    spool = Spool(str(tmp_path))
+    spool.create()
+    (tmp_path / "tickets/a").write_text(ticket)
+    supervisor.claim(spool, "a")
+    found = diagnose(Evidence(spool.verdict("a", 0)))
+    assert expected in what_next(attempt(outcome=found.cause, evidence=found.evidence))
+
+
+def test_after_requeues_of_a_job_that_never_started(tmp_path):
+    stage = Stage(tmp_path)
+    stage.begin()
+    stage.add(spec("a"))
+    stage.wait()
+    stage.jobs["1"].become("PENDING", restarts=5)
+    stage.wait_until(lambda: ("a", Cause.FAILED) in stage.outcomes())
+    assert "nodes could not start it" in what_next(replace(stage.records()[-1], gave_up=True))
 
 
 @pytest.mark.parametrize(
