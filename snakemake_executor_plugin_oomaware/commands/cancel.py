@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     for other in others:
         terminal.note(f"Another run that was started here goes on. To end it: {_command(other)}")
     if not (done.controller or done.snakemakes or done.jobs):
-        terminal.note(f"Nothing to cancel in {workdir}.")
+        terminal.note(f"You have nothing to cancel in {workdir}. {project.IF_ELSEWHERE}")
         return Exit.NO
     terminal.say(f"Cancelled {'the controller and ' * done.controller}{counted(done.jobs, 'job')}.")
     if done.jobs:

@@ -3,10 +3,20 @@
 import argparse
 import os
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ..errors import UsageError
-from ..model.attempts import AttemptRecord, Cause, Identity, JobAttempts, jobs_of, was_refused
+from ..model.advice import what_next
+from ..model.attempts import (
+    LOCAL,
+    AttemptRecord,
+    Cause,
+    Identity,
+    JobAttempts,
+    jobs_of,
+    was_refused,
+)
 from ..model.job import LaunchKind
 from ..model.text import duration, ending_name, escape_controls, figure, megabytes, run_names
 from ..reports.failures import (
@@ -16,6 +26,7 @@ from ..reports.failures import (
     rule_log_ends,
     slurm_log_ends,
 )
+from ..sizing.imports import is_import
 from ..slurm.answers import split_id
 from ..units import counted
 from . import project, terminal
@@ -59,14 +70,16 @@ def run(args: argparse.Namespace) -> int:
     if args.limit < 1 or args.lines < 1:
         raise UsageError("--limit and --lines must be at least 1.")
     here = project.Project.of(args)
-    if args.failed and not args.run_id and (latest := here.latest_to_explain()):
-        return _print_failures(here, latest, args.job, args.lines)
-    groups = [[here.find_run(args.run_id)]] if args.run_id else here.run_groups()
-    if not groups:
+    here.require_readable_history()
+    if args.run_id:
+        groups = [[here.find_run(args.run_id, also=here.explainable)]]
+    elif not (groups := here.groups_to_explain()):
         return here.say_no_history()
     if args.failed:
-        return _print_failures(here, groups[-1], args.job, args.lines)
-    each_run = (jobs_of(here.records(run_ids)) for run_ids in reversed(groups))
+        latest = next((ids for ids in reversed(groups) if not is_import(ids[0])), groups[-1])
+        return _print_failures(here, latest, args.job, args.lines)
+    # Unless a run is named, an adopted job is found in the run that has its earlier attempts too.
+    each_run = (_jobs_in(here, run_ids, adopted=bool(args.run_id)) for run_ids in reversed(groups))
     jobs = next(filter(None, (_select(its, args.job, here.directory) for its in each_run)), [])
     if not jobs:
         return _say_not_found(here, args.job)
@@ -81,15 +94,20 @@ def run(args: argparse.Namespace) -> int:
     return Exit.OK
 
 
+def _jobs_in(here: project.Project, run_ids: Sequence[str], *, adopted: bool) -> list[JobAttempts]:
+    local = (record for run_id in run_ids for record in here.local_failures.get(run_id, ()))
+    return jobs_of([*here.records(run_ids, adopted=adopted), *local])
+
+
 def _print_failures(
     here: project.Project, run_ids: Sequence[str], wanted: str | None, lines: int
 ) -> Exit:
     blocked, where = here.blocked(run_ids), run_names(run_ids)
-    failed = [*final_failures(here.records(run_ids)), *blocked.local]
+    failed = [*final_failures(here.records(run_ids, adopted=True)), *blocked.local]
     if wanted is not None:
         jobs = _select([JobAttempts((record,)) for record in failed], wanted, here.directory)
         failed = [job.attempts[0] for job in jobs]
-    if not failed and here.private_files(run_ids):
+    if not failed and here.private_files(run_ids, adopted=True):
         raise UsageError(f"Can't tell what has failed in {where}.")
     if not failed:
         terminal.note(f"No {'such ' if wanted else ''}job has failed for good in {where}.")
@@ -173,6 +191,8 @@ def _print_job(job: JobAttempts) -> None:
 
 
 def _attempt_facts(record: AttemptRecord) -> dict[str, str]:
+    if record.launch == LOCAL:
+        return {"evidence": record.evidence, "next": what_next(record)}
     grant = megabytes(record.mem_mb) if record.mem_mb else "the site's default memory"
     bound = "" if record.outcome is Cause.SUCCESS else "at least "
     return {
@@ -200,7 +220,7 @@ def _attempt_facts(record: AttemptRecord) -> dict[str, str]:
             record.packed and "in a pack with other jobs",
         ),
         "launch": _how_launched(record),
-        "next": record.next_step,
+        "next": what_next(replace(record, hint="")) if record.gave_up else record.next_step,
     }
 
 

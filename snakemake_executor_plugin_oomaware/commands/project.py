@@ -3,23 +3,24 @@
 import argparse
 import os
 import shlex
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from functools import cache, cached_property
-from itertools import groupby, islice, takewhile
+from itertools import groupby
 from pathlib import Path
 from typing import Self
 
 from ..errors import UsageError
 from ..model.attempts import AttemptRecord, LiveJob
 from ..model.blocked import Blocked
-from ..sizing.imports import is_import
 from ..store import chains, history, runs, starts
 from ..store.runs import Progress, Run
 from . import terminal
 from .terminal import Exit
 
-HOW_TO_START = "Run `snakemake --executor oomaware` first, or name its directory with -d."
+# A run that was started in a read-only folder has left no signpost there.
+IF_ELSEWHERE = "If the run works in another folder, name that with -d."
+HOW_TO_START = f"Run `snakemake --executor oomaware` first. {IF_ELSEWHERE}"
 _MOST_FOLDERS = 3
 
 
@@ -100,6 +101,16 @@ class Project:
     def _files(self) -> dict[str, list[Path]]:
         return history.files_by_run(self.history)
 
+    @cached_property
+    def _files_seen(self) -> dict[str, list[Path]]:
+        """Each run's files, and those that it wrote for earlier runs whose jobs it adopted."""
+        seen: dict[str, list[Path]] = {}
+        for paths in self._files.values():
+            for path in paths:
+                for run_id in set(path.stem.split(".")):
+                    seen.setdefault(run_id, []).append(path)
+        return seen
+
     def runs(self) -> list[Run]:
         return runs.runs(self.state, self._warn)
 
@@ -137,42 +148,69 @@ class Project:
             return ours
         return list(self._files)
 
-    def latest_to_explain(self) -> list[str]:
-        """The latest of `run_groups` but for imports, or a later run whose local rule failed."""
-        latest = next((ids for ids in reversed(self.run_groups()) if not is_import(ids[0])), [])
-        later = takewhile(lambda run: run.run_id not in latest, reversed(self.runs()))
-        failed = (run.run_id for run in later if runs.blocked(self.state, [run.run_id]).local)
-        return self._with_its_chain(islice(failed, 1)) or latest
-
     def run_groups(self) -> list[list[str]]:
         """`run_ids` in groups: the runs of one `oomaware submit` together, and any other alone."""
+        return self._grouped(self.run_ids())
+
+    @cached_property
+    def local_failures(self) -> dict[str, tuple[AttemptRecord, ...]]:
+        """By run, the failed jobs of local rules, which history lacks."""
+        each = {run.run_id: runs.blocked(self.state, [run.run_id]).local for run in self.runs()}
+        return {run_id: failed for run_id, failed in each.items() if failed}
+
+    @cached_property
+    def explainable(self) -> set[str]:
+        """The runs that have seen a job end, if only a local or adopted one, or that still may."""
+        unended = (run.run_id for run in self.runs() if not run.ended)
+        return {*self._files_seen, *self.local_failures, *unended}
+
+    def groups_to_explain(self) -> list[list[str]]:
+        """`run_groups`, with the `explainable` runs that have no history of their own."""
+        ours = [run.run_id for run in self.runs() if run.run_id in self.explainable]
+        return self._grouped([*sorted(set(self.run_ids()).difference(ours)), *ours])
+
+    def _grouped(self, run_ids: Iterable[str]) -> list[list[str]]:
         found, submitted = self.runs(), self.submitted()
         chain_of = {run.run_id: chain.job_name for chain in submitted for run in chain.own(found)}
-        return [list(ids) for _, ids in groupby(self.run_ids(), lambda r: chain_of.get(r, r))]
+        return [list(ids) for _, ids in groupby(run_ids, lambda r: chain_of.get(r, r))]
 
-    def find_run(self, wanted: str) -> str:
-        """Any run in the history, by its id or by a part that no other id has."""
-        recorded = list(self._files)
-        matches = [wanted] if wanted in recorded else [r for r in recorded if wanted in r]
+    def find_run(self, wanted: str, also: Container[str] = ()) -> str:
+        """Any run here or in the history, by its id or by a part that no other id has.
+
+        It must have history, or be one of `also`.
+        """
+        known = sorted({*self._files, *(run.run_id for run in self.runs())})
+        matches = [wanted] if wanted in known else [r for r in known if wanted in r]
         if len(matches) == 1:
+            if matches[0] not in self._files and matches[0] not in also:
+                self.require_readable_history()
+                raise UsageError(f"Run {matches[0]} has no jobs of its own in {self.history}.")
             return matches[0]
-        problem = "Several runs match" if matches else f"No run in {self.history} matches"
-        latest = ", ".join((matches or recorded)[-5:])
-        remedy = f"The latest are: {latest}." if latest else HOW_TO_START
-        raise UsageError(f"{problem} '{wanted}'. {remedy}")
+        latest = f"The latest are: {', '.join((matches or known)[-5:])}."
+        if matches:
+            raise UsageError(f"Several runs match '{wanted}'. {latest}")
+        remedy = f"{latest} {IF_ELSEWHERE}" if known else HOW_TO_START
+        raise UsageError(f"No run in {self.history} matches '{wanted}'. {remedy}")
 
-    def records(self, run_ids: Iterable[str]) -> list[AttemptRecord]:
-        """The records of these runs, with a warning for each file that is closed to this user."""
+    def records(self, run_ids: Iterable[str], *, adopted: bool = False) -> list[AttemptRecord]:
+        """The records of these runs, with a warning for each file that is closed to this user.
+
+        An `adopted` attempt's cost counts for the run that submitted it, so it comes on request.
+        """
         run_ids = list(run_ids)
-        for path in self.private_files(run_ids):
+        for path in self.private_files(run_ids, adopted=adopted):
             self._warn(f"{path} is private to {runs.other_owner(path)}, so its jobs are left out.")
-        return list(history.read_files(self._files_of(run_ids)))
+        return list(history.read_files(self._files_of(run_ids, adopted)))
 
-    def private_files(self, run_ids: Iterable[str]) -> list[Path]:
-        return [path for path in self._files_of(run_ids) if not os.access(path, os.R_OK)]
+    def private_files(self, run_ids: Iterable[str], *, adopted: bool = False) -> list[Path]:
+        return [path for path in self._files_of(run_ids, adopted) if not os.access(path, os.R_OK)]
 
-    def _files_of(self, run_ids: Iterable[str]) -> list[Path]:
-        return [path for run_id in run_ids for path in self._files.get(run_id, ())]
+    def _files_of(self, run_ids: Iterable[str], adopted: bool) -> list[Path]:
+        files = self._files_seen if adopted else self._files
+        return list(dict.fromkeys(path for run_id in run_ids for path in files.get(run_id, ())))
+
+    def require_readable_history(self) -> None:
+        _require_readable(self.history)
 
     def latest_records(self) -> list[AttemptRecord]:
         """The records of the latest run that has any."""
@@ -183,7 +221,7 @@ class Project:
         return list(history.read_remembered(self.history, self.run_ids()))
 
     def say_no_history(self) -> Exit:
-        _require_readable(self.history)
+        self.require_readable_history()
         if self.private_files(self.run_ids()):
             terminal.note(f"No history that you can read in {self.history}.")
         elif self.live_jobs():

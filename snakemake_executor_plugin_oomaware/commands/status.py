@@ -74,7 +74,7 @@ def _print_status(here: project.Project, limit: int | None) -> Exit:
         together = chain.own(found) if chain and chain.own([latest]) else [latest]
         progress = _total_progress([here.progress(run) for run in together])
         run_ids = [run.run_id for run in together]
-        records = [*here.records(run_ids), *here.blocked(run_ids).local]
+        records = [*here.records(run_ids, adopted=True), *here.blocked(run_ids).local]
         _print_run(latest, progress, records, here.other_owner(latest))
         if here.directory != here.origin:
             terminal.say(f"  Working directory: {here.directory}")

@@ -10,7 +10,7 @@ from snakemake_executor_plugin_oomaware.commands import main
 from snakemake_executor_plugin_oomaware.engine import controller
 from snakemake_executor_plugin_oomaware.engine.run_files import RunFiles
 from snakemake_executor_plugin_oomaware.slurm.sbatch import Accepted
-from snakemake_executor_plugin_oomaware.store import chains, runs
+from snakemake_executor_plugin_oomaware.store import chains
 from tests.unit.made_up_history import attempt
 
 
@@ -115,7 +115,13 @@ def test_a_queued_controller_is_shown_beside_the_last_run_in_its_workdir(here, c
     assert "Run r1" in out and chain.job_name in out
 
 
-def test_a_run_starts_from_a_folder_that_takes_no_signpost(here):
+@pytest.mark.parametrize(
+    "command",
+    ["status", "report", "report --run r1", "explain rule_r1", "suggest", "forget", "cancel"],
+)
+def test_where_no_signpost_could_be_left_each_command_points_to_d(here, command, capsys):
     (here / ".snakemake").touch()
     start("r1", here, here / "analysis")
-    assert [run.run_id for run in runs.runs(runs.state_dir(here / "analysis"))] == ["r1"]
+    assert main(command.split()) != 0
+    assert "name that with -d" in capsys.readouterr().err
+    assert main(["status", "-d", "analysis"]) == 0
