@@ -18,6 +18,7 @@ from ..site.clocks import bare_clocks, complaint
 from ..site.partition_file import compose
 from ..site.sbatch_options import SbatchOptions
 from ..slurm.sbatch import split_extra
+from ..units import parse_minutes
 from .submit_line import convert_command
 
 # What follows `slurm-` in the other executor's settings, and `oomaware-` in ours.
@@ -32,6 +33,7 @@ SHARED_SETTINGS = frozenset(
 )
 _EXECUTORS = ("slurm", "cluster-generic", "cluster-sync")
 _SUBMIT_KEYS = ("cluster", "cluster-sync", "cluster-generic-submit-cmd", "cluster-sync-submit-cmd")
+_DAYS_AND_HOURS = re.compile(r"\d\d?-\d\d?")
 # The resources that Snakemake 7's own `slurm: true` did not pass on.
 _NEW_SINCE_7 = (
     *("gpu", "gpu_model", "gres", "cpus_per_gpu", "tasks_per_node", "tasks_per_gpu"),
@@ -278,15 +280,18 @@ def _bad_values(settings: list[_Setting], profile: str) -> Iterator[str]:
     if any(isinstance(node, yaml.MappingNode) for node in options):
         yield "Snakemake skips `oomaware-sbatch-options` unless it is a list of NAME=VALUE."
     resources = _resources(settings)
-    for line, text in _values_of("runtime", resources):
-        if re.fullmatch(r"[\d-]+(:\d+)+", text.strip("'\" ")):
-            yield f"Line {line}, runtime: Snakemake misreads {text}; write it as 90m or 2h."
     lists = (node.value for node in options if isinstance(node, yaml.SequenceNode))
     listed = (item.value for items in lists for item in items)
     clocks = set(bare_clocks(profile))
-    for name in sorted(SbatchOptions(tuple(map(str, listed))).time_resources() - {"runtime"}):
-        for line, text in sorted(clocks.intersection(_values_of(name, resources))):
-            yield f"Line {line}, {name}: {complaint(text)}."
+    for name in sorted(SbatchOptions(tuple(map(str, listed))).time_resources()):
+        for line, text in _values_of(name, resources):
+            if (line, text) in clocks:
+                yield f"Line {line}, {name}: {complaint(text)}."
+            elif _DAYS_AND_HOURS.fullmatch(text):
+                fix = f"Write {parse_minutes(text) // 60}h"
+                yield f"Line {line}, {name}: Snakemake reads {text} as a subtraction. {fix}."
+            elif name == "runtime" and re.fullmatch(r"[\d-]+(:\d+)+", text.strip("'\" ")):
+                yield f"Line {line}, runtime: Snakemake misreads {text}; write it as 90m or 2h."
     if any("{resources.slurm_extra}" in yaml.serialize(node) for node in options):
         return  # then its flags are read like those of the submit command
     for line, text in _values_of("slurm_extra", resources):

@@ -92,7 +92,11 @@ def _sbatch_words(command: str, result: Conversion) -> list[str]:
     if len(calls) != 1:
         raise ValueError("it is not a plain sbatch line")
     for words in commands:
-        if words not in calls and words[0] not in {"mkdir", *_OUTPUT_FILTERS}:
+        if words[0] == "mkdir":
+            folders = (str(PurePath(word)) for word in words[1:] if re.match(r"(?!-|\d+$)", word))
+            unnamed = (folder for folder in folders if folder not in " ".join(calls[0]))
+            result.notes += (f"{folder} is no longer made before each job." for folder in unnamed)
+        elif words not in calls and words[0] not in _OUTPUT_FILTERS:
             result.problems.append(f"`{' '.join(words)}` is no longer run with each sbatch.")
     return calls[0][1:]
 
@@ -182,7 +186,7 @@ def _log_folder(path: str) -> str:
 
     names = re.split(r"/(?![^{]*\})", path)
     known = list(itertools.takewhile(is_known, names[:-1]))
-    if not (folder := "/".join(known)):
+    if (folder := "/".join(known)) in ("", "."):  # Snakemake would take "." for the profile's
         return ""
     for match in _LOG_FIELD.finditer("/".join(names[len(known) :])):
         in_default_layout = JOB_FIELD.match(match[0]) and not JOB_FIELD.search(folder)

@@ -9,7 +9,7 @@ import yaml
 
 from ..errors import UsageError
 
-_CLOCK = re.compile(r"[1-9]\d*(?::[0-5]?\d){1,2}")
+_CLOCK = re.compile(r"[1-9]\d*(?::[0-5]?\d){1,3}")
 
 
 def bare_clocks(text: str) -> Iterator[tuple[int, str]]:
@@ -24,7 +24,7 @@ def check_file(path: Path, limits: Container[str], *, is_profile: bool) -> None:
     with suppress(OSError, UnicodeError, yaml.YAMLError):
         for line, clock in bare_clocks(path.read_text(encoding="utf-8") if path.is_file() else ""):
             # Outside a profile, 1:30 may well be a ratio.
-            if str(yaml.safe_load(clock)) in limits and (is_profile or clock.count(":") == 2):
+            if str(yaml.safe_load(clock)) in limits and (is_profile or clock.count(":") > 1):
                 raise UsageError(f"{path}, line {line}: {complaint(clock)}.")
 
 
@@ -37,7 +37,9 @@ def complaint(clock: str) -> str:
 
 
 def _with_units(clock: str) -> str:
-    first, second, *seconds = map(int, clock.split(":"))
-    minutes = 60 * first + second + any(seconds)
+    parts = [int(part) for part in clock.split(":")]
+    days = parts.pop(0) if len(parts) > 3 else 0
+    first, second, *seconds = parts
+    minutes = 60 * (24 * days + first) + second + any(seconds)
     as_hours = f"{minutes}m" if minutes % 60 else f"{minutes // 60}h"
     return as_hours if seconds else f"{as_hours} or {first + bool(second)}m, whichever is meant"

@@ -60,7 +60,7 @@ OWNED = {
     "--time": "use the resource runtime, which can grow",
     "--partition": "use the resource slurm_partition, whose limits are checked",
     "--array": "use --oomaware-array-jobs",
-    "--export": "the job needs all of Snakemake's environment",
+    "--export": "jobs get all of Snakemake's environment, so set variables there",
     "--wrap": "the job must run our script",
     "--wait": "sbatch must return at once",
     "--quiet": "sbatch must name the job",

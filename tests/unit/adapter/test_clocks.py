@@ -52,6 +52,7 @@ def test_the_error_quotes_the_line_and_says_what_to_write(check, args):
     [
         ("set-resources: {behind_a_checkpoint: {runtime: 1:30:00}}", "{}", "Write 90m"),
         ("default-resources: {runtime: 30:00}", "{}", "Write 30h or 30m"),
+        ("default-resources: {runtime: 1:12:00:00}", "{}", "Write 36h"),
         ("jobs: 1", "limit: 2:00:30", "config.yaml, line 1: .* Write 121m"),
     ],
 )

@@ -280,6 +280,7 @@ def test_logs_that_sbatch_kept_are_still_kept(line, folder, kept):
         ("${{HOME}}/{rule}/{jobid}/{wildcards.s}.out", "${HOME}/{rule}/{wildcards.s}"),
         ("{params.logs}/{rule}/%j.out", None),
         ("{rule}-%j.out", None),
+        ("./{rule}-%j.out", None),
     ],
 )
 def test_the_old_log_pattern_is_carried_over(profile, monkeypatch, pattern, folder):
@@ -287,6 +288,13 @@ def test_the_old_log_pattern_is_carried_over(profile, monkeypatch, pattern, fold
     profile.write_text(f"cluster: mkdir -p $(date +%F) && sbatch -o {pattern}")
     write(profile)
     assert yaml.safe_load(profile.read_text()).get("oomaware-logdir") == folder
+
+
+def test_a_folder_that_was_made_for_something_else_than_logs_is_named():
+    notes = migrated("cluster: mkdir -p -m 770 ./logs/ tmp/{rule} && sbatch -o logs/%j").notes
+    assert [note for note in notes if "no longer made" in note] == [
+        "tmp/{rule} is no longer made before each job."
+    ]
 
 
 def new_requests(text):
@@ -344,6 +352,9 @@ def test_snakemake_7s_own_slurm_support():
         ("executor: oomaware\noomaware-partition-config: /gone.yaml", "No such file"),
         ("default-resources: [runtime='1:00:00']", "Snakemake misreads '1:00:00'"),
         ("cluster: sbatch -t {resources.t}\ndefault-resources: {t: 8:00:00}", "t: YAML reads 8:00"),
+        ("default-resources: {runtime: 1:30:00}", "5400 minutes. Write 90m"),
+        ("default-resources: [runtime=2-00]", "2-00 as a subtraction. Write 48h"),
+        ("cluster: sbatch -t {resources.t}\nset-resources: {a: {t: 1-12}}", "Write 36h"),
         ("oomaware-sbatch-options: {mem: 4G}", "unless it is a list"),
         ("cluster: module load slurm && sbatch", "`module load slurm` is no longer run"),
         ("cluster: sbatch\ncluster-config: cluster.yaml", "move its values"),
