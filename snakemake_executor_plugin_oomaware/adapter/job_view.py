@@ -210,7 +210,8 @@ class JobView:
         whole = each[0]
         if self.group:
             by_member = dict(zip(self.members, each, strict=True))
-            whole = add_up_group(self.job, by_member, self._identity.rule)
+            written = dict(zip(self.members, self.resources(attempt), strict=True))
+            whole = add_up_group(self.job, by_member, written, self._options, self._identity.rule)
         others = tuple(whole.other_resources.items())
         return _shared(self._complete(whole.request), whole.oom, others)
 

@@ -13,10 +13,13 @@ from typing import Any
 
 from ..model.job import Declared, OomMatchers, OomOptions, Resources
 from ..site.resources import read_other_resources, read_request
+from ..site.sbatch_options import SbatchOptions
 from .private import SOFTWARE, load, once, patch, version
 
 # Snakemake would add these up if they happened to be numbers.
 _NAMES = {"slurm_account", "slurm_partition", "qos", "constraint", "gpu_model"}
+# What --oomaware-sbatch-options may fill with amounts and with a rule's own options.
+_TEXTS = ("slurm_extra", "gres", "gpu")
 
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 
@@ -124,24 +127,34 @@ def may_ask_checkpoints(job: Any) -> bool:
     return has_checkpoints(job.dag.workflow) and (job.is_updated or any(functions))
 
 
-def add_up_group(group: Any, members: Mapping[Any, Declared], rule: str) -> Declared:
+def add_up_group(
+    group: Any,
+    members: Mapping[Any, Declared],
+    written: Mapping[Any, Resources],
+    options: SbatchOptions,
+    rule: str,
+) -> Declared:
     """What a group declares: the sum over its members that run side by side.
 
-    Snakemake knows which those are, so it is given stand-ins for them to add up.
+    Text such as `gres=gpu:{resources.n}` can't be added up, so it is made from the sum of `n`.
     """
-    levels = [
-        [
-            SimpleNamespace(resources=_addable(members[member]), pipe_group=member.pipe_group)
-            for member in level
-        ]
-        for level in group.toposorted
-    ]
-    total = group_total(group, levels)
+    filled = options.apply(_added_up(group, written), rule) if options.templates else {}
+    texts = {name: filled[name] for name in _TEXTS if isinstance(filled.get(name), str)}
+    total = _added_up(group, {job: {**_addable(each), **texts} for job, each in members.items()})
     oom = _oom_options(list(members.values()), total.get("mem_mb"))
     request = read_request(total, rule)
     if {each.request.mem_per for each in members.values() if each.request.node_mem_mb} == {"cpu"}:
         request = replace(request, mem_per="cpu").with_node_mem(request.node_mem_mb)
     return Declared(request, oom, read_other_resources(total))
+
+
+def _added_up(group: Any, resources: Mapping[Any, Resources]) -> dict[str, Any]:
+    """Snakemake knows which members run side by side, so it is given stand-ins to add up."""
+    levels = [
+        [SimpleNamespace(resources=resources[job], pipe_group=job.pipe_group) for job in level]
+        for level in group.toposorted
+    ]
+    return group_total(group, levels)
 
 
 def _addable(declared: Declared) -> Resources:
