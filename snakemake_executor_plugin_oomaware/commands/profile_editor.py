@@ -33,7 +33,7 @@ SHARED_SETTINGS = frozenset(
 )
 _EXECUTORS = ("slurm", "cluster-generic", "cluster-sync")
 _SUBMIT_KEYS = ("cluster", "cluster-sync", "cluster-generic-submit-cmd", "cluster-sync-submit-cmd")
-_DAYS_AND_HOURS = re.compile(r"\d\d?-\d\d?")
+_DAYS_AND_HOURS = re.compile(r"[1-9]\d?-(00?|[1-9]\d?)")  # those that are Python too
 # The resources that Snakemake 7's own `slurm: true` did not pass on.
 _NEW_SINCE_7 = (
     *("gpu", "gpu_model", "gres", "cpus_per_gpu", "tasks_per_node", "tasks_per_gpu"),
