@@ -16,9 +16,10 @@ from functools import cached_property
 
 from . import job_variables, nfs
 from .cgroup import read_text
+from .node import Node
 from .outputs import remove_outputs
 from .spool import Spool, Ticket, Verdict, is_claimed, say
-from .supervisor import Node, Share, Supervisor, claim, first_pulse, pulse_interval
+from .supervisor import Share, Supervisor, claim, first_pulse, pulse_interval
 
 _PULSE_GRACE_S = 10.0  # a run whose Pulse is this late is taken to be dead
 _TICKET_WAIT_S = 5

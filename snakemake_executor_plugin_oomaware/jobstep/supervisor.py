@@ -2,7 +2,6 @@
 
 import os
 import re
-import select
 import signal
 import time
 from collections.abc import Callable
@@ -10,8 +9,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from . import job_variables, nfs, processes
-from .cgroup import JobCgroup
 from .job_variables import without_array
+from .node import Node
 from .outputs import remove_outputs, still_ours, undo_updates
 from .relay import announce_end
 from .spool import (
@@ -28,8 +27,8 @@ from .spool import (
     say,
     without_blocking,
 )
-from .steps import SLURMD_SPOOL, StepCounter
-from .watch import NODE_OOM, TICK_S, Sentries, Watch
+from .steps import SLURMD_SPOOL
+from .watch import NODE_OOM, TICK_S, Sentries
 
 _PULSE_S = (2.0, 30.0)  # a young job reports often, an old one seldom
 _SRUN_WAIT_S = 0.7
@@ -61,7 +60,7 @@ class Share(NamedTuple):
 class Supervisor:
     """Runs one attempt."""
 
-    def __init__(self, token: str, ticket: Ticket, node: "Node", share: Share) -> None:
+    def __init__(self, token: str, ticket: Ticket, node: Node, share: Share) -> None:
         self._spool, self._token, self._ticket = node.spool, token, ticket
         self._node, self._watch, self._share, self._log = node, node.watch, share, share.log
         self._pulse, self._environ = first_pulse(ticket), without_array(os.environ)
@@ -367,52 +366,6 @@ class Supervisor:
             self._spool.release(self._token, self._pulse.slurm_id)
         written = self._node.write_verdict(self._token, verdict, self._log)
         return verdict._replace(conclusive=verdict.conclusive and written)
-
-
-class Node:
-    """What the attempts of one allocation share: its cgroup, memory watch, steps and signals."""
-
-    def __init__(self, spool: Spool) -> None:
-        self.spool = spool
-        self.cgroup = JobCgroup.find()
-        self.watch = Watch(os.environ, self.cgroup)
-        self.steps = StepCounter(os.environ)
-        self.terminated = False  # the job has been sent SIGTERM
-        processes.mark_offspring()
-        self._signals = processes.listen(signal.SIGCHLD)
-
-    def sleep(self, seconds: float) -> set[int]:
-        """Wake early for the end of a child, and for signals. Returns those meant for the rule."""
-        if not select.select([self._signals], [], [], seconds)[0]:
-            return set()
-        numbers = set(os.read(self._signals, 1024)) & set(processes.PASSED_ON)
-        self.terminated |= signal.SIGTERM in numbers
-        return numbers
-
-    def pids(self) -> set[int]:
-        return self.cgroup.pids() if self.cgroup else processes.offspring()
-
-    def cpu_seconds(self) -> float | None:
-        return self.cgroup.cpu_seconds() if self.cgroup else None
-
-    def write_pulse(self, token: str, pulse: Pulse) -> None:
-        if self._may_write():
-            with suppress(OSError):
-                self.spool.write_pulse(token, pulse)
-
-    def write_verdict(self, token: str, verdict: Verdict, log: int = 2) -> bool:
-        try:
-            if self._may_write():
-                self.spool.write_verdict(token, verdict)
-                return True
-        except OSError as error:
-            say(f"could not write the verdict ({error}); SLURM's record will be used", log)
-        return False
-
-    def _may_write(self) -> bool:
-        """Whether to write. A deleted spool is not made again after SIGTERM or the run's end."""
-        folder = self.spool.folder
-        return os.path.isdir(folder if self.terminated else os.path.dirname(folder))
 
 
 def claim(spool: Spool, token: str) -> Ticket | None:
