@@ -59,6 +59,9 @@ class Resource:
             return request.with_node_mem(size, at_most=at_most)
         return replace(request, runtime=size)
 
+    def granted(self, record: AttemptRecord) -> int | None:
+        return record.mem_mb if self is MEMORY else record.runtime
+
     def was_lowered(self, record: AttemptRecord) -> bool:
         return _sizing(record).lowered if self is MEMORY else _sizing(record).lowered_runtime
 
@@ -227,6 +230,11 @@ class Bounds:
         """
         used = self.need if self.is_measured else self.at_least
         return max(math.ceil(used) - 1 if used > (self.asked or 0) else 0, self.too_little)
+
+
+def asked_cpus(record: AttemptRecord) -> int:
+    """The CPUs per node that the attempt asked for. Some records tell only what SLURM gave."""
+    return _sizing(record).asked_cpus or record.cpus
 
 
 def _sizing(record: AttemptRecord) -> Sizing:

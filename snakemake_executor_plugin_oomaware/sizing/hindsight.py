@@ -7,7 +7,7 @@ from ..model.attempts import AttemptRecord, Identity, Sizing
 from ..model.cluster import Cluster
 from ..model.job import Declared, JobSpec, LaunchKind, Request
 from ..site.placer import Placer
-from .evidence import MEMORY, RESOURCES, Bounds, Resource
+from .evidence import RESOURCES, Bounds, Resource, asked_cpus
 from .learning import Learner
 from .planner import Planner
 from .plans import Ceiling, Plan, SizingOptions
@@ -66,10 +66,8 @@ class Hindsight:
     def _written(self, job: Identity, record: AttemptRecord, resource: Resource) -> int:
         if record.imported:
             return _AMPLE
-        cpus = (record.sizing and record.sizing.asked_cpus) or record.cpus
-        granted = record.mem_mb if resource is MEMORY else record.runtime
-        default = self._learner.about(job, resource).default(cpus, None)
-        known = default or (None if resource.was_lowered(record) else granted)
+        default = self._learner.about(job, resource).default(asked_cpus(record), None)
+        known = default or (None if resource.was_lowered(record) else resource.granted(record))
         return Bounds.of(record, resource).asked or known or _AMPLE
 
 

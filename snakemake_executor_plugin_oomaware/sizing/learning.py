@@ -20,6 +20,7 @@ from .evidence import (
     Bounds,
     Resource,
     Siblings,
+    asked_cpus,
     input_ratio,
     without_runaways,
 )
@@ -224,8 +225,7 @@ class _RuleEvidence:
 
     def _note_default(self, record: AttemptRecord, new: Bounds) -> None:
         """Learn the site's default from a job whose Snakefile names no size."""
-        cpus = (record.sizing and record.sizing.asked_cpus) or record.cpus
-        granted = record.mem_mb if self.resource is MEMORY else record.runtime
+        cpus, granted = asked_cpus(record), self.resource.granted(record)
         if self.resource.was_lowered(record):
             return
         if new.too_little:  # we may have raised it
