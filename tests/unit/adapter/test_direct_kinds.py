@@ -14,7 +14,7 @@ from snakemake.deployment.conda import Conda
 from snakemake_executor_plugin_oomaware.adapter import private
 from snakemake_executor_plugin_oomaware.adapter.job_view import JobView
 from snakemake_executor_plugin_oomaware.adapter.workflow import WorkflowView
-from tests.cluster.test_direct_differential import CONDA
+from tests.cluster.differential import CONDA
 from tests.unit.adapter.stand_in import start, touch
 
 TELL = "open(snakemake.output[0], 'w').write(snakemake.resources.tmpdir)"
