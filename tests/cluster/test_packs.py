@@ -184,3 +184,16 @@ def test_a_pack_goes_on_until_a_kill_where_the_kernel_does_not_count_kills(proje
     certain = [pack.verdict_of(name).conclusive for name in ("writes", "fails", "hides")]
     assert certain == [True, True, False]
     assert pack.spool.unclaimed() == {"unstarted"}
+
+
+def test_a_job_of_unknown_length_that_outlasts_its_pack_runs_again_alone(project):
+    gated(project)
+    run = project.start(*outs("long"), "--oomaware-pack=1m", "--oomaware-direct", *QUICK)
+    await_runs(project, 2)
+    open_gate(project)
+
+    run.wait(ok=True)
+
+    ends = [(each["attempt"], each["outcome"], each["packed"]) for each in attempts(project)]
+    assert ends == [(1, "preempted", True), (1, "success", False)]
+    assert lines(project, "out/long") == WHOLE
