@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster import gates, workloads
+from tests.cluster.submitted import Submitted
 from tests.lab import LabError
 from tests.lab.debian import UID
 from tests.lab.host import CHECKOUT, call
@@ -123,6 +124,28 @@ def test_an_upgrade_in_a_run_replaces_its_jobs_and_keeps_its_history(project, tm
         True,
         True,
     ]
+
+
+def test_a_submitted_workflow_of_0_2_0_goes_on_under_the_next_controller(project, tmp_path):
+    venv = install(project, from_history(RELEASES["0.2.0"], tmp_path))
+    gates.gated(project, "mem_mb=300")
+    gates.open_gate(project, "done")
+    outputs = gates.outs("done", "running")
+    run = Submitted(project, *outputs, "--forceall", venv=venv)
+    run.await_log("1 of 2 steps")
+    gates.await_runs(project, 2)
+    successor = run.pause_after(1)
+
+    install(project, clone(tmp_path / "source").as_uri())
+    project.run("scontrol", "release", successor)
+    gates.await_runs(project, 3)
+    gates.open_gate(project)
+
+    run.await_end()
+    assert "exited with code 0" in run.log
+    assert sorted(workloads.lines(project)) == ["done", "running", "running"]
+    assert [workloads.lines(project, path) for path in outputs] == [gates.WHOLE] * 2
+    assert run.log.count("Cancelling SLURM job") == 1
 
 
 def test_snakemakes_own_executor_tests_pass(project):

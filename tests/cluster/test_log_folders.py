@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.cluster.gates import QUICK, SUBMITTED
-from tests.cluster.test_unattended import Submitted
+from tests.cluster.submitted import Submitted
 from tests.cluster.workloads import attempts
 
 SNAKEFILE = """

@@ -1,7 +1,7 @@
 """A chain of controllers outwaits a limit that keeps its jobs from being submitted."""
 
 from snakemake_executor_plugin_oomaware.engine.controller import MAX_IDLE
-from tests.cluster.test_unattended import Submitted
+from tests.cluster.submitted import Submitted
 
 LIMITED = """
     case "$*" in *--job-name=work*) [ -e go ] || {
