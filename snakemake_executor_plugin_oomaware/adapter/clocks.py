@@ -1,4 +1,4 @@
-"""Refusing a time limit that YAML has garbled.
+"""Refusing a time limit that YAML or Snakemake has garbled.
 
 Snakemake keeps only the number, so its profiles and config files are read again.
 """
@@ -8,8 +8,9 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
+from ..errors import UsageError
 from ..model.job import Resources
-from ..site.clocks import check_file
+from ..site.clocks import check_file, subtraction
 from .private import Feature, load
 from .rules import resource_constant, resource_expression
 
@@ -28,12 +29,18 @@ def refuse_unquoted(workflow: Any, names: Collection[str], jobs: Iterable[Resour
     """Raise UsageError if one of these resources, of the `jobs` or of any rule, is such a time."""
     if not READING_PROFILES.is_available(workflow):
         return
-    limits = {str(job.get(name)) for job in jobs for name in names} | {
-        str(resource_constant(value) or resource_expression(value))
+    written = [
+        (f"Rule {rule.name}, {name}", value)
         for rule in workflow.rules
         for name, value in rule.resources.items()
         if name in names and not workflow.is_local(rule)
-    }
+    ]
+    limits = {str(job.get(name)) for job in jobs for name in names}
+    for where, value in written:
+        expression = resource_expression(value)
+        if problem := subtraction(expression or ""):
+            raise UsageError(f"{where}: {problem}.")
+        limits.add(str(resource_constant(value) or expression))
     start = Path(workflow.workdir_init)
     profiles = _profiles(start)
     # A config file may be named before or after the Snakefile's `workdir:`.

@@ -14,11 +14,10 @@ from pathlib import Path
 import yaml
 
 from ..errors import UsageError
-from ..site.clocks import bare_clocks, complaint
+from ..site.clocks import bare_clocks, complaint, subtraction
 from ..site.partition_file import compose
 from ..site.sbatch_options import SbatchOptions
 from ..slurm.sbatch import split_extra
-from ..units import parse_minutes
 from .submit_line import convert_command
 
 # What follows `slurm-` in the other executor's settings, and `oomaware-` in ours.
@@ -33,7 +32,6 @@ SHARED_SETTINGS = frozenset(
 )
 _EXECUTORS = ("slurm", "cluster-generic", "cluster-sync")
 _SUBMIT_KEYS = ("cluster", "cluster-sync", "cluster-generic-submit-cmd", "cluster-sync-submit-cmd")
-_DAYS_AND_HOURS = re.compile(r"[1-9]\d?-(00?|[1-9]\d?)")  # those that are Python too
 # The resources that Snakemake 7's own `slurm: true` did not pass on.
 _NEW_SINCE_7 = (
     *("gpu", "gpu_model", "gres", "cpus_per_gpu", "tasks_per_node", "tasks_per_gpu"),
@@ -287,9 +285,8 @@ def _bad_values(settings: list[_Setting], profile: str) -> Iterator[str]:
         for line, text in _values_of(name, resources):
             if (line, text) in clocks:
                 yield f"Line {line}, {name}: {complaint(text)}."
-            elif _DAYS_AND_HOURS.fullmatch(text):
-                fix = f"Write {parse_minutes(text) // 60}h"
-                yield f"Line {line}, {name}: Snakemake reads {text} as a subtraction. {fix}."
+            elif problem := subtraction(text):
+                yield f"Line {line}, {name}: {problem}."
             elif name == "runtime" and re.fullmatch(r"[\d-]+(:\d+)+", text.strip("'\" ")):
                 yield f"Line {line}, runtime: Snakemake misreads {text}; write it as 90m or 2h."
     if any("{resources.slurm_extra}" in yaml.serialize(node) for node in options):

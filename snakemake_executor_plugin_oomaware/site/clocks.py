@@ -1,4 +1,7 @@
-"""Time limits that YAML garbles: it reads a bare `12:00:00` as 43200, which would be minutes."""
+"""Time limits in SLURM's notation that get garbled on their way through a profile.
+
+YAML reads a bare `12:00:00` as 43200, and Snakemake `2-00` as 2. Both would be minutes.
+"""
 
 import re
 from collections.abc import Container, Iterator
@@ -8,8 +11,10 @@ from pathlib import Path
 import yaml
 
 from ..errors import UsageError
+from ..units import parse_minutes
 
 _CLOCK = re.compile(r"[1-9]\d*(?::[0-5]?\d){1,3}")
+_DAYS_AND_HOURS = re.compile(r"[1-9]\d?-(00?|[1-9]\d?)")  # those that are Python too
 
 
 def bare_clocks(text: str) -> Iterator[tuple[int, str]]:
@@ -34,6 +39,13 @@ def complaint(clock: str) -> str:
         f"YAML reads {clock} as the number {number}, so jobs would ask for {number} minutes. "
         f"Write {_with_units(clock)}"
     )
+
+
+def subtraction(text: str) -> str:
+    """A complaint if the text is days and hours, which Snakemake evaluates; otherwise empty."""
+    if not _DAYS_AND_HOURS.fullmatch(text):
+        return ""
+    return f"Snakemake reads {text} as a subtraction. Write {parse_minutes(text) // 60}h"
 
 
 def _with_units(clock: str) -> str:

@@ -1,4 +1,4 @@
-"""A time limit that YAML has read as a number in base 60 is refused, and no other."""
+"""A time limit that was read in base 60 or as a subtraction is refused, and no other."""
 
 from pathlib import Path
 
@@ -53,6 +53,12 @@ def test_the_error_quotes_the_line_and_says_what_to_write(check, args):
         ("set-resources: {behind_a_checkpoint: {runtime: 1:30:00}}", "{}", "Write 90m"),
         ("default-resources: {runtime: 30:00}", "{}", "Write 30h or 30m"),
         ("default-resources: {runtime: 1:12:00:00}", "{}", "Write 36h"),
+        (
+            "default-resources: {runtime: 2-00}",
+            "{}",
+            "reads 2-00 as a subtraction. Write 48h",
+        ),
+        ("set-resources: {work: {runtime: 7-1}}", "{}", "Rule work, runtime: .* Write 169h"),
         ("jobs: 1", "limit: 2:00:30", "config.yaml, line 1: .* Write 121m"),
     ],
 )
@@ -65,6 +71,7 @@ def test_other_places_and_forms(check, profile, config, said):
     ("profile", "args", "minutes"),
     [
         ("default-resources: {runtime: 43200}  # not 12:00:00", [], 43200),
+        ("default-resources: {runtime: 120-30}", [], 90),
         ("default-resources: {runtime: 12:00:00}", ["--default-resources", "runtime=90"], 90),
     ],
 )
