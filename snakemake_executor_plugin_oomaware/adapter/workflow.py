@@ -282,7 +282,7 @@ def _check_surroundings(workflow: WorkflowView) -> None:
     if workflow.immediate_submit:
         raise UsageError(
             "The oomaware executor can't be used with --immediate-submit: Snakemake must keep "
-            "running to resubmit a job that ran out of memory. Run it in tmux or in a small job."
+            "running to resubmit a job that ran out of memory. `oomaware submit` runs it as a job."
         )
     for program in ("sbatch", "squeue", "scancel"):
         if not shutil.which(program):

@@ -244,7 +244,7 @@ def _advice(settings: list[_Setting], *, converted: bool) -> Iterator[str]:
         yield "The profile does not name the executor: pass `--executor oomaware`."
     elif converted:
         if "oomaware-array-jobs" not in names:
-            yield "Job arrays are on by default. `oomaware-array-jobs: none` turns them off."
+            yield "Job arrays are on from SLURM 24.11. `oomaware-array-jobs: none` turns them off."
         if "oomaware-oom-retries" not in names:
             yield "An OOM kill is retried by default. `retries: 0` in a rule forbids a second run."
     if "executor" in names and "jobs" not in names:

@@ -124,7 +124,7 @@ def test_other_forms_of_yaml(template):
         ("slurm-logdri: a", "slurm-logdri: a", "not a setting"),
         ("slurm-qos: a", "oomaware-qos: a", "--executor oomaware"),
         ("executor:\nslurm-qos: a", "executor:\noomaware-qos: a", "--executor oomaware"),
-        ("executor: slurm", "executor: oomaware", "arrays are on by default"),
+        ("executor: slurm", "executor: oomaware", "arrays are on from"),
         ("executor: slurm", "executor: oomaware", "retried by default"),
     ],
 )
