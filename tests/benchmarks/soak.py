@@ -5,7 +5,8 @@
 The jobs are of three rules in a row. Half run directly and half share packs, in all four
 combinations. A cancelled job stays failed, so Snakemake is run again until nothing is left to do.
 The soak fails unless every output is right, no job ever ran twice at once, and history accounts for
-every job that SLURM has seen, but for packs. No fault may count as a failure of the rule.
+every job that SLURM has seen, but for packs and array tasks that run nothing. No fault may count
+as a failure of the rule.
 """
 
 import argparse
@@ -95,8 +96,8 @@ def audit(project, jobs):
     recorded = {each["slurm_id"] for each in last_words}
     missing = [
         (job, [each for each in attempts if each["slurm_id"] == job.id])
-        for job in workloads.without_spares(project.settled_jobs())
-        if job.runtime == 2 and job.id not in recorded
+        for job in project.settled_jobs()
+        if job.runtime == 2 and job.id not in recorded and not runs_nothing(job)
     ]
     assert not missing, f"not accounted for, with what the history has of each: {missing}"
     endings = Counter(map(place, last_words))
@@ -109,6 +110,11 @@ def audit(project, jobs):
     seats = {(each["slurm_id"], each["rule"]) for each in attempts if each["packed"]}
     assert len(seats) > len(dict(seats)), "no pack ran jobs of two rules"
     return Counter(each["outcome"] + " (packed)" * each["packed"] for each in attempts)
+
+
+def runs_nothing(job):
+    """A spare, or the task that got its array's id and stood aside, as the spare was cancelled."""
+    return job.raw["JobId"] == job.raw.get("ArrayJobId") or not workloads.without_spares([job])
 
 
 def place(attempt):
