@@ -28,7 +28,7 @@ def test_steps_that_ended_before_anyone_looked_are_counted_once(counter, tmp_pat
 def test_the_count_is_unknown_if_the_kernel_lost_events(counter, tmp_path):
     room = int(Path("/proc/sys/fs/inotify/max_queued_events").read_text())
     if room > 100_000:
-        pytest.skip("this kernel's queue takes too long to fill")
+        pytest.skip("needs an inotify queue that is quick to fill")
     come_and_go(tmp_path, *(f"n1_8.{step}" for step in range(room + 1)), "n1_7.0")
 
     assert [counter.take(), counter.take()] == [None, 0]

@@ -64,7 +64,7 @@ def test_a_private_folder_above_both_protects_only_what_stays_in_it(make, tmp_pa
     assert not may_copy(log, [ANYWHERE])
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file to any group")
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to give a file to any group")
 def test_another_group_is_other_people(make):
     log, target = make("logs", mode=0o640), make("out", mode=0o640)
     os.chown(log, -1, log.stat().st_gid + 1)
@@ -79,7 +79,7 @@ def deny(path, uid):
     try:
         os.setxattr(path, "system.posix_acl_access", acl)
     except OSError:
-        pytest.skip("this file system has no ACLs")
+        pytest.skip("needs a file system with ACLs")
 
 
 @pytest.mark.parametrize("part", ["file", "."])
