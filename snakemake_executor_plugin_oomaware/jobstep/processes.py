@@ -65,6 +65,21 @@ def families() -> dict[int, set[int]]:
     return {pid: {pid, *_below(pid, children)} for pid in roots}
 
 
+def in_steps() -> set[int]:
+    """The live processes of this job's steps on this node, for want of a cgroup.
+
+    They descend from slurmstepd. If slurmd is dead, they outlive their srun, and even the job.
+    """
+    job, born = f"SLURM_JOB_ID={os.environ.get('SLURM_JOB_ID')}", int(_stat(os.getpid())[_BORN])
+    younger = {pid: each for pid in _all() if (each := _stat(pid)) and int(each[_BORN]) > born}
+    children, found = _children(younger), set()
+    for pid in younger:
+        variables = read_text(f"/proc/{pid}/environ").split("\0")
+        if job in variables and any(each.startswith("SLURM_STEP_ID=") for each in variables):
+            found |= {pid, *_below(pid, children)}
+    return set(filter(is_work, found))
+
+
 def mark_offspring() -> None:
     """Make what this process starts known as the job's, even where there is no cgroup.
 

@@ -308,6 +308,7 @@ def test_a_rule_that_exits_as_a_failed_srun_does_is_not_run_again(project):
     assert lines(project) == ["unset"]
 
 
+@pytest.mark.core  # without cgroups, the step is harder to find
 @pytest.mark.site(fresh=True)
 @pytest.mark.parametrize(
     ("command", "flags"),
