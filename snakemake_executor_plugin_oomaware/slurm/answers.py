@@ -152,7 +152,8 @@ def parse_sacct(text: str, submitted_after: float) -> list[SlurmStatus]:
         if step or _timestamp(submit) < submitted_after:
             continue
         state, _, by_whom = state.partition(" ")
-        for slurm_id in expand_ids(ids):
+        # SLURM 26.05 lists a cancelled last task under its array's whole range, started tasks too.
+        for slurm_id in (each for each in expand_ids(ids) if each == ids or each not in jobs):
             jobs[slurm_id] = SlurmStatus(
                 slurm_id,
                 state.rstrip("+"),

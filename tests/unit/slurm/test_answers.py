@@ -138,3 +138,21 @@ def test_a_range_of_tasks_with_a_step_read_from_source():
     found = [(each.slurm_id, each.mem_mb) for each in parse_sacct(row, 0)]
 
     assert found == [(f"7_{task}", 1536) for task in (0, 2, 4, 9)]
+
+
+@pytest.mark.parametrize("range_first", [False, True])
+def test_a_tasks_own_row_beats_the_range_of_its_cancelled_array(range_first):
+    """Captured on SLURM 26.05, less the TRES."""
+    own = [
+        "9_0|10|COMPLETED|0:0|1:0|n1||00:01:00|00:00:02|small|2026-12-30T11:11:41|",
+        "9_0.1|10.1|OUT_OF_MEMORY|0:125||n1|||00:00:00||2026-12-30T11:11:42|",
+    ]
+    rest = (
+        "9_[0-3%3]|9|CANCELLED by 1000|0:0|0:0|None assigned||00:01:00|00:00:00|small|"
+        "2026-12-30T11:11:41|"
+    )
+
+    rows = parse_sacct("\n".join([rest, *own] if range_first else [*own, rest]), 0)
+
+    ends = {row.slurm_id: (row.state, row.step_oom) for row in rows}
+    assert (ends["9_0"], ends["9_3"]) == (("COMPLETED", True), ("CANCELLED", False))
