@@ -242,6 +242,8 @@ class Supervisor:
             if not self._ticket.use_srun:
                 cpu_s = usage.ru_utime + usage.ru_stime
                 self._own_usage = Notes(peak_mb=(usage.ru_maxrss / 1024,), cpu_s=(cpu_s,))
+            elif not self._exit_code and any(map(processes.alive, read_notes(self._notes).pid[:1])):
+                self._exit_code = 1  # the srun of 22.05 exits with 0 when it gives up on a step
         return self._exit_code is not None
 
     def _wait(self, seconds: float) -> None:
@@ -285,7 +287,8 @@ class Supervisor:
             said = self._said_by_srun(_STEP_RAN_OUT.format(job=self._pulse.raw_id))
             watch.evidence = said and f"SLURM reports: {said}"
         # SLURM can't signal a job whose slurmd is dead. It tells only srun, which gives up.
-        node_failure = self._said_by_srun(_NODE_FAILURE) if made_steps or self._exit_code else ""
+        in_doubt = made_steps or self._exit_code or notes.succeeded != (True,)
+        node_failure = self._said_by_srun(_NODE_FAILURE) if in_doubt else ""
         # SLURM may signal the work first, or the work alone.
         signalled = any(notes.terminated) or self._exit_code == -signal.SIGTERM
         stopped = self._node.terminated or (signalled and not self._timed_out)

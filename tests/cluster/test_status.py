@@ -308,17 +308,26 @@ def test_a_rule_that_exits_as_a_failed_srun_does_is_not_run_again(project):
     assert lines(project) == ["unset"]
 
 
-@pytest.mark.core  # without cgroups, the step is harder to find
 @pytest.mark.site(fresh=True)
 @pytest.mark.parametrize(
     ("command", "flags"),
     [
-        ("sh gate.sh a {output}", []),
+        pytest.param("sh gate.sh a {output}", [], marks=pytest.mark.core),
         ("srun sh gate.sh a {output} 2>{log} || true", ["--oomaware-direct", "--oomaware-no-srun"]),
         ("srun sh gate.sh a {output}", ["--oomaware-direct", "--oomaware-pack=10m"]),
     ],
 )
 def test_a_node_failure_that_only_srun_hears_of_uses_no_retry(project, command, flags):
+    lose_the_node(project, command, flags)
+
+
+@pytest.mark.site(Site(enforcement="overmemorykill"), fresh=True)
+def test_without_a_cgroup_the_step_that_srun_gave_up_on_is_ended_too(project):
+    lose_the_node(project, "srun sh gate.sh a {output}", ["--oomaware-direct"])
+
+
+def lose_the_node(project, command, flags):
+    """The job must run again, using no retry, and its first copy must write nothing more."""
     gated(project)
     project.snakefile(f"""
         rule work:
