@@ -28,7 +28,8 @@ def environment(name: str) -> Path:
     compileall.compile_dir(CHECKOUT / "snakemake_executor_plugin_oomaware", quiet=2)
     if name == "locked":
         return Path(sys.prefix)
-    recipe = f"{REQUIREMENTS[name]} {sys.base_prefix} {sys.version} {LOCK.read_text()}"
+    files = [each.read_text() for each in (LOCK, CHECKOUT / "pyproject.toml")]
+    recipe = f"{REQUIREMENTS[name]} {sys.base_prefix} {sys.version} {files}"
     folder = cache_folder("venvs") / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
     with locked(folder.name):
         if not (folder / "complete").exists():  # an environment cannot be renamed into place
