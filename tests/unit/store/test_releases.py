@@ -4,7 +4,6 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-import msgspec
 import pytest
 
 from snakemake_executor_plugin_oomaware.adapter.launch import read_launch
@@ -13,10 +12,9 @@ from snakemake_executor_plugin_oomaware.jobstep.direct import read_direct_launch
 from snakemake_executor_plugin_oomaware.store import chains, history, runs
 from snakemake_executor_plugin_oomaware.store.packs import read_packs
 from snakemake_executor_plugin_oomaware.store.starts import starts
+from tests.unit.store.stored import lost
 
 DATA = Path(__file__).parents[2] / "data"
-# The counter of a resizing in place, and three variables that now travel with all the others.
-NO_LONGER_NEEDED = ("revision", "carried")
 since_0_3_0 = pytest.mark.parametrize("project", ["0.3.0"], indirect=True)
 
 
@@ -41,20 +39,6 @@ def stored(folder, pattern):
     """The JSON lines of the one file that matches."""
     [path] = folder.glob(pattern)
     return [json.loads(line) for line in path.read_text().splitlines() if line]
-
-
-def lost(read, kept, where=""):
-    """The stored values that reading did not give back. A later release may add fields."""
-    if read is ...:
-        return [] if where.rpartition("/")[2] in NO_LONGER_NEEDED else [where]
-    if isinstance(kept, dict):
-        fields = read._asdict() if isinstance(read, tuple) else msgspec.to_builtins(read) or {}
-        pairs = [(name, fields.get(name, ...), value) for name, value in kept.items()]
-    elif isinstance(kept, list) and len(read) == len(kept):
-        pairs = list(zip(range(len(kept)), read, kept, strict=True))
-    else:
-        return [] if read == kept else [where]
-    return [place for key, *both in pairs for place in lost(*both, f"{where}/{key}")]
 
 
 def test_the_run_and_its_progress(state):

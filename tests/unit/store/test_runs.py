@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -17,6 +16,7 @@ from snakemake_executor_plugin_oomaware.engine.adoption import Adoption
 from snakemake_executor_plugin_oomaware.store import runs
 from snakemake_executor_plugin_oomaware.store.chains import Ledger
 from snakemake_executor_plugin_oomaware.store.journal import LONGEST_TEXT, Journal
+from tests.unit.store.stored import lost
 
 SAMPLE = Path(__file__).parents[2] / "data/runs-v1"
 
@@ -26,13 +26,6 @@ def state(tmp_path):
     return shutil.copytree(SAMPLE, runs.state_dir(tmp_path / "a"))
 
 
-def holds(read, stored):
-    """Whether nothing stored was lost. A later release may add fields."""
-    if isinstance(stored, dict):
-        return all(name in read and holds(read[name], stored[name]) for name in stored)
-    return read == (tuple(stored) if isinstance(stored, list) else stored)
-
-
 def test_format_1_is_read_whole(state):
     [folder] = state.glob("runs/*")
     stored_run = json.loads((folder / "run.json").read_text())
@@ -40,13 +33,13 @@ def test_format_1_is_read_whole(state):
     _, running, held = (event["open"] for event in events if "open" in event)
 
     [run], [journal] = runs.runs(state), runs.journals(state)
-    first, second = map(asdict, journal.open_entries())
+    first, second = journal.open_entries()
     for entry in running, held:
         entry["request"]["node_mem_mb"] = entry["request"].pop("mem_mb")
 
-    assert holds({"format": 1, **asdict(run)}, stored_run)
-    assert holds(first, {**running, "slurm_id": "1_1"})
-    assert holds(second, {**held, "slurm_id": "2"})
+    assert lost(run, stored_run) == ["/format"]
+    assert lost(first, {**running, "slurm_id": "1_1"}) == []
+    assert lost(second, {**held, "slurm_id": "2"}) == []
     assert runs.history_dir(state) == state / "history"
     assert [(str(job.job), job.node, job.mem_mb) for job in runs.live_jobs(state)] == [
         ("work (name=running)", "n1", 300),
