@@ -78,7 +78,7 @@ def _choose_workdir(folder: Path, args: argparse.Namespace) -> Path:
 
 
 class Project:
-    """A working directory's runs and history. Make a new one to see newer history files."""
+    """A working directory's runs and history. Make a new one to see what has come since."""
 
     def __init__(self, origin: Path, directory: Path, history_dir: Path | None) -> None:
         self.origin = origin  # the folder that the user asks about, where a run may have started
@@ -111,9 +111,11 @@ class Project:
                     seen.setdefault(run_id, []).append(path)
         return seen
 
+    @cached_property
     def runs(self) -> list[Run]:
         return runs.runs(self.state, self._warn)
 
+    @cached_property
     def submitted(self) -> list[chains.Chain]:
         """Each `oomaware submit`, oldest first, also one that has yet to read its `workdir:`."""
         unread = (c for c in chains.started_in(self.origin) if c.workdir.resolve() == self.origin)
@@ -134,15 +136,15 @@ class Project:
         return runs.blocked(self.state, self._with_its_chain(run_ids))
 
     def _with_its_chain(self, run_ids: Iterable[str]) -> list[str]:
-        wanted, found = set(run_ids), self.runs()
-        for chain in self.submitted():
-            if not wanted.isdisjoint(own := [run.run_id for run in chain.own(found)]):
+        wanted = set(run_ids)
+        for chain in self.submitted:
+            if not wanted.isdisjoint(own := [run.run_id for run in chain.own(self.runs)]):
                 wanted.update(own)
-        return [run.run_id for run in found if run.run_id in wanted]
+        return [run.run_id for run in self.runs if run.run_id in wanted]
 
     def run_ids(self) -> list[str]:
         """This project's recorded runs, oldest first. A shared history holds others as well."""
-        started_here = [run.run_id for run in self.runs()]
+        started_here = [run.run_id for run in self.runs]
         ours = [run_id for run_id in started_here if run_id in self._files]
         if ours or (started_here and not self._history_was_named):
             return ours
@@ -155,23 +157,22 @@ class Project:
     @cached_property
     def local_failures(self) -> dict[str, tuple[AttemptRecord, ...]]:
         """By run, the failed jobs of local rules, which history lacks."""
-        each = {run.run_id: runs.blocked(self.state, [run.run_id]).local for run in self.runs()}
+        each = {run.run_id: runs.blocked(self.state, [run.run_id]).local for run in self.runs}
         return {run_id: failed for run_id, failed in each.items() if failed}
 
     @cached_property
     def explainable(self) -> set[str]:
         """The runs that have seen a job end, if only a local or adopted one, or that still may."""
-        unended = (run.run_id for run in self.runs() if not run.ended)
+        unended = (run.run_id for run in self.runs if not run.ended)
         return {*self._files_seen, *self.local_failures, *unended}
 
     def groups_to_explain(self) -> list[list[str]]:
         """`run_groups`, with the `explainable` runs that have no history of their own."""
-        ours = [run.run_id for run in self.runs() if run.run_id in self.explainable]
+        ours = [run.run_id for run in self.runs if run.run_id in self.explainable]
         return self._grouped([*sorted(set(self.run_ids()).difference(ours)), *ours])
 
     def _grouped(self, run_ids: Iterable[str]) -> list[list[str]]:
-        found, submitted = self.runs(), self.submitted()
-        chain_of = {run.run_id: chain.job_name for chain in submitted for run in chain.own(found)}
+        chain_of = {run.run_id: c.job_name for c in self.submitted for run in c.own(self.runs)}
         return [list(ids) for _, ids in groupby(run_ids, lambda r: chain_of.get(r, r))]
 
     def find_run(self, wanted: str, also: Container[str] = ()) -> str:
@@ -179,7 +180,7 @@ class Project:
 
         It must have history, or be one of `also`.
         """
-        known = sorted({*self._files, *(run.run_id for run in self.runs())})
+        known = sorted({*self._files, *(run.run_id for run in self.runs)})
         matches = [wanted] if wanted in known else [r for r in known if wanted in r]
         if len(matches) == 1:
             if matches[0] not in self._files and matches[0] not in also:

@@ -63,7 +63,7 @@ def _watch(args: argparse.Namespace) -> NoReturn:
 
 
 def _print_status(here: project.Project, limit: int | None) -> Exit:
-    found = [run for run in here.runs() if not is_import(run.run_id)]
+    found = [run for run in here.runs if not is_import(run.run_id)]
     latest, jobs = found[-1] if found else None, here.live_jobs()
     chain = _last_submitted(here, latest)
     if not (latest or jobs or chain):
@@ -96,7 +96,7 @@ def _print_status(here: project.Project, limit: int | None) -> Exit:
 
 def _last_submitted(here: project.Project, latest: Run | None) -> chains.Chain | None:
     """The latest `oomaware submit`, unless it has ended and Snakemake was run by hand since."""
-    chain = next(reversed(here.submitted()), None)
+    chain = next(reversed(here.submitted), None)
     if chain and chain.has_ended and latest and latest.started > chain.began:
         return chain if chain.own([latest]) else None
     return chain
