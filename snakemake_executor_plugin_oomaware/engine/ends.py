@@ -157,14 +157,16 @@ def diagnosis_of(end: EndEvent, job: JobSpec | None, matchers: OomMatchers) -> D
     if end.refusal:
         return Diagnosis(Cause.FAILED, end.refusal)
     attempt, verdict, status = end.attempt, end.verdict, end.status
-    if attempt.cancelled_for and not (verdict and verdict.oom):
+    if attempt.cancelled_for:
+        if verdict and verdict.oom:  # the companion was ending it too, and knows more than SLURM
+            return diagnose(Evidence(verdict._replace(terminated=False), status))
         return attempt.cancelled_for
     entry = attempt.entry
     text = "\n".join(logs.latest_run(logs.tail(path)) for path in _logs_to_search(end))
     raw_id = (end.pulse and end.pulse.raw_id) or (status and status.raw_id) or ""
     evidence = Evidence(
         verdict=verdict,
-        status=None if attempt.cancelled_for else status,
+        status=status,
         messages=parse_messages(text, {entry.slurm_id, raw_id}),
         requeued=end.requeued,
         reported=end.pulse is not None,
@@ -172,7 +174,7 @@ def diagnosis_of(end: EndEvent, job: JobSpec | None, matchers: OomMatchers) -> D
         unstarted=end.unstarted,
         packed=bool(entry.pack),
     )
-    diagnosis = attempt.cancelled_for or diagnose(evidence)
+    diagnosis = diagnose(evidence)
     if diagnosis.cause != Cause.FAILED:
         return diagnosis
     log, staged = attempt.allocation.log, attempt.allocation.staged_log

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.cluster import workloads
+from tests.cluster.gates import QUICK
 from tests.cluster.workloads import attempts, lines, outcomes, sizes
 from tests.lab import Site
 
@@ -276,3 +277,15 @@ def test_a_tiny_request_is_raised_to_the_floor_with_one_notice(project):
     assert sizes(project) == [200, 200]
     assert lines(project, "out1") == ["200"]
     assert result.output.count("the least that a job can start in") == 1
+
+
+@pytest.mark.cgroups
+def test_the_companions_evidence_counts_also_if_a_poll_sees_the_kill_first(project):
+    """The companion stands still from the step's end until our scancel wakes it."""
+    one_rule(project, "python hog.py 600 || sleep 600", retries=0)
+    project.wrap("srun", '"$REAL" "$@"; kill -STOP $PPID')
+
+    project.snakemake(*QUICK, ok=False)
+
+    [attempt] = attempts(project)
+    assert attempt["outcome"] == "oom" and "OOM counter" in attempt["evidence"]

@@ -43,7 +43,12 @@ ENFORCEMENT = {
         "JobAcctGatherFrequency=task=1",
     ),
 }
-SLOW_MACHINE = ("AuthInfo=cred_expire=120", "MessageTimeout=60", "BatchStartTimeout=60")
+SLOW_MACHINE = (
+    "AuthInfo=cred_expire=120",
+    "MessageTimeout=60",
+    "BatchStartTimeout=60",
+    "KillWait=60",  # for the companion to write its Verdict after a scancel
+)
 ACCOUNTING = (
     "AccountingStorageType=accounting_storage/slurmdbd",
     "AccountingStorageHost=127.0.0.1",

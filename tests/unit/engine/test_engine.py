@@ -169,6 +169,23 @@ def test_a_step_that_ran_out_is_not_blamed_on_the_packs_next_job(stage):
     assert stage.outcomes() == [("a", "oom")]
 
 
+@pytest.mark.parametrize(("node_oom", "cause"), [(False, "oom"), (True, "node_fail")])
+def test_a_poll_between_a_steps_end_and_its_verdict_hides_nothing(stage, node_oom, cause):
+    stage.begin()
+    stage.add(spec("a"))
+    stage.wait()
+    stage.claim("1")
+    stage.jobs["1"].become("RUNNING", step_oom=True)
+    stage.wait_until(lambda: stage.cancelled)
+    stage.finish("1", **OOM, node_oom=node_oom, terminated=True, conclusive=False)
+    stage.jobs["1"].become("CANCELLED")
+
+    stage.wait(60)
+
+    [record] = stage.records()
+    assert (record.outcome, OOM["oom"] in record.evidence) == (cause, True)
+
+
 @pytest.mark.usefixtures("lines")
 def test_a_pack_that_reports_between_two_jobs_is_alive_whatever_slurm_says(stage):
     stage.begin(pack="10m")
