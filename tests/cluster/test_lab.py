@@ -128,6 +128,17 @@ def test_daemons_stop_and_start(cluster: Cluster) -> None:
     assert cluster.run("srun", "--nodelist=n2", "hostname").stdout == "n2\n"
 
 
+@pytest.mark.site(fresh=True)
+def test_a_controller_that_hangs_is_stopped_all_the_same(cluster: Cluster, monkeypatch) -> None:
+    monkeypatch.setattr("tests.lab.cluster.SHUTDOWN_S", 3)
+    cluster.admin("sh", "-c", "kill -STOP $(cat /run/slurmctld.pid)")
+
+    cluster.stop("slurmctld")
+    cluster.start("slurmctld")
+
+    assert cluster.run("srun", "--nodelist=n2", "hostname").stdout == "n2\n"
+
+
 OWNER = """
 import time
 from tests.lab import Cluster, Site

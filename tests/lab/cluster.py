@@ -29,6 +29,8 @@ DAEMONS = {
     "slurmctld": "slurmctld -D",
     "other": "slurmctld -D",
 }
+# Before 24.11.6, a race can make slurmctld hang for ever in its shutdown (SLURM's changelog).
+CONTROLLERS, SHUTDOWN_S = ("slurmctld", "other"), 15
 # Each node has a host name and a /scratch of its own, and the nodes' view of cached folders.
 SLURMD = (
     "unshare --uts --mount --propagation=slave sh -ec 'hostname {node};"
@@ -135,6 +137,8 @@ class Cluster:
         for name in daemons:
             daemon = self._daemons.pop(name)
             daemon.signal(SIGTERM)
+            if name in CONTROLLERS and not daemon.ends_within(SHUTDOWN_S):
+                daemon.kill()
             daemon.wait()
 
     def start(self, *daemons: str) -> None:

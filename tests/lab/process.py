@@ -46,10 +46,13 @@ class Process:
     def running(self) -> bool:
         return not self._read("status") and self._machine.running
 
+    def ends_within(self, timeout: float | None) -> bool:
+        return self._await(lambda: not self.running, timeout)
+
     def wait(self, timeout: float | None = None, ok: bool | None = None) -> Result:
         """Wait for the end. `ok=True` insists on success, `ok=False` on failure."""
         __tracebackhide__ = True
-        if not self._await(lambda: not self.running, timeout):
+        if not self.ends_within(timeout):
             self._fail("did not end in time")
         if not (status := self._read("status")):
             self._fail("went down with its machine")
