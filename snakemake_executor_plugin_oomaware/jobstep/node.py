@@ -31,7 +31,7 @@ class Node:
         return numbers
 
     def pids(self) -> set[int]:
-        return self.cgroup.pids() if self.cgroup else processes.offspring() | processes.in_steps()
+        return self.cgroup.pids() if self.cgroup else processes.offspring(with_steps=True)
 
     def cpu_seconds(self) -> float | None:
         return self.cgroup.cpu_seconds() if self.cgroup else None

@@ -30,12 +30,15 @@ def listen(*also: int) -> int:
     return reading
 
 
-def offspring() -> set[int]:
-    """The live processes that this one has started, directly or not, orphans included."""
-    return {pid for family in families().values() for pid in family}
+def offspring(*, with_steps: bool = False) -> set[int]:
+    """The live processes that this one has started, directly or not, orphans included.
+
+    A step's processes descend from slurmstepd instead. If slurmd is dead, they outlive their srun.
+    """
+    return {pid for family in families(with_steps=with_steps).values() for pid in family}
 
 
-def families() -> dict[int, set[int]]:
+def families(*, with_steps: bool = False) -> dict[int, set[int]]:
     """The offspring, by the child or orphan from which each descends.
 
     An orphan is younger than this process, part of its job, and adopted by one of its ancestors
@@ -54,7 +57,7 @@ def families() -> dict[int, set[int]]:
     for pid, fields in younger.items():
         parent = int(fields[_PARENT])
         orphan = parent in adopters and (cgroup is not None or _in_this_job(pid, fields))
-        if parent == me or orphan:
+        if parent == me or orphan or (with_steps and "SLURM_STEP_ID" in _job_variables(pid)):
             roots.add(pid)
     for pid in filter(_is_init, list(children)):
         if pid in younger:  # its oldest child is the container's command
@@ -63,21 +66,6 @@ def families() -> dict[int, set[int]]:
                 roots.update(set(children[pid]) - {oldest})
                 children[pid] = [oldest]
     return {pid: {pid, *_below(pid, children)} for pid in roots}
-
-
-def in_steps() -> set[int]:
-    """The live processes of this job's steps on this node, for want of a cgroup.
-
-    They descend from slurmstepd. If slurmd is dead, they outlive their srun, and even the job.
-    """
-    job, born = f"SLURM_JOB_ID={os.environ.get('SLURM_JOB_ID')}", int(_stat(os.getpid())[_BORN])
-    younger = {pid: each for pid in _all() if (each := _stat(pid)) and int(each[_BORN]) > born}
-    children, found = _children(younger), set()
-    for pid in younger:
-        variables = read_text(f"/proc/{pid}/environ").split("\0")
-        if job in variables and any(each.startswith("SLURM_STEP_ID=") for each in variables):
-            found |= {pid, *_below(pid, children)}
-    return set(filter(is_work, found))
 
 
 def mark_offspring() -> None:
@@ -136,8 +124,14 @@ def _in_this_job(pid: int, fields: list[str]) -> bool:
     with suppress(OSError):
         if resource.prlimit(pid, _RLIMIT_LOCKS)[0] == (_mark() or None):
             return True
-    job = os.environ.get("SLURM_JOB_ID")
-    return bool(job) and f"SLURM_JOB_ID={job}" in read_text(f"/proc/{pid}/environ").split("\0")
+    return bool(_job_variables(pid))
+
+
+def _job_variables(pid: int) -> set[str]:
+    """The names in a process's environment, if that has this job's id."""
+    job, settings = os.environ.get("SLURM_JOB_ID"), read_text(f"/proc/{pid}/environ").split("\0")
+    ours = job and f"SLURM_JOB_ID={job}" in settings
+    return {each.partition("=")[0] for each in settings} if ours else set()
 
 
 def descendants(root: int, among: set[int] | None = None) -> set[int]:
