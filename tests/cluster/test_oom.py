@@ -281,9 +281,11 @@ def test_a_tiny_request_is_raised_to_the_floor_with_one_notice(project):
 
 @pytest.mark.cgroups
 def test_the_companions_evidence_counts_also_if_a_poll_sees_the_kill_first(project):
-    """The companion stands still from the step's end until our scancel wakes it."""
-    one_rule(project, "python hog.py 600 || sleep 600", retries=0)
-    project.wrap("srun", '"$REAL" "$@"; kill -STOP $PPID')
+    """The companion stands still until the executor has decided to cancel the job."""
+    hog = "python hog.py 600"
+    one_rule(project, f"kill -STOP $(cat companion); {hog} || srun {hog} || sleep 600", retries=0)
+    project.wrap("srun", '[ -e companion ] || echo $PPID > companion; exec "$REAL" "$@"')
+    project.wrap("scancel", 'while kill -CONT $(cat companion); do sleep 0.1; done; "$REAL" "$@"')
 
     project.snakemake(*QUICK, ok=False)
 
