@@ -25,7 +25,7 @@ def register(subparsers: Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..engine.controller import cancel
+    from ..engine.cancelling import cancel
 
     folder = project.named_folder(args)
     workdir, others = _choose_workdir(folder)

@@ -6,21 +6,17 @@ an output we want is an orphan, wherever its run was and whether or not that run
 
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
-from pathlib import Path
 from typing import NamedTuple
 
 from ..jobstep import nfs
 from ..model.attempts import AttemptRecord, Cause
 from ..model.job import Definition, JobSpec
-from ..slurm.answers import ENDED, State
-from ..slurm.client import Slurm
-from ..store import runs
+from ..slurm.answers import State
 from ..store.chains import Ledger
 from ..store.journal import Journal, JournalEntry
 from .messages import Messages, name_attempts
-from .poller import match_rows
 from .states import Allocation, Attempt, AttemptState, EndEvent, Seen, SlurmJob, unstarted
 from .tracker import Tracker
 
@@ -54,7 +50,7 @@ class Adoption:
         self.of_dead_runs: list[Attempt] = []
         self.unknown: list[Attempt] = []  # their entries are damaged, so they may make anything
         for journal in journals:
-            for attempt in _attempts_in(journal, journal.open_entries()):
+            for attempt in attempts_in(journal, journal.open_entries()):
                 self.attempts.append(attempt)
                 if journal.run_id in dead:
                     self.of_dead_runs.append(attempt)
@@ -101,34 +97,7 @@ class Adoption:
         return Decision(Action.ADOPT if whole and free else Action.WAIT, live)
 
 
-def cancel_runs(state: Path, slurm: Slurm) -> list[str]:
-    """Cancel the jobs of all of this folder's runs, and return their ids. Raises CommandError."""
-    by_cluster: dict[str | None, list[SlurmJob]] = {}
-    spares: set[str] = set()
-    for journal in runs.journals(state):
-        ended, gone = journal.finished(), journal.emptied_packs()
-        ended |= {entry.token for entry in gone}
-        for attempt in list(_attempts_in(journal, journal.open_entries() + gone)):
-            job, token = attempt.allocation.job, attempt.entry.token
-            jobs = by_cluster.setdefault(job.cluster, [])
-            jobs.append(job)
-            if spare := attempt.allocation.spare():
-                jobs.append(spare)
-                spares.add(spare.slurm_id)
-            if journal.spool.withdraw(token):
-                journal.opened([replace(attempt.entry, cancelled=True)])
-            elif token not in ended:
-                jobs.append(replace(job, slurm_id=attempt.disown()))
-    cancelled: list[str] = []
-    for cluster, jobs in by_cluster.items():
-        listed = filter(None, match_rows(jobs, slurm.queue(cluster)).values())
-        live = sorted({status.slurm_id for status in listed if status.state not in ENDED})
-        slurm.cancel(live, cluster)
-        cancelled += [slurm_id for slurm_id in live if slurm_id not in spares]
-    return cancelled
-
-
-def _attempts_in(journal: Journal, entries: Iterable[JournalEntry]) -> Iterator[Attempt]:
+def attempts_in(journal: Journal, entries: Iterable[JournalEntry]) -> Iterator[Attempt]:
     allocations: dict[str, Allocation] = {}
     for entry in entries:
         token = entry.allocation_token

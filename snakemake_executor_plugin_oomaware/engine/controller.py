@@ -1,4 +1,4 @@
-"""`oomaware submit`: starting and ending a chain of controllers, and what each of them does.
+"""`oomaware submit`: starting a chain of controllers, and what each of them does.
 
 A controller is a SLURM job that runs Snakemake. It first queues its successor, to start when this
 job has ended in whatever way. To hand over, Snakemake is killed, which leaves its jobs running for
@@ -13,9 +13,9 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,6 @@ from ..slurm.sbatch import Accepted, Refusal, Trouble, take
 from ..slurm.survey import survey
 from ..store import chains, history, runs, starts
 from ..store.chains import Chain, Controller, Order
-from .adoption import cancel_runs
 
 _Warn = Callable[[str], None]
 
@@ -39,7 +38,6 @@ _PACKAGE = __package__.rpartition(".")[0]
 _PYTHON = (sys.executable, "-P")  # the user's folder may hold a `signal.py`
 _DEFAULT_MEMORY = "--mem=2000"
 _QUEUE_CHECK_PAUSES_S = (0, 1, 3)  # a job has no pending reason until the scheduler has seen it
-_CANCEL_WAIT_S = 90.0  # SLURM gives a job 30 s to end, by default
 
 MAX_IDLE = 3  # controllers in a row without progress
 _HAND_OVER_NOTICE_S = 600.0  # before the time limit, at most: local rules get this long to finish
@@ -124,85 +122,6 @@ def queue_controller(chain: Chain, number: int, options: Sequence[str]) -> Accep
     copy = environment.copy_for_controller(os.environ)
     slurm = Slurm(Commands(), chain.order.cwd, job_environment=copy)
     return submit_controller(slurm, command, options, chain.job_name, str(chain.log))
-
-
-# Cancelling.
-
-
-@dataclass
-class Cancelled:
-    """What `oomaware cancel` has ended."""
-
-    controller: bool  # whether there was one to end
-    snakemakes: int = 0  # started by hand
-    jobs: int = 0
-
-
-def cancel(directory: Path, warn: _Warn) -> Cancelled:
-    """End the directory's controllers, then its other Snakemakes, then all of their jobs."""
-    slurm = Slurm(Commands(), str(directory))
-    live = chains.unfinished(directory)
-    cancelled = Cancelled(controller=bool(live))
-    try:
-        _end_controllers(live, slurm, warn)
-        for workdir in {directory.resolve(), *(chain.workdir.resolve() for chain in live)}:
-            cancelled.snakemakes += _stop_snakemakes(workdir, warn)
-            cancelled.jobs += len(cancel_runs(runs.state_dir(workdir), slurm))
-    except CommandError as error:
-        raise UsageError(f"{error}. Jobs may still be out: run `oomaware cancel` again.") from None
-    return cancelled
-
-
-def _end_controllers(live: Collection[Chain], slurm: Slurm, warn: _Warn) -> None:
-    """Cancel the chains' controllers, and wait until they are gone and can submit no more."""
-    for chain in live:
-        chain.stop()
-        slurm.cancel_named(chain.job_name, None)
-    names = {chain.job_name for chain in live}
-    deadline, pause = time.monotonic() + _CANCEL_WAIT_S, 1.0
-    while names and any(j.name in names and j.state not in ENDED for j in slurm.queue(None)):
-        if time.monotonic() > deadline:
-            warn("SLURM is still ending the controller. Run `oomaware cancel` again then.")
-            return
-        time.sleep(pause)
-        pause = min(10.0, pause * 1.5)
-    for chain in live:
-        chain.release()
-        chain.end("It was cancelled.")
-
-
-def _stop_snakemakes(workdir: Path, warn: _Warn) -> int:
-    """Tell the Snakemakes that were started by hand to stop, and return how many are alive.
-
-    Each submits no more, and ends when its local rules have.
-    """
-    state, stopped = runs.state_dir(workdir), 0
-    for run in runs.runs(state):
-        if runs.is_over(run) or runs.is_copied(run, state):
-            continue
-        if owner := runs.other_owner(runs.run_dir(state, run.run_id)):
-            if runs.is_at_work(state, run):
-                warn(f"Run {run.run_id} belongs to {owner}, who alone can cancel it.")
-            continue
-        try:
-            runs.ask_to_cancel(state, run.run_id)
-        except OSError as error:
-            warn(f"Can't tell run {run.run_id} to stop ({error.strerror}): stop its Snakemake.")
-        if run.host != socket.gethostname():
-            stopped += runs.is_at_work(state, run)
-        elif _is_snakemake_in(workdir, run.pid):
-            with suppress(ProcessLookupError):
-                os.kill(run.pid, signal.SIGTERM)  # it may be busy with local rules alone
-                stopped += 1
-    return stopped
-
-
-def _is_snakemake_in(workdir: Path, pid: int) -> bool:
-    """Whether the process is a Snakemake in this folder. A recorded pid may have been reused."""
-    with suppress(OSError):
-        command = Path(f"/proc/{pid}/cmdline").read_bytes()
-        return b"snakemake" in command and workdir.samefile(f"/proc/{pid}/cwd")
-    return False
 
 
 # Inside a controller job.

@@ -69,6 +69,9 @@ class Recorder:
             self._files.logs.keep(record.log)
         self._messages.ended(record)
 
+    def stopped(self, attempt: Attempt) -> None:
+        self.store(replace(stopped_record(attempt, self._clock()), project=self._files.run.folder))
+
     def gave_up(self, entry: JournalEntry, why: str, next_step: str = "") -> None:
         """Record that a job failed for good, for a reason other than how an attempt ended."""
         record = self._record(self._files.run.run_id, entry, Diagnosis(Cause.FAILED, why))
@@ -226,6 +229,14 @@ def record_of(run_id: str, entry: JournalEntry, diagnosis: Diagnosis, now: float
         outputs=entry.outputs[:_MOST_FILES],
         rule_logs=entry.rule_logs[:_MOST_FILES],
     )
+
+
+def stopped_record(attempt: Attempt, now: float) -> AttemptRecord:
+    """The record of an attempt that was cancelled with its run, as of its last Pulse."""
+    allocation, entry = attempt.allocation, attempt.entry
+    stopped = Diagnosis(Cause.CANCELLED, "the run was stopped")
+    record = record_of(allocation.journal.run_id, entry, stopped, now)
+    return with_measurements(record, EndEvent(attempt, pulse=allocation.spool.pulse(entry.token)))
 
 
 def with_measurements(record: AttemptRecord, end: EndEvent) -> AttemptRecord:

@@ -175,10 +175,8 @@ class Engine:
             self._messages.warn(f"Could not cancel these SLURM jobs. Run: {'; '.join(left)}")
         elif out and cancel:
             self._messages.info(f"Cancelled SLURM job {name_attempts(out)}.")
-            stopped = Diagnosis(Cause.CANCELLED, "the run was stopped")
             for attempt in (a for a in out if a.entry.slurm_id and not a.entry.cancelled):
-                end = EndEvent(attempt, pulse=attempt.allocation.spool.pulse(attempt.entry.token))
-                self._recorder.store(self._recorder.learn(end, attempt.entry, stopped))
+                self._recorder.stopped(attempt)
         others = [old for old in self.earlier.maybe_alive() if old not in ours]
         if staying := others + ([] if cancel else out):
             self._messages.warn(still_running(ids_of(staying)))

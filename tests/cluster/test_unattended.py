@@ -1,5 +1,6 @@
 """`oomaware submit` and `oomaware cancel`."""
 
+import json
 import re
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from tests.cluster import workloads
 from tests.cluster.gates import QUICK, WHOLE, await_runs, gated, open_gate, outs
 from tests.cluster.submitted import Submitted
-from tests.cluster.workloads import lines, without_spares
+from tests.cluster.workloads import attempts, lines, outcomes, without_spares
 from tests.lab import wait_until
 
 pytestmark = pytest.mark.cached_fs
@@ -161,6 +162,7 @@ def test_scancel_ends_the_chain_and_cancel_the_jobs_of_the_dead_run(project):
     assert "Cancelled 2 jobs" in project.run("oomaware", "cancel").stdout
     others = [job.state for job in project.settled_jobs() if job.id != run.controller(2)]
     assert others == ["CANCELLED"] * 4
+    assert outcomes(project) == ["cancelled"] * 2
 
 
 def test_cancel_ends_everything_but_not_from_a_copy(project):
@@ -182,6 +184,24 @@ def test_cancel_ends_everything_but_not_from_a_copy(project):
     # A cancelled job touches no file, and what it has begun must not pass for done.
     assert lines(project, "out/a") == ["start"]
     assert "seem to be incomplete" in project.snakemake("out/a", "--dry-run", ok=False).output
+
+
+@pytest.mark.parametrize("flags", [(), ("--oomaware-pack=10m",)], ids=["alone", "packed"])
+def test_what_cancel_has_ended_is_in_the_report_once(project, flags):
+    gated(project, "runtime=1")
+    Submitted(project, "out/a", *flags)
+    await_runs(project, 1)
+
+    project.run("oomaware", "cancel")
+    project.run("oomaware", "cancel", ok=None)
+
+    [stopped] = attempts(project)
+    assert (stopped["outcome"], stopped["packed"]) == ("cancelled", bool(flags))
+    assert stopped["node"] and stopped["wall_s"] > 0
+    open_gate(project)
+    project.snakemake("out/a", "--rerun-incomplete", *flags, *QUICK)
+    report = project.run("oomaware", "report", "--all", "--json").stdout
+    assert [each["outcome"] for each in json.loads(report)["attempts"]] == ["cancelled", "success"]
 
 
 def test_the_chain_ends_when_nothing_progresses(project):
@@ -224,6 +244,7 @@ def test_cancel_ends_a_snakemake_that_was_started_by_hand_and_its_unsent_jobs(pr
 
     run.wait(ok=False)
     assert [job.state for job in project.settled_jobs()] == ["CANCELLED"]
+    assert outcomes(project) == ["cancelled"]
     unsent = {*"abc"} - {*lines(project)}
     assert [project.read(path) for path in outs(*unsent)] == ["old"] * 2
 

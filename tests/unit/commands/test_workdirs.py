@@ -7,7 +7,7 @@ import pytest
 
 from snakemake_executor_plugin_oomaware import ExecutorSettings
 from snakemake_executor_plugin_oomaware.commands import main
-from snakemake_executor_plugin_oomaware.engine import controller
+from snakemake_executor_plugin_oomaware.engine import cancelling, controller
 from snakemake_executor_plugin_oomaware.engine.run_files import RunFiles
 from snakemake_executor_plugin_oomaware.slurm.sbatch import Accepted
 from snakemake_executor_plugin_oomaware.store import chains
@@ -29,9 +29,9 @@ def cancelled(monkeypatch):
 
     def cancel(folder, warn):
         folders.append(folder)
-        return controller.Cancelled(controller=False, jobs=1)
+        return cancelling.Cancelled(controller=False, jobs=1)
 
-    monkeypatch.setattr(controller, "cancel", cancel)
+    monkeypatch.setattr(cancelling, "cancel", cancel)
     return folders
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from snakemake_executor_plugin_oomaware.engine.adoption import cancel_runs
+from snakemake_executor_plugin_oomaware.engine.cancelling import cancel_runs
 from snakemake_executor_plugin_oomaware.engine.states import JobState
 from snakemake_executor_plugin_oomaware.jobstep.spool import Pulse, Verdict
 from snakemake_executor_plugin_oomaware.model.job import Declared, OomOptions, Request
@@ -162,7 +162,7 @@ def test_cancelling_a_killed_run_leaves_no_emptied_pack_in_the_queue(stage):
     stage.finish("1_0", 0)
     stage.wait()
 
-    assert cancel_runs(state_dir(stage.folder), stage) == ["1_0", "1_1", "1_2"]
+    assert cancel_runs(state_dir(stage.folder), stage)[0] == ["1_0", "1_1", "1_2"]
 
 
 def test_a_job_is_not_retried_in_the_pack_where_it_failed(idle):
