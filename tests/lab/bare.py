@@ -85,7 +85,12 @@ class BareJob:
             self._project.cluster.machine.patience,
             f"job {self.id} to end",
         )
-        return next(job for job in self._project.jobs() if job.id == self.id)
+        # A cancelled job is in the log at once, while its processes are still ending.
+        return wait_until(
+            lambda: next((j for j in self._project.jobs() if j.id == self.id and j.ended), None),
+            self._project.cluster.machine.patience,
+            f"job {self.id} to leave its node",
+        )
 
     def outcome(self) -> Diagnosis:
         """Wait, and judge the job as the executor would without accounting."""
