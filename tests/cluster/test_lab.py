@@ -130,6 +130,8 @@ def test_daemons_stop_and_start(cluster: Cluster) -> None:
 
 @pytest.mark.site(fresh=True)
 def test_a_controller_that_hangs_is_stopped_all_the_same(cluster: Cluster, monkeypatch) -> None:
+    cluster.stop("slurmctld")  # which saves a state, without which 26.05 starts only once
+    cluster.start("slurmctld")
     monkeypatch.setattr("tests.lab.cluster.SHUTDOWN_S", 3)
     cluster.admin("sh", "-c", "kill -STOP $(cat /run/slurmctld.pid)")
 

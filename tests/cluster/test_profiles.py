@@ -124,7 +124,7 @@ def test_no_srun_starts_no_step_and_still_grows(project):
     project.snakemake("--oomaware-no-srun")
 
     assert workloads.sizes(project) == [300, 600]
-    assert lines(project, "out") == ["batch"]
+    assert lines(project, "out") in (["batch"], ["-5"])  # the batch step's id on 26.05
     assert project.calls("srun") == []
 
 
